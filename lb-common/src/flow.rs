@@ -1,0 +1,428 @@
+//! A translated connection: its tuples at each hook, its state and its lifetime.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Addr, Endpoint, Locality, Port, PortId, Protocol, SECOND, Side, Tuple, code, flags};
+
+/// Which way a packet travels in its flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the client.
+    Request,
+    /// From the backend.
+    Reply,
+}
+
+impl Direction {
+    /// The other way.
+    #[inline]
+    #[must_use]
+    pub const fn opposite(self) -> Self {
+        match self {
+            Self::Request => Self::Reply,
+            Self::Reply => Self::Request,
+        }
+    }
+}
+
+/// The key of a [`Flow`]: a random number that also says which of the two tables holds it.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct FlowId(u64);
+
+const OUTSIDE_BIT: u64 = 1;
+const REPLY_BIT: u64 = 2;
+
+impl FlowId {
+    /// An id made from a random number.
+    #[inline]
+    pub const fn new(random: u64, outside: bool) -> Self {
+        Self(random & !(OUTSIDE_BIT | REPLY_BIT) | outside as u64)
+    }
+
+    /// Whether the flow comes out of the budget for outside traffic.
+    #[inline]
+    pub const fn is_outside(self) -> bool {
+        self.0 & OUTSIDE_BIT != 0
+    }
+
+    /// Random bits that belong to this flow.
+    #[inline]
+    pub const fn seed(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+/// A value of the flow index: the flow that a tuple belongs to, and in which direction.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct FlowRef(u64);
+
+impl FlowRef {
+    /// Points at one direction of a flow.
+    #[inline]
+    pub const fn new(id: FlowId, direction: Direction) -> Self {
+        match direction {
+            Direction::Request => Self(id.0),
+            Direction::Reply => Self(id.0 | REPLY_BIT),
+        }
+    }
+
+    /// The flow.
+    #[inline]
+    pub const fn id(self) -> FlowId {
+        FlowId(self.0 & !REPLY_BIT)
+    }
+
+    /// The direction.
+    #[inline]
+    pub const fn direction(self) -> Direction {
+        if self.0 & REPLY_BIT == 0 { Direction::Request } else { Direction::Reply }
+    }
+}
+
+flags! {
+    /// The TCP flags that move a flow's state. SCTP chunks are mapped onto them.
+    TcpFlags: u8 {
+        /// No more data.
+        const FIN = 1;
+        /// Opens a connection.
+        const SYN = 1 << 1;
+        /// Aborts a connection.
+        const RST = 1 << 2;
+        /// Acknowledges.
+        const ACK = 1 << 4;
+    }
+}
+
+/// What a packet's transport header says about its connection. All zeros for UDP.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Segment {
+    /// Its sequence number.
+    pub seq: u32,
+    /// The sequence number after it.
+    pub end: u32,
+    /// What it acknowledges.
+    pub ack: u32,
+    /// Its flags.
+    pub flags: TcpFlags,
+}
+
+impl Segment {
+    /// Whether it asks for a new connection.
+    #[inline]
+    pub fn opens(&self) -> bool {
+        self.flags == TcpFlags::SYN
+    }
+}
+
+code! {
+    /// How a shortcut reaches the next hop.
+    Hop {
+        /// Transmit on the device, from TC.
+        DEVICE = 0 "device",
+        /// Hand the packet to the pod at the other end of the veth.
+        PEER = 1 "peer",
+        /// Transmit on the device, from TC or XDP.
+        WIRE = 2 "wire",
+    }
+}
+
+/// One direction of a flow. Each fact has a field of its own, because two CPUs may write at once.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Leg {
+    /// When the shortcut lapses.
+    pub lease_until: u64,
+    /// The highest sequence number sent.
+    pub sent: u32,
+    /// The last acknowledgement sent.
+    pub acked: u32,
+    /// The device that packets arrive on.
+    pub arrives_on: u32,
+    /// The device that the stack sent them out of.
+    pub leaves_on: u32,
+    /// The firewall mark that they left with.
+    pub mark: u32,
+    /// The destination and source MAC addresses that they left with.
+    pub macs: [u32; 3],
+    /// The largest packet, or segment of a GSO packet, that the stack has passed in this lease.
+    pub largest: u16,
+    /// The TTL of the last packet handed to the stack.
+    pub ttl: u8,
+    /// Its traffic class.
+    pub class: u8,
+    /// What the stack took off the TTL: one if it routed, zero if it bridged.
+    pub ttl_cost: u8,
+    /// How to reach `leaves_on`.
+    pub hop: Hop,
+    /// Nonzero once this side has taken part: the backend by answering, the client by
+    /// acknowledging that answer, or for UDP by still sending two seconds in.
+    pub confirmed: u8,
+    /// Nonzero once this side has sent a FIN.
+    pub finished: u8,
+}
+
+/// Where a flow is in its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FlowState {
+    /// The handshake is not complete, or a UDP exchange is still young.
+    Opening,
+    /// Open in both directions.
+    Established,
+    /// One side has sent a FIN.
+    Closing,
+    /// Both sides have, or one has sent a reset.
+    Closed,
+}
+
+impl FlowState {
+    /// The name that users see.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Opening => "opening",
+            Self::Established => "established",
+            Self::Closing => "closing",
+            Self::Closed => "closed",
+        }
+    }
+
+    /// How long a silent flow is kept. The open states have conntrack's times under kube-proxy.
+    #[inline]
+    pub fn timeout(self, protocol: Protocol) -> u64 {
+        SECOND
+            * match (self, protocol) {
+                (Self::Established, Protocol::UDP) => 120,
+                (_, Protocol::UDP) => 30,
+                (Self::Opening | Self::Closed, _) => 20,
+                (Self::Established, _) => 24 * 3600,
+                (Self::Closing, _) => 3600,
+            }
+    }
+}
+
+/// One translated connection. It holds addresses, not ids, so the Service tables can change under it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Flow {
+    /// When the flow is over, unless a packet comes first. An expired flow never revives.
+    pub expires_at: u64,
+    /// When it began.
+    pub opened_at: u64,
+    /// Its key.
+    pub id: FlowId,
+    /// Its Service port, or none for other traffic whose source port had to change.
+    pub port: PortId,
+    /// From the client.
+    pub request: Leg,
+    /// From the backend.
+    pub reply: Leg,
+    /// The client, as it knows itself.
+    pub client: Endpoint,
+    /// What the client connected to.
+    pub frontend: Endpoint,
+    /// The backend.
+    pub backend: Endpoint,
+    /// The client, as the backend knows it. Valid once `has_source` is set.
+    pub source: Endpoint,
+    /// The settings' generation at which a UDP flow last checked its backend.
+    pub generation: u32,
+    /// The client's port inside the node's stack: its own, unless that clashed with another flow.
+    pub stack_port: Port,
+    /// The transport protocol.
+    pub protocol: Protocol,
+    /// Where the backend is.
+    pub locality: Locality,
+    /// Nonzero if the source is to be translated.
+    pub masquerade: u8,
+    /// Nonzero once a request has left the node and `source` is settled.
+    pub has_source: u8,
+    /// Nonzero if the last packet was a plausible reset.
+    pub reset: u8,
+    /// Nonzero once any FIN or reset, or the loss of a UDP backend, has sent the flow back to the
+    /// stack path for good.
+    pub stack_only: u8,
+    /// Zero.
+    pub spare: [u32; 3],
+}
+
+/// How far a reset's sequence number may lie outside the data in flight.
+const RESET_SLACK: u32 = 1 << 16;
+
+impl Flow {
+    /// One direction of the flow.
+    #[inline]
+    pub const fn leg(&mut self, direction: Direction) -> &mut Leg {
+        match direction {
+            Direction::Request => &mut self.request,
+            Direction::Reply => &mut self.reply,
+        }
+    }
+
+    /// The client as the node's stack, and so its firewall, knows it.
+    #[inline]
+    pub const fn stack_client(&self) -> Endpoint {
+        Endpoint::new(self.client.addr, self.stack_port)
+    }
+
+    /// The tuple with which packets reach the hook on `side`.
+    #[inline]
+    pub fn before(&self, side: Side, direction: Direction) -> Tuple {
+        let protocol = self.protocol;
+        match (side, direction) {
+            (Side::INGRESS, Direction::Request) => {
+                Tuple::new(&self.client, &self.frontend, protocol, side)
+            }
+            (Side::INGRESS, Direction::Reply) => {
+                Tuple::new(&self.backend, &self.source, protocol, side)
+            }
+            (_, Direction::Request) => {
+                Tuple::new(&self.stack_client(), &self.backend, protocol, side)
+            }
+            (_, Direction::Reply) => {
+                Tuple::new(&self.backend, &self.stack_client(), protocol, side)
+            }
+        }
+    }
+
+    /// The tuple with which packets leave the hook on `side`: the mirror image of how packets in
+    /// the other direction reach the other hook.
+    #[inline]
+    pub fn after(&self, side: Side, direction: Direction) -> Tuple {
+        let other = if side == Side::INGRESS { Side::EGRESS } else { Side::INGRESS };
+        self.before(other, direction.opposite()).reversed(side)
+    }
+
+    /// Where the flow is in its life.
+    #[inline]
+    pub const fn state(&self) -> FlowState {
+        let finished = self.request.finished + self.reply.finished;
+        if self.reset != 0 || finished > 1 {
+            FlowState::Closed
+        } else if self.request.confirmed == 0 {
+            FlowState::Opening
+        } else if finished == 1 {
+            FlowState::Closing
+        } else {
+            FlowState::Established
+        }
+    }
+
+    /// Whether a SYN from the client begins another connection, with a backend of its own.
+    #[inline]
+    pub const fn is_superseded_by(&self, syn: &Segment) -> bool {
+        match self.state() {
+            FlowState::Opening => syn.end != self.request.sent,
+            // The backend will say whether the old connection is still there.
+            FlowState::Established => false,
+            FlowState::Closing | FlowState::Closed => true,
+        }
+    }
+
+    /// Whether this is UDP, and the Service tables have changed since it last checked its backend.
+    #[inline]
+    pub fn is_unchecked(&self, generation: u32) -> bool {
+        self.protocol == Protocol::UDP && self.generation != generation
+    }
+
+    /// Gives a UDP flow half a second more, for the answers that are on their way.
+    #[inline]
+    pub const fn wind_down(&mut self, now: u64) {
+        self.stack_only = 1;
+        self.expires_at = now + SECOND / 2;
+    }
+
+    /// Takes note of a packet. Seeing the same one at both hooks does no harm.
+    #[inline]
+    pub fn track(&mut self, direction: Direction, segment: &Segment, now: u64) {
+        if self.protocol == Protocol::UDP {
+            if self.stack_only != 0 {
+                return;
+            }
+            if direction == Direction::Reply {
+                self.reply.confirmed = 1;
+            }
+            if self.reply.confirmed != 0 && now > self.opened_at + 2 * SECOND {
+                self.request.confirmed = 1;
+            }
+        } else if segment.flags.contains(TcpFlags::RST) {
+            self.stack_only = 1;
+            if !self.expects_reset(direction, segment) {
+                return;
+            }
+            self.reset = 1;
+        } else {
+            self.track_segment(direction, segment);
+        }
+        self.expires_at = now + self.state().timeout(self.protocol);
+    }
+
+    /// A stray or forged reset must not shorten the life of an idle connection.
+    #[inline]
+    fn expects_reset(&mut self, direction: Direction, reset: &Segment) -> bool {
+        if self.request.confirmed == 0 {
+            return true;
+        }
+        let oldest = self.leg(direction.opposite()).acked.wrapping_sub(RESET_SLACK);
+        let newest = self.leg(direction).sent.wrapping_add(RESET_SLACK);
+        reset.seq.wrapping_sub(oldest) <= newest.wrapping_sub(oldest)
+    }
+
+    #[inline]
+    fn track_segment(&mut self, direction: Direction, segment: &Segment) {
+        // A peer that carries on has not accepted the reset.
+        self.reset = 0;
+        if segment.flags.contains(TcpFlags::FIN) {
+            self.stack_only = 1;
+            self.leg(direction).finished = 1;
+        }
+        let answered = self.reply.confirmed != 0;
+        let syn = segment.flags.contains(TcpFlags::SYN);
+        let leg = self.leg(direction);
+        if syn || segment.end.wrapping_sub(leg.sent) < 1 << 31 {
+            leg.sent = segment.end;
+        }
+        if segment.flags.contains(TcpFlags::ACK) {
+            leg.acked = segment.ack;
+            if (direction == Direction::Reply && syn) || answered {
+                leg.confirmed = 1;
+            }
+        }
+    }
+}
+
+/// The datagram that a fragment belongs to, at one hook.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct FragmentKey {
+    src: Addr,
+    dst: Addr,
+    id: u32,
+    protocol: Protocol,
+    side: Side,
+    pad: u16,
+}
+
+impl FragmentKey {
+    /// The key of the datagram with this identification. The tuple's ports play no part.
+    #[inline]
+    pub const fn new(tuple: &Tuple, id: u32) -> Self {
+        let Tuple { src, dst, protocol, side, .. } = *tuple;
+        Self { src, dst, id, protocol, side, pad: 0 }
+    }
+}
+
+/// The addresses that a datagram's first fragment was given.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct FragmentTarget {
+    /// When the receiver will have given up on the datagram.
+    pub expires_at: u64,
+    /// The new source.
+    pub src: Addr,
+    /// The new destination.
+    pub dst: Addr,
+}
+
+#[cfg(test)]
+mod tests;

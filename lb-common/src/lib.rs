@@ -1,0 +1,90 @@
+//! The keys and values of zonelb's eBPF maps, and the pure rules that go with them.
+//!
+//! The kernel programs and the agent both compile this crate, so they cannot disagree. Pinned maps
+//! outlive the agent: a change to any layout here needs a new [`LAYOUT_VERSION`] and a migration.
+//! Fields named `spare` are written as zero, so that a later release can give them a meaning
+//! without one.
+
+#![cfg_attr(not(test), no_std)]
+
+mod counter;
+mod flow;
+mod net;
+mod node;
+mod service;
+
+pub use counter::Counter;
+pub use flow::{
+    Direction, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Hop, Leg, Segment,
+    TcpFlags,
+};
+pub use net::{Addr, Endpoint, Port, Protocol, Side, Tuple};
+pub use node::{
+    AddressFlags, Device, DeviceFlags, Settings, SettingsFlags, SocketKey, SocketPeer, SocketView,
+};
+pub use service::{
+    Affinity, AffinityKey, Backend, BackendKey, Client, Frontend, FrontendFlags, FrontendKey,
+    FrontendKind, Locality, Masquerade, MemberKey, Membership, Name, PortId, PortInfo, RangeKey,
+    Route, SetRef,
+};
+
+/// Names the directory that maps are pinned in.
+pub const LAYOUT_VERSION: u32 = 1;
+
+/// One second on the datapath's clock, which is `CLOCK_MONOTONIC` in nanoseconds.
+pub const SECOND: u64 = 1_000_000_000;
+
+/// How many flows one run of the `reap` program is handed.
+pub const REAP_BATCH: usize = 256;
+
+macro_rules! assert_sizes {
+    ($($layout:ty = $size:expr),* $(,)?) => {
+        $(const _: () = assert!(size_of::<$layout>() == $size);)*
+    };
+}
+
+assert_sizes! {
+    Affinity = 32, AffinityKey = 24, Backend = 32, BackendKey = 8, Device = 48, Endpoint = 20,
+    Flow = 232, FlowRef = 8, FragmentKey = 40, FragmentTarget = 40, Frontend = 48,
+    FrontendKey = 20, Leg = 48, MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
+    SocketKey = 32, SocketPeer = 32, Tuple = 40,
+}
+
+/// Declares a one-byte code with named values. An enum would be undefined behaviour on the first
+/// unknown byte read from a map or a packet.
+macro_rules! code {
+    ($(#[$doc:meta])* $name:ident { $($(#[$vdoc:meta])* $value:ident = $code:literal $text:literal,)* }) => {
+        $(#[$doc])*
+        #[repr(transparent)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(bytemuck::Pod, bytemuck::Zeroable)]
+        pub struct $name(pub u8);
+
+        impl $name {
+            $($(#[$vdoc])* pub const $value: Self = Self($code);)*
+
+            /// The name that users see.
+            pub const fn name(self) -> &'static str {
+                match self.0 {
+                    $($code => $text,)*
+                    _ => "unknown",
+                }
+            }
+        }
+    };
+}
+pub(crate) use code;
+
+/// Declares a set of flags that can be stored in a map.
+macro_rules! flags {
+    ($(#[$doc:meta])* $name:ident: $bits:ty { $($body:tt)* }) => {
+        bitflags::bitflags! {
+            $(#[$doc])*
+            #[repr(transparent)]
+            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+            #[derive(bytemuck::Pod, bytemuck::Zeroable)]
+            pub struct $name: $bits { $($body)* }
+        }
+    };
+}
+pub(crate) use flags;

@@ -1,0 +1,181 @@
+//! What the datapath knows about its node: settings, devices, addresses and the node's sockets.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Addr, Endpoint, Port, code, flags};
+
+flags! {
+    /// The switches in [`Settings`].
+    SettingsFlags: u32 {
+        /// Translate the source of all ClusterIP traffic.
+        const MASQUERADE_ALL = 1;
+        /// There is a way to tell IPv4 pod traffic from outside traffic.
+        const DETECTS_V4 = 1 << 1;
+        /// The same for IPv6.
+        const DETECTS_V6 = 1 << 2;
+        /// UDP flows may take the shortcut.
+        const SHORTCUT_UDP = 1 << 3;
+        /// TCP flows may take the shortcut.
+        const SHORTCUT_TCP = 1 << 4;
+        /// The Service tables have been filled from complete lists at least once.
+        const COMPLETE = 1 << 5;
+        /// The Node was fit for load balancers' traffic when it was last seen.
+        const ELIGIBLE = 1 << 6;
+    }
+}
+
+/// The one entry of the settings map.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Settings {
+    /// The node's network namespace. The socket hooks leave every other one alone.
+    pub netns_cookie: u64,
+    /// Changes whenever a UDP frontend or backend does, which makes UDP flows check theirs.
+    pub generation: u32,
+    /// The switches.
+    pub flags: SettingsFlags,
+    /// The node's primary IPv4 address, or zeros.
+    pub node_v4: Addr,
+    /// The node's primary IPv6 address, or zeros.
+    pub node_v6: Addr,
+    /// The first port that source translation may use.
+    pub snat_first: u16,
+    /// How many it may use.
+    pub snat_count: u16,
+    /// Zero.
+    pub spare: [u32; 11],
+}
+
+impl Settings {
+    /// The node's primary address in the family of `other`.
+    #[inline]
+    pub const fn node_addr(&self, other: &Addr) -> &Addr {
+        if other.is_v4() { &self.node_v4 } else { &self.node_v6 }
+    }
+
+    /// The source port to try on a flow's given attempt. Two CPUs that work on one flow try the
+    /// same ports in the same order, and so agree without a lock.
+    #[inline]
+    pub fn snat_port(&self, seed: u32, attempt: u32) -> Port {
+        // A prime above 65536 is coprime to every range, so no port comes up twice too soon.
+        let step = u64::from(seed) + u64::from(attempt) * 104_729;
+        #[expect(clippy::cast_possible_truncation, reason = "the remainder of a u16")]
+        let offset = (step % u64::from(self.snat_count.max(1))) as u16;
+        Port::new(self.snat_first.wrapping_add(offset))
+    }
+
+    /// Whether source translation may use `port`.
+    #[inline]
+    pub const fn is_snat_port(&self, port: Port) -> bool {
+        port.number().wrapping_sub(self.snat_first) < self.snat_count
+    }
+}
+
+flags! {
+    /// What kind of device a [`Device`] is.
+    DeviceFlags: u32 {
+        /// It leads to a pod on this node, whose flows come out of the pods' budget.
+        const POD = 1;
+        /// What arrives on it counts as pod traffic, in the modes that go by interface.
+        const DETECTED = 1 << 1;
+        /// Frames for the node arrive with another device's MAC address: a bridge's, say.
+        const SHARED = 1 << 2;
+        /// It is a port of a bridge.
+        const BRIDGE_PORT = 1 << 3;
+        /// A redirect to or from it skips nothing that belongs to someone else.
+        const SHORTCUT = 1 << 4;
+        /// It is a pod's veth, so a packet can be handed straight to its peer.
+        const PEER = 1 << 5;
+        /// XDP can transmit on it.
+        const XDP = 1 << 6;
+    }
+}
+
+/// A network device that the TC programs are attached to, by interface index.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Device {
+    /// The IPv4 source for translated packets that leave here, or zeros for the node's.
+    pub snat_v4: Addr,
+    /// The same for IPv6.
+    pub snat_v6: Addr,
+    /// What kind of device it is.
+    pub flags: DeviceFlags,
+    /// The id of the network namespace at its other end, or -1.
+    pub peer_netns: i32,
+    /// Zero.
+    pub spare: [u32; 2],
+}
+
+flags! {
+    /// What one of the node's own addresses is open for.
+    AddressFlags: u32 {
+        /// NodePorts, for the node's own sockets.
+        const NODE_PORTS = 1;
+        /// NodePorts, for packets that arrive on a device. Never set for a loopback address.
+        const NODE_PORTS_FROM_WIRE = 1 << 1;
+    }
+}
+
+code! {
+    /// Which way a [`SocketKey`] looks.
+    SocketView {
+        /// From the frontend that the application named to its backend.
+        FORWARD = 0 "forward",
+        /// From the backend that the kernel talks to, back to the frontend.
+        REVERSE = 1 "reverse",
+    }
+}
+
+/// One peer of one of the node's UDP sockets.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct SocketKey {
+    /// The socket's cookie.
+    pub cookie: u64,
+    /// A frontend or a backend, as `view` says.
+    pub peer: Endpoint,
+    /// Which of the two `peer` is.
+    pub view: SocketView,
+    pad: [u8; 3],
+}
+
+impl SocketKey {
+    /// The key of `peer` on the socket with this cookie.
+    #[inline]
+    pub const fn new(cookie: u64, peer: Endpoint, view: SocketView) -> Self {
+        Self { cookie, peer, view, pad: [0; 3] }
+    }
+}
+
+/// What a [`SocketKey`]'s peer stands for.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct SocketPeer {
+    /// When an unconnected socket that has stayed silent picks a backend again.
+    pub expires_at: u64,
+    /// The backend of a frontend, or the frontend of a backend.
+    pub peer: Endpoint,
+    /// Zero.
+    pub spare: u32,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn successive_attempts_try_every_snat_port_once() {
+        for count in [1, 2, 7, 64, 28_976] {
+            let settings = Settings { snat_first: 1024, snat_count: count, ..Settings::default() };
+            let tried: BTreeSet<_> =
+                (0..count.into()).map(|attempt| settings.snat_port(u32::MAX, attempt)).collect();
+            assert_eq!(tried.len(), usize::from(count));
+            assert!(tried.iter().all(|port| settings.is_snat_port(*port)));
+            assert!(!settings.is_snat_port(Port::new(1023)));
+            assert!(!settings.is_snat_port(Port::new(1024 + count)));
+        }
+    }
+}

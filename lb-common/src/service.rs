@@ -1,0 +1,358 @@
+//! The Service tables: frontends, backend sets and what hangs off them.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Addr, Endpoint, Port, Protocol, code, flags};
+
+/// Identifies one port of one Service in one family. It is a hash of their names, so it is the
+/// same after a restart. Zero stands for no Service.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct PortId(pub u64);
+
+impl PortId {
+    /// The id of traffic that is not a Service's.
+    pub const NONE: Self = Self(0);
+}
+
+/// Where clients send. A NodePort has the unspecified address of its family.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct FrontendKey {
+    /// The address.
+    pub addr: Addr,
+    /// The port.
+    pub port: Port,
+    /// The transport protocol.
+    pub protocol: Protocol,
+    pad: u8,
+}
+
+impl FrontendKey {
+    /// The key of the frontend at this address and port.
+    #[inline]
+    pub const fn new(addr: Addr, port: Port, protocol: Protocol) -> Self {
+        Self { addr, port, protocol, pad: 0 }
+    }
+
+    /// Its address and port.
+    #[inline]
+    pub const fn endpoint(&self) -> Endpoint {
+        Endpoint::new(self.addr, self.port)
+    }
+}
+
+code! {
+    /// Which field of the Service a frontend comes from. In a clash the lower code wins.
+    FrontendKind {
+        /// `spec.clusterIPs`.
+        CLUSTER_IP = 0 "ClusterIP",
+        /// `spec.ports[].nodePort`.
+        NODE_PORT = 1 "NodePort",
+        /// `status.loadBalancer.ingress`.
+        LOAD_BALANCER = 2 "LoadBalancer",
+        /// `spec.externalIPs`.
+        EXTERNAL_IP = 3 "ExternalIP",
+    }
+}
+
+flags! {
+    /// The switches in a [`Frontend`].
+    FrontendFlags: u8 {
+        /// The traffic policy that governs this frontend is Local.
+        const LOCAL = 1;
+        /// Some endpoint, somewhere, is ready or draining. It decides between refusing and dropping.
+        const HAS_ENDPOINTS = 1 << 1;
+        /// Only the sources in the port's ranges may connect.
+        const GUARDED = 1 << 2;
+    }
+}
+
+/// A backend set: entries `0..len` under `id` in the backend map. It is never edited in place.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct SetRef {
+    /// The set's id, or zero when it is empty.
+    pub id: u32,
+    /// How many backends it has.
+    pub len: u32,
+}
+
+/// What to do with a new connection to a [`FrontendKey`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Frontend {
+    /// The Service port that it belongs to.
+    pub port: PortId,
+    /// The backends under the Cluster policy, narrowed by hints.
+    pub cluster: SetRef,
+    /// The backends under the Local policy.
+    pub local: SetRef,
+    /// The session affinity timeout, or zero for none.
+    pub affinity_seconds: u32,
+    /// Which field of the Service it comes from.
+    pub kind: FrontendKind,
+    /// The switches.
+    pub flags: FrontendFlags,
+    /// Zero.
+    pub spare: [u16; 9],
+}
+
+/// Who a new connection is from, in kube-proxy's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Client {
+    /// A socket of the node itself.
+    Node,
+    /// A source that the pod detector matches.
+    Pod,
+    /// A source that the pod detector does not match.
+    Outside,
+    /// Any source, where there is no pod detector.
+    Unknown,
+}
+
+/// When a flow's source is translated.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Masquerade {
+    /// Only if the client turns out to be its own backend.
+    Never,
+    /// If the backend is on another node, whose replies would not come back this way.
+    IfRemote,
+    /// Whatever the backend.
+    Always,
+}
+
+/// How one client's new connection to a frontend is handled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// [`Membership::LOCAL`] or [`Membership::CLUSTER`]: the set to pick from.
+    pub set: Membership,
+    /// When to translate the source.
+    pub masquerade: Masquerade,
+}
+
+impl Frontend {
+    /// kube-proxy's matrix of frontend, policy and source.
+    #[inline]
+    pub fn route(&self, client: Client, masquerade_all: bool) -> Route {
+        let local = self.flags.contains(FrontendFlags::LOCAL);
+        let (local, masquerade) = if self.kind == FrontendKind::CLUSTER_IP {
+            let always = masquerade_all || client == Client::Outside;
+            (local, if always { Masquerade::Always } else { Masquerade::Never })
+        } else if local {
+            // Pods and the node short-circuit, as if they had gone out to the balancer and back.
+            (matches!(client, Client::Outside | Client::Unknown), Masquerade::Never)
+        } else {
+            (false, Masquerade::IfRemote)
+        };
+        Route { set: if local { Membership::LOCAL } else { Membership::CLUSTER }, masquerade }
+    }
+
+    /// The backends of a route.
+    #[inline]
+    pub fn set(&self, route: Route) -> SetRef {
+        if route.set == Membership::LOCAL { self.local } else { self.cluster }
+    }
+}
+
+/// One place in a backend set.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct BackendKey {
+    /// The set's id.
+    pub set: u32,
+    /// The place in it.
+    pub index: u32,
+}
+
+code! {
+    /// Where a backend really is, seen from this node. Hints play no part in it.
+    Locality {
+        /// The backend or this node has no zone.
+        UNKNOWN = 0 "unknown",
+        /// On this node.
+        SAME_NODE = 1 "same_node",
+        /// On another node of this zone.
+        SAME_ZONE = 2 "same_zone",
+        /// In another zone.
+        CROSS_ZONE = 3 "cross_zone",
+    }
+}
+
+flags! {
+    /// What a backend is to its Service port.
+    Membership: u8 {
+        /// It is in the Cluster set.
+        const CLUSTER = 1;
+        /// It is in the Local set.
+        const LOCAL = 1 << 1;
+        /// It is terminating.
+        const TERMINATING = 1 << 2;
+    }
+}
+
+/// An endpoint that can be given traffic.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Backend {
+    /// Its address and port.
+    pub endpoint: Endpoint,
+    /// Where it is.
+    pub locality: Locality,
+    /// In a set, only [`Membership::TERMINATING`] is kept. The member table has all of it.
+    pub membership: Membership,
+    /// Zero.
+    pub spare: [u16; 5],
+}
+
+/// Asks whether an endpoint still serves a Service port. Only ports with UDP or session affinity
+/// have members: nothing else asks.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct MemberKey {
+    /// The Service port.
+    pub port: PortId,
+    /// The endpoint.
+    pub endpoint: Endpoint,
+    pad: u32,
+}
+
+impl MemberKey {
+    /// The key of `endpoint` in `port`.
+    #[inline]
+    pub const fn new(port: PortId, endpoint: Endpoint) -> Self {
+        Self { port, endpoint, pad: 0 }
+    }
+}
+
+/// One client of a Service port with session affinity.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct AffinityKey {
+    /// The Service port.
+    pub port: PortId,
+    /// The client's address, before any translation.
+    pub client: Addr,
+}
+
+/// Where that client last connected.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Affinity {
+    /// When it did.
+    pub used_at: u64,
+    /// The backend it was given.
+    pub backend: Endpoint,
+    /// Zero.
+    pub spare: u32,
+}
+
+/// A range of sources in the prefix trie: a Service port's allowed ones, or under
+/// [`PortId::NONE`] the pods'.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct RangeKey {
+    bits: u32,
+    owner: [u32; 2],
+    addr: Addr,
+}
+
+impl RangeKey {
+    const OWNER_BITS: u32 = 64;
+
+    /// The range of `owner` that shares the first `bits` of the 128 in `addr`.
+    #[inline]
+    pub fn new(owner: PortId, addr: Addr, bits: u32) -> Self {
+        Self { bits: Self::OWNER_BITS + bits, owner: bytemuck::cast(owner), addr }
+    }
+
+    /// Whose range it is.
+    pub fn owner(&self) -> PortId {
+        bytemuck::cast(self.owner)
+    }
+
+    /// Its address, and its prefix length out of 128.
+    pub const fn prefix(&self) -> (Addr, u32) {
+        (self.addr, self.bits.saturating_sub(Self::OWNER_BITS))
+    }
+}
+
+/// A Kubernetes name, padded with zeros. The API allows 63 bytes.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Name([u8; 64]);
+
+impl Name {
+    /// As much of `text` as fits.
+    pub fn new(text: &str) -> Self {
+        let mut bytes = [0; 64];
+        let text = &text.as_bytes()[..text.floor_char_boundary(bytes.len())];
+        bytes[..text.len()].copy_from_slice(text);
+        Self(bytes)
+    }
+
+    /// The text, up to the first byte that is not part of it.
+    pub fn as_str(&self) -> &str {
+        let text = self.0.split(|byte| *byte == 0).next().unwrap_or_default();
+        text.utf8_chunks().next().map_or("", |chunk| chunk.valid())
+    }
+}
+
+/// What `lbctl` needs to explain a [`PortId`]. The datapath never reads it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct PortInfo {
+    /// The Service's namespace.
+    pub namespace: Name,
+    /// The Service's name.
+    pub service: Name,
+    /// The port's name, which may be empty.
+    pub port: Name,
+    /// The agent's code for why the Cluster set is what it is.
+    pub scope: u8,
+    /// Zero.
+    pub spare: [u8; 7],
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn routes_follow_kube_proxys_matrix() {
+        use Client::{Node, Outside, Pod, Unknown};
+        use Masquerade::{Always, IfRemote, Never};
+        let (cluster, local) = (Membership::CLUSTER, Membership::LOCAL);
+        let (internal, external) = (FrontendKind::CLUSTER_IP, FrontendKind::NODE_PORT);
+        for (kind, local_policy, client, masquerade_all, set, masquerade) in [
+            (internal, false, Pod, false, cluster, Never),
+            (internal, false, Pod, true, cluster, Always),
+            (internal, false, Outside, false, cluster, Always),
+            (internal, false, Unknown, false, cluster, Never),
+            (internal, true, Pod, false, local, Never),
+            (internal, true, Node, false, local, Never),
+            (internal, true, Outside, false, local, Always),
+            (external, false, Pod, false, cluster, IfRemote),
+            (external, false, Outside, false, cluster, IfRemote),
+            (external, true, Pod, true, cluster, Never),
+            (external, true, Node, false, cluster, Never),
+            (external, true, Outside, true, local, Never),
+            (external, true, Unknown, false, local, Never),
+        ] {
+            let mut frontend = Frontend { kind, ..Frontend::default() };
+            frontend.flags.set(FrontendFlags::LOCAL, local_policy);
+            assert_eq!(
+                frontend.route(client, masquerade_all),
+                Route { set, masquerade },
+                "{} local={local_policy} {client:?}",
+                kind.name()
+            );
+        }
+    }
+
+    #[test]
+    fn a_long_name_is_cut_between_characters() {
+        assert_eq!(Name::new("web").as_str(), "web");
+        assert_eq!(Name::new(&format!("x{}", "é".repeat(40))).as_str().len(), 63);
+    }
+}

@@ -1,0 +1,109 @@
+//! Checksum arithmetic: the Internet's one's-complement sum, and SCTP's CRC32c.
+
+use core::ops::{Add, ControlFlow, Sub};
+
+use lb_common::{Addr, Port, Protocol, Tuple};
+
+use crate::kernel;
+
+/// A one's-complement sum of words as they lie in the packet, not yet folded.
+#[derive(Clone, Copy, Default)]
+pub struct Sum(u64);
+
+impl Sum {
+    #[inline(always)]
+    pub fn of<const N: usize>(words: &[u32; N]) -> Self {
+        Self(words.iter().map(|word| u64::from(*word)).sum())
+    }
+
+    #[inline(always)]
+    pub fn of_half(half: u16) -> Self {
+        Self(half.into())
+    }
+
+    /// The prefix of a mapped IPv4 address sums to zero, so this is right for both families.
+    #[inline(always)]
+    pub fn of_addresses(src: &Addr, dst: &Addr) -> Self {
+        Self::of(&src.0) + Self::of(&dst.0)
+    }
+
+    #[inline(always)]
+    pub fn of_ports(src: Port, dst: Port) -> Self {
+        Self::of_half(src.0) + Self::of_half(dst.0)
+    }
+
+    /// The pseudo-header of a transport segment of `len` bytes.
+    #[inline(always)]
+    pub fn of_pseudo_header(tuple: &Tuple, protocol: Protocol, len: usize) -> Self {
+        Self::of_addresses(&tuple.src, &tuple.dst)
+            + Self::of(&[u32::from(protocol.0).to_be(), (len as u32).to_be()])
+    }
+
+    #[inline(always)]
+    pub const fn fold(self) -> u16 {
+        let sum = (self.0 & 0xffff) + (self.0 >> 16);
+        let sum = (sum & 0xffff) + (sum >> 16);
+        ((sum & 0xffff) + (sum >> 16)) as u16
+    }
+
+    /// The checksum field for data with this sum.
+    #[inline(always)]
+    pub const fn checksum(self) -> u16 {
+        !self.fold()
+    }
+
+    /// The checksum field that was `old`, after the data has changed by this much (RFC 1624).
+    #[inline(always)]
+    pub fn applied_to(self, old: u16) -> u16 {
+        (self + Self::of_half(!old)).checksum()
+    }
+}
+
+impl Add for Sum {
+    type Output = Self;
+
+    #[inline(always)]
+    fn add(self, other: Self) -> Self {
+        Self(self.0 + other.0)
+    }
+}
+
+impl Sub for Sum {
+    type Output = Self;
+
+    #[inline(always)]
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 + u64::from(!other.fold()))
+    }
+}
+
+/// The CRC32c polynomial. Throughout, the top bit is the coefficient of x^0.
+const POLYNOMIAL: u32 = 0x82f6_3b78;
+const X_TO_THE_8: u32 = 1 << 23;
+
+#[inline(never)]
+fn multiply(mut a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    kernel::repeat(32, |_| {
+        product ^= b * (a >> 31);
+        a <<= 1;
+        b = (b >> 1) ^ (POLYNOMIAL * (b & 1));
+        ControlFlow::Continue(())
+    });
+    product
+}
+
+/// How the CRC32c of `len` bytes changes when the first four change by `change`, both as exclusive
+/// ors. A CRC is linear, so it is `change` times x^(8 len), and the payload need not be read.
+#[inline(never)]
+pub fn crc32c_change(mut change: u32, len: u32) -> u32 {
+    let mut power = X_TO_THE_8;
+    kernel::repeat(16, |bit| {
+        if (len >> (bit & 15)) & 1 != 0 {
+            change = multiply(change, power);
+        }
+        power = multiply(power, power);
+        ControlFlow::Continue(())
+    });
+    change
+}

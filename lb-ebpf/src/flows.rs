@@ -1,0 +1,102 @@
+//! The flow table: records in one of two budgets, and an index from tuples to records.
+
+use core::ops::ControlFlow;
+
+use aya_ebpf::maps::HashMap;
+use lb_common::{Direction, Flow, FlowId, FlowRef, FlowState, REAP_BATCH, Side, Tuple};
+
+use crate::{
+    global::global,
+    kernel,
+    maps::{FLOW_INDEX, OUTSIDE_FLOWS, POD_FLOWS, Table},
+    packet::{Packet, Skb},
+    parse::ETHERNET,
+};
+
+#[inline(always)]
+pub fn table(id: FlowId) -> &'static HashMap<FlowId, Flow> {
+    if id.is_outside() { &OUTSIDE_FLOWS } else { &POD_FLOWS }
+}
+
+#[inline(always)]
+pub fn record(id: FlowId) -> Option<&'static mut Flow> {
+    table(id).entry(&id)
+}
+
+/// The live flow that a packet belongs to.
+#[inline(always)]
+pub fn find(tuple: &Tuple) -> Option<(&'static mut Flow, Direction)> {
+    let found = *FLOW_INDEX.entry(tuple)?;
+    let flow = record(found.id())?;
+    (flow.expires_at > kernel::now()).then_some((flow, found.direction()))
+}
+
+/// Which holders a claim may push out. Expired ones always go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Evict {
+    Expired,
+    Closed,
+}
+
+/// Makes `tuple` point at `claimant`, unless another flow has it.
+#[inline(always)]
+pub fn claim(tuple: &Tuple, claimant: FlowRef, evict: Evict) -> bool {
+    FLOW_INDEX.add(tuple, &claimant) || contest(tuple, claimant, evict)
+}
+
+#[inline(never)]
+fn contest(tuple: &Tuple, claimant: FlowRef, evict: Evict) -> bool {
+    if let Some(holder) = FLOW_INDEX.entry(tuple).copied() {
+        if holder.id() == claimant.id() {
+            return holder == claimant;
+        }
+        if let Some(flow) = record(holder.id()) {
+            let closed = evict == Evict::Closed && flow.state() == FlowState::Closed;
+            if !closed && flow.expires_at > kernel::now() {
+                return false;
+            }
+            remove(flow);
+        } else {
+            FLOW_INDEX.delete(tuple);
+        }
+    }
+    FLOW_INDEX.add(tuple, &claimant)
+}
+
+/// Gives up one of a flow's tuples, if it is still that flow's.
+#[inline(always)]
+pub fn release(flow: &Flow, side: Side, direction: Direction) {
+    let tuple = flow.before(side, direction);
+    if FLOW_INDEX.entry(&tuple).is_some_and(|holder| holder.id() == flow.id) {
+        FLOW_INDEX.delete(&tuple);
+    }
+}
+
+global! {
+    /// The record goes last, so the index never points at nothing.
+    pub fn remove[remove_flow](flow: &Flow) -> () {
+        release(flow, Side::INGRESS, Direction::Request);
+        release(flow, Side::INGRESS, Direction::Reply);
+        release(flow, Side::EGRESS, Direction::Request);
+        release(flow, Side::EGRESS, Direction::Reply);
+        let id = flow.id;
+        table(id).delete(&id);
+    }
+}
+
+/// Removes the expired flows among the ids that follow the Ethernet header. Done by the agent
+/// itself, it would take nine system calls a flow, with time between them for a tuple to change hands.
+#[inline(always)]
+pub fn reap(skb: Skb) {
+    kernel::repeat(REAP_BATCH as u32, |index| {
+        let Some(id) = skb.load(ETHERNET + index as usize * size_of::<FlowId>()) else {
+            return ControlFlow::Break(());
+        };
+        if let Some(flow) = record(id)
+            && flow.expires_at <= kernel::now()
+        {
+            remove(flow);
+        }
+        ControlFlow::Continue(())
+    });
+}

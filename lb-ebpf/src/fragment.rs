@@ -1,0 +1,47 @@
+//! Fragments after the first have no ports, so they follow their first.
+
+use lb_common::{Counter, FragmentKey, FragmentTarget, SECOND, Tuple};
+
+use crate::{
+    global::global,
+    kernel,
+    maps::{FRAGMENTS, Table},
+    packet::{Skb, Verdict},
+    parse::Headers,
+    rewrite,
+    trace::{note, refuse},
+};
+
+/// As long as an IPv4 receiver waits for the rest of a datagram.
+const TIMEOUT: u64 = 30 * SECOND;
+
+#[inline(always)]
+const fn key(headers: &Headers) -> FragmentKey {
+    FragmentKey::new(&headers.tuple, headers.fragment_id)
+}
+
+#[inline(never)]
+pub fn remember(first: &Headers, to: &Tuple) {
+    let target = FragmentTarget { expires_at: kernel::now() + TIMEOUT, src: to.src, dst: to.dst };
+    FRAGMENTS.put(&key(first), &target);
+}
+
+/// A datagram that is left alone may reuse the identification of one that was not.
+#[inline(never)]
+pub fn forget(first: &Headers) {
+    FRAGMENTS.delete(&key(first));
+}
+
+global! {
+    pub fn translate[translate_fragment](skb: Skb, later: &Headers) -> Verdict {
+        let mut skb = skb;
+        let Some(to) = FRAGMENTS.entry(&key(later)).filter(|to| to.expires_at > kernel::now()) else {
+            return Verdict::Next;
+        };
+        note(Counter::Fragments, &later.tuple);
+        match rewrite::addresses(&mut skb, later, &to.src, &to.dst, later.ttl) {
+            Some(_) => Verdict::Next,
+            None => refuse(Counter::Failed, &later.tuple),
+        }
+    }
+}

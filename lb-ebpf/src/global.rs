@@ -1,0 +1,188 @@
+//! Global functions, which the verifier checks once each. An ordinary function is checked again for
+//! every path that leads to it, and the agent would take seconds to start.
+
+use aya_ebpf::bindings::__sk_buff;
+use lb_common::{Counter, Direction};
+
+use crate::{
+    open::Outcome,
+    packet::{Skb, Verdict},
+};
+
+/// A value that can pass in a register, in a form that the verifier understands from its type.
+pub trait Argument: Sized {
+    type Raw;
+
+    fn into_raw(self) -> Self::Raw;
+
+    /// The verifier insists on a check for null, though none is ever passed.
+    ///
+    /// # Safety
+    /// `raw` comes from [`Self::into_raw`].
+    unsafe fn from_raw(raw: Self::Raw) -> Option<Self>;
+}
+
+impl<T> Argument for &T {
+    type Raw = *const T;
+
+    #[inline(always)]
+    fn into_raw(self) -> *const T {
+        self
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: *const T) -> Option<Self> {
+        // SAFETY: it was this reference.
+        unsafe { raw.as_ref() }
+    }
+}
+
+impl<T> Argument for &mut T {
+    type Raw = *mut T;
+
+    #[inline(always)]
+    fn into_raw(self) -> *mut T {
+        self
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: *mut T) -> Option<Self> {
+        // SAFETY: it was this reference.
+        unsafe { raw.as_mut() }
+    }
+}
+
+impl Argument for Skb {
+    type Raw = *mut __sk_buff;
+
+    #[inline(always)]
+    fn into_raw(self) -> Self::Raw {
+        self.raw().cast()
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: Self::Raw) -> Option<Self> {
+        // SAFETY: it was this context.
+        Some(unsafe { Self::from_context(raw) })
+    }
+}
+
+impl Argument for u32 {
+    type Raw = Self;
+
+    #[inline(always)]
+    fn into_raw(self) -> Self {
+        self
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: Self) -> Option<Self> {
+        Some(raw)
+    }
+}
+
+impl Argument for Direction {
+    type Raw = u32;
+
+    #[inline(always)]
+    fn into_raw(self) -> u32 {
+        u32::from(self == Self::Reply)
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: u32) -> Option<Self> {
+        Some(if raw == 0 { Self::Request } else { Self::Reply })
+    }
+}
+
+/// A value that a global function can return.
+pub trait Output {
+    fn into_raw(self) -> i32;
+
+    /// # Safety
+    /// `raw` comes from [`Self::into_raw`], or is zero.
+    unsafe fn from_raw(raw: i32) -> Self;
+}
+
+impl Output for () {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        0
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(_: i32) {}
+}
+
+impl Output for bool {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self.into()
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        raw != 0
+    }
+}
+
+impl Output for Verdict {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self as i32
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        [Self::Drop, Self::Redirect].into_iter().find(|it| *it as i32 == raw).unwrap_or(Self::Next)
+    }
+}
+
+impl Output for Outcome {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        match self {
+            Self::NotOurs => 0,
+            Self::Opened => 1,
+            Self::Refused(reason) => 2 + reason as i32,
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        match raw {
+            0 => Self::NotOurs,
+            1 => Self::Opened,
+            // SAFETY: the rest was a counter.
+            _ => Self::Refused(unsafe { core::mem::transmute::<i32, Counter>(raw - 2) }),
+        }
+    }
+}
+
+/// Defines a function whose body is a global BPF function, with the symbol given in brackets.
+macro_rules! global {
+    ($(#[$attr:meta])* $vis:vis fn $name:ident[$symbol:ident]($($arg:ident: $type:ty),*) -> $output:ty $body:block) => {
+        $(#[$attr])*
+        #[inline(always)]
+        $vis fn $name($($arg: $type),*) -> $output {
+            use $crate::global::{Argument, Output};
+
+            #[unsafe(no_mangle)]
+            #[inline(never)]
+            extern "C" fn $symbol($($arg: <$type as Argument>::Raw),*) -> i32 {
+                #[inline(always)]
+                fn body($($arg: $type),*) -> $output $body
+                $(
+                    // SAFETY: the only caller is below.
+                    let Some($arg) = (unsafe { Argument::from_raw($arg) }) else { return 0 };
+                )*
+                Output::into_raw(body($($arg),*))
+            }
+
+            let raw = $symbol($(Argument::into_raw($arg)),*);
+            // SAFETY: it comes from the function above.
+            unsafe { Output::from_raw(raw) }
+        }
+    };
+}
+pub(crate) use global;

@@ -1,0 +1,120 @@
+//! ICMP errors belong to the flow whose packet they quote, and travel in the other direction.
+
+use bytemuck::Pod;
+use lb_common::{Counter, Direction, Flow, Protocol, Side};
+
+use crate::{
+    checksum::Sum,
+    flows,
+    global::global,
+    maps,
+    packet::{Packet, Skb, Verdict, Zero},
+    parse::{Family, Headers, Part},
+    rewrite::{self, rewrite},
+    trace::{note, refuse},
+};
+
+pub const HEADER_LEN: usize = 8;
+const CHECKSUM: usize = 2;
+
+/// The quoted packet. What is written to it is summed, as the ICMP checksum covers it.
+struct Quote {
+    skb: Skb,
+    change: Sum,
+}
+
+impl Packet for Quote {
+    const IS_QUOTE: bool = true;
+
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.skb.len()
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(&self, offset: usize) -> Option<T> {
+        self.skb.load(offset)
+    }
+
+    #[inline(never)]
+    fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
+        let sum = |value: &T| {
+            let halves = bytemuck::try_cast_slice(core::slice::from_ref(value)).ok()?.iter();
+            Some(halves.fold(Sum::default(), |sum, half| sum + Sum::of_half(*half)))
+        };
+        self.change = self.change + sum(value)? - sum(&self.skb.load(offset)?)?;
+        self.skb.store(offset, value)
+    }
+}
+
+/// Unreachable, too big, time exceeded and parameter problem. A redirect is about the route to the
+/// backend, and would mislead if it seemed to be about the frontend.
+#[inline(always)]
+const fn is_error(family: Family, kind: u8) -> bool {
+    matches!((family, kind), (Family::V4, 3 | 11 | 12) | (Family::V6, 1..=4))
+}
+
+global! {
+    pub fn translate[translate_icmp](skb: Skb, outer: &Headers) -> Verdict {
+        if outer.part != Part::Whole || !skb.load(outer.l4).is_some_and(|kind| is_error(outer.family, kind))
+        {
+            return Verdict::Next;
+        }
+        let Some(quoted) = maps::quoted() else { return Verdict::Next };
+        *quoted = Headers::new(outer.tuple.side, outer.family, outer.l4 + HEADER_LEN);
+        let Some((flow, direction)) = quoted_flow(skb, outer, quoted) else {
+            return Verdict::Next;
+        };
+        note(Counter::IcmpErrors, &quoted.tuple);
+        match apply(skb, outer, quoted, flow, direction) {
+            Some(()) => Verdict::Next,
+            None => refuse(Counter::Failed, &quoted.tuple),
+        }
+    }
+}
+
+/// The flow of the quoted packet, and the direction in which the error travels in it.
+#[inline(always)]
+fn quoted_flow(
+    skb: Skb,
+    outer: &Headers,
+    quoted: &mut Headers,
+) -> Option<(&'static mut Flow, Direction)> {
+    quoted.read_quoted_ip(&skb)?;
+    // An error goes to the sender of what it quotes, and quotes eight bytes past the IP header.
+    if quoted.part == Part::Later
+        || quoted.tuple.src != outer.tuple.dst
+        || quoted.l4 + 8 > outer.end as usize
+    {
+        return None;
+    }
+    [quoted.tuple.src_port, quoted.tuple.dst_port] = skb.load(quoted.l4)?;
+    let side = outer.tuple.side;
+    let (flow, direction) = flows::find(&quoted.tuple.reversed(side))?;
+    let unsettled = side == Side::EGRESS && direction == Direction::Request && flow.has_source == 0;
+    (!unsettled).then_some((flow, direction))
+}
+
+#[inline(always)]
+fn apply(
+    mut skb: Skb,
+    outer: &Headers,
+    quoted: &Headers,
+    flow: &Flow,
+    direction: Direction,
+) -> Option<()> {
+    let side = outer.tuple.side;
+    let to = flow.after(side, direction).reversed(side);
+    let mut quote = Quote { skb, change: Sum::default() };
+    // The checksum comes last, and a short quote of TCP ends before it.
+    let short =
+        quoted.tuple.protocol == Protocol::TCP && quoted.l4 + rewrite::TCP_CHECKSUM + 2 > skb.len();
+    if rewrite(&mut quote, quoted, &to, quoted.ttl).is_none() && !short {
+        return None;
+    }
+    // Like netfilter, hide the sender behind the translated address even if it was a router.
+    let sender = if to.dst == quoted.tuple.dst { &outer.tuple.src } else { &to.dst };
+    let pseudo = rewrite::addresses(&mut skb, outer, sender, &to.src, outer.ttl)?;
+    let pseudo = if outer.family == Family::V6 { pseudo } else { Sum::default() };
+    skb.adjust_checksum(outer.l4 + CHECKSUM, pseudo, quote.change, Zero::IsASum)
+}

@@ -1,0 +1,130 @@
+//! zonelb's kernel programs. This file names the entry points; `docs/architecture.md` explains them.
+
+#![no_std]
+#![no_main]
+#![expect(
+    clippy::inline_always,
+    reason = "BPF calls take five registers and return one, and the call chain shares 512 bytes of stack"
+)]
+#![expect(
+    clippy::cast_possible_truncation,
+    reason = "offsets and lengths come from 16-bit header fields, and checksums are folded on purpose"
+)]
+#![expect(clippy::needless_pass_by_value, reason = "aya fixes the entry points' signatures")]
+
+mod checksum;
+mod flows;
+mod fragment;
+mod global;
+mod icmp;
+mod kernel;
+mod maps;
+mod open;
+mod packet;
+mod parse;
+mod reject;
+mod rewrite;
+mod service;
+mod shortcut;
+mod socket;
+mod stack;
+mod trace;
+
+use aya_ebpf::{
+    macros::{cgroup_sock_addr, classifier, xdp},
+    programs::{SockAddrContext, TcContext, XdpContext},
+};
+use lb_common::Side;
+
+use crate::{
+    packet::{Frame, Skb},
+    parse::ETHERNET,
+    socket::{Call, Ipv4, Ipv6},
+};
+
+#[classifier]
+fn tc_ingress(ctx: TcContext) -> i32 {
+    stack::handle(Skb::new(&ctx), Side::INGRESS, ETHERNET) as i32
+}
+
+#[classifier]
+fn tc_egress(ctx: TcContext) -> i32 {
+    stack::handle(Skb::new(&ctx), Side::EGRESS, ETHERNET) as i32
+}
+
+// WireGuard, IPIP and tun devices have no Ethernet header.
+#[classifier]
+fn tc_ingress_ip(ctx: TcContext) -> i32 {
+    stack::handle(Skb::new(&ctx), Side::INGRESS, 0) as i32
+}
+
+#[classifier]
+fn tc_egress_ip(ctx: TcContext) -> i32 {
+    stack::handle(Skb::new(&ctx), Side::EGRESS, 0) as i32
+}
+
+#[xdp(frags)]
+fn xdp_ingress(ctx: XdpContext) -> u32 {
+    shortcut::xdp(Frame::new(&ctx))
+}
+
+// Never attached: the agent runs it on a "packet" of flow ids.
+#[classifier]
+fn reap(ctx: TcContext) -> i32 {
+    flows::reap(Skb::new(&ctx));
+    0
+}
+
+#[cgroup_sock_addr(connect4)]
+fn sock_connect4(ctx: SockAddrContext) -> i32 {
+    socket::to_backend::<Ipv4>(&ctx, Call::Connect)
+}
+
+#[cgroup_sock_addr(connect6)]
+fn sock_connect6(ctx: SockAddrContext) -> i32 {
+    socket::to_backend::<Ipv6>(&ctx, Call::Connect)
+}
+
+#[cgroup_sock_addr(sendmsg4)]
+fn sock_sendmsg4(ctx: SockAddrContext) -> i32 {
+    socket::to_backend::<Ipv4>(&ctx, Call::Send)
+}
+
+#[cgroup_sock_addr(sendmsg6)]
+fn sock_sendmsg6(ctx: SockAddrContext) -> i32 {
+    socket::to_backend::<Ipv6>(&ctx, Call::Send)
+}
+
+#[cgroup_sock_addr(recvmsg4)]
+fn sock_recvmsg4(ctx: SockAddrContext) -> i32 {
+    socket::to_frontend::<Ipv4>(&ctx);
+    socket::ALLOW
+}
+
+#[cgroup_sock_addr(recvmsg6)]
+fn sock_recvmsg6(ctx: SockAddrContext) -> i32 {
+    socket::to_frontend::<Ipv6>(&ctx);
+    socket::ALLOW
+}
+
+#[cgroup_sock_addr(getpeername4)]
+fn sock_peername4(ctx: SockAddrContext) -> i32 {
+    socket::to_frontend::<Ipv4>(&ctx);
+    socket::ALLOW
+}
+
+#[cgroup_sock_addr(getpeername6)]
+fn sock_peername6(ctx: SockAddrContext) -> i32 {
+    socket::to_frontend::<Ipv6>(&ctx);
+    socket::ALLOW
+}
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+// The verifier rejects an endless loop, so a program that could panic never loads.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}

@@ -1,0 +1,162 @@
+//! The maps, and safe access to them. The agent sets their sizes when it creates them.
+
+use core::ffi::c_void;
+
+use aya_ebpf::{
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    btf_maps::SkStorage,
+    helpers::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem},
+    macros::{btf_map, map},
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray},
+};
+use lb_common::{
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Flow, FlowId,
+    FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, MemberKey, PortId, PortInfo,
+    RangeKey, Settings, SocketKey, SocketPeer, Tuple,
+};
+
+use crate::{parse::Headers, socket::Connection};
+
+const fn hash<K, V>() -> HashMap<K, V> {
+    HashMap::with_max_entries(1, BPF_F_NO_PREALLOC)
+}
+
+#[map(name = "settings")]
+static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
+#[map(name = "counters")]
+static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Counter::SLOTS, 0);
+#[map(name = "devices")]
+pub static DEVICES: HashMap<u32, Device> = hash();
+#[map(name = "addresses")]
+pub static ADDRESSES: HashMap<Addr, AddressFlags> = hash();
+
+#[map(name = "frontends")]
+pub static FRONTENDS: HashMap<FrontendKey, Frontend> = hash();
+#[map(name = "backends")]
+pub static BACKENDS: HashMap<BackendKey, Backend> = hash();
+#[map(name = "members")]
+pub static MEMBERS: HashMap<MemberKey, Backend> = hash();
+#[map(name = "ports")]
+static PORTS: HashMap<PortId, PortInfo> = hash();
+#[map(name = "ranges")]
+pub static RANGES: Ranges = LpmTrie::with_max_entries(1, 0);
+#[map(name = "affinity")]
+pub static AFFINITY: LruHashMap<AffinityKey, Affinity> = LruHashMap::with_max_entries(1, 0);
+
+#[map(name = "flow_index")]
+pub static FLOW_INDEX: HashMap<Tuple, FlowRef> = hash();
+#[map(name = "pod_flows")]
+pub static POD_FLOWS: HashMap<FlowId, Flow> = hash();
+#[map(name = "outside_flows")]
+pub static OUTSIDE_FLOWS: HashMap<FlowId, Flow> = hash();
+#[map(name = "fragments")]
+pub static FRAGMENTS: LruHashMap<FragmentKey, FragmentTarget> = LruHashMap::with_max_entries(1, 0);
+/// Replies to expect for UDP that left from a frontend's address and port, and until when.
+#[map(name = "bystanders")]
+pub static BYSTANDERS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(1, 0);
+#[map(name = "udp_sockets")]
+pub static UDP_SOCKETS: LruHashMap<SocketKey, SocketPeer> = LruHashMap::with_max_entries(1, 0);
+#[btf_map(name = "tcp_sockets")]
+pub static TCP_SOCKETS: SkStorage<Connection> = SkStorage::new();
+
+/// A flow is too big for the stack, so it is put together here.
+#[map(name = "draft")]
+static DRAFT: PerCpuArray<Flow> = PerCpuArray::with_max_entries(1, 0);
+
+/// Nor is there room on it for a second set of headers.
+#[map(name = "quoted")]
+static QUOTED: PerCpuArray<Headers> = PerCpuArray::with_max_entries(1, 0);
+
+/// aya puts the prefix length in front of the key, where [`RangeKey`] already has it.
+type Ranges = LpmTrie<[u8; size_of::<RangeKey>() - size_of::<u32>()], u8>;
+
+/// The kernel's three map calls, typed.
+///
+/// # Safety
+/// `Self` is a map definition whose keys and values have the sizes of `Key` and `Value`.
+pub unsafe trait Table: Sized {
+    type Key;
+    type Value;
+
+    #[inline(always)]
+    fn raw(&self) -> *mut c_void {
+        core::ptr::from_ref(self).cast_mut().cast()
+    }
+
+    /// The entry, in place. Other CPUs may be writing to it too.
+    #[inline(always)]
+    fn entry(&self, key: &Self::Key) -> Option<&'static mut Self::Value> {
+        // SAFETY: the kernel keeps the memory of an entry valid while the program runs, and every
+        // value is plain data of which any bit pattern is valid.
+        unsafe {
+            bpf_map_lookup_elem(self.raw(), core::ptr::from_ref(key).cast())
+                .cast::<Self::Value>()
+                .as_mut()
+        }
+    }
+
+    #[inline(always)]
+    fn update(&self, key: &Self::Key, value: &Self::Value, flags: u32) -> bool {
+        let (key, value) = (core::ptr::from_ref(key).cast(), core::ptr::from_ref(value).cast());
+        // SAFETY: both pointers are to values of the sizes that the map expects.
+        unsafe { bpf_map_update_elem(self.raw(), key, value, flags.into()) == 0 }
+    }
+
+    /// Adds or replaces an entry of an LRU map, which always has room.
+    #[inline(always)]
+    fn put(&self, key: &Self::Key, value: &Self::Value) {
+        self.update(key, value, BPF_ANY);
+    }
+
+    /// Adds an entry, unless the key is taken or the map is full.
+    #[inline(always)]
+    fn add(&self, key: &Self::Key, value: &Self::Value) -> bool {
+        self.update(key, value, BPF_NOEXIST)
+    }
+
+    #[inline(always)]
+    fn delete(&self, key: &Self::Key) {
+        // SAFETY: the pointer is to a key of the size that the map expects.
+        unsafe { bpf_map_delete_elem(self.raw(), core::ptr::from_ref(key).cast()) };
+    }
+}
+
+macro_rules! tables {
+    ($(<$($param:ident),*> $map:ty: $key:ty => $value:ty;)*) => {$(
+        // SAFETY: aya's map types are their definitions, sized from the same types.
+        unsafe impl<$($param),*> Table for $map {
+            type Key = $key;
+            type Value = $value;
+        }
+    )*};
+}
+
+tables! {
+    <K, V> HashMap<K, V>: K => V;
+    <K, V> LruHashMap<K, V>: K => V;
+    <V> Array<V>: u32 => V;
+    <V> PerCpuArray<V>: u32 => V;
+    <> Ranges: RangeKey => u8;
+}
+
+#[inline(always)]
+pub fn settings() -> Option<&'static Settings> {
+    SETTINGS.entry(&0).map(|settings| &*settings)
+}
+
+#[inline(always)]
+pub fn draft() -> Option<&'static mut Flow> {
+    DRAFT.entry(&0)
+}
+
+#[inline(always)]
+pub fn quoted() -> Option<&'static mut Headers> {
+    QUOTED.entry(&0)
+}
+
+#[inline(always)]
+pub fn count(counter: Counter) {
+    if let Some(slot) = COUNTERS.entry(&(counter as u32)) {
+        *slot = slot.wrapping_add(1);
+    }
+}

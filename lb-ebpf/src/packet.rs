@@ -1,0 +1,293 @@
+//! Reading and writing packets: a socket buffer in TC, a raw frame in XDP.
+
+use core::{ffi::c_void, mem::MaybeUninit, ptr};
+
+use aya_ebpf::{
+    bindings::{
+        __sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, xdp_action, xdp_md,
+    },
+    helpers::{
+        bpf_l4_csum_replace, bpf_redirect, bpf_redirect_peer, bpf_skb_change_tail,
+        bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_store_bytes,
+    },
+    programs::{TcContext, XdpContext},
+};
+use bytemuck::Pod;
+
+use crate::checksum::Sum;
+
+/// What TC does with a packet next.
+#[repr(i32)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    /// On to other owners' programs, and then the stack.
+    Next = -1,
+    Drop = 2,
+    Redirect = 7,
+}
+
+/// What to do about a transport checksum of zero.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Zero {
+    /// It is a checksum like any other.
+    IsASum,
+    /// It means that there is none, as in UDP.
+    IsAbsent,
+}
+
+/// The bytes of a packet. Every access fails if it would reach past the end.
+pub trait Packet {
+    /// Whether headers may lie at varying offsets, behind IP options or extension headers.
+    const VARIABLE_HEADERS: bool = true;
+
+    /// Whether this is only the start of a packet, as an ICMP error quotes it.
+    const IS_QUOTE: bool = false;
+
+    fn len(&self) -> usize;
+
+    fn load<T: Pod>(&self, offset: usize) -> Option<T>;
+
+    /// Writes bytes whose change a checksum field makes up for.
+    fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()>;
+
+    /// Writes bytes that change the sum over the whole packet, which a NIC may have handed over.
+    #[inline(always)]
+    fn store_unbalanced<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
+        self.store(offset, value)
+    }
+
+    /// Updates the transport checksum at `offset` for changes to the pseudo-header and to the rest.
+    #[inline(always)]
+    fn adjust_checksum(&mut self, offset: usize, pseudo: Sum, rest: Sum, zero: Zero) -> Option<()> {
+        let old: u16 = self.load(offset)?;
+        let new = (pseudo + rest).applied_to(old);
+        match (zero, old, new) {
+            (Zero::IsAbsent, 0, _) => Some(()),
+            (Zero::IsAbsent, _, 0) => self.store(offset, &u16::MAX),
+            _ => self.store(offset, &new),
+        }
+    }
+}
+
+/// The packet of a TC program.
+#[derive(Clone, Copy)]
+pub struct Skb(*mut __sk_buff);
+
+/// In `tc_index`, tells our egress hook that a redirected packet is already as it should be.
+const FINISHED: u32 = 0x7a6c;
+
+macro_rules! skb_fields {
+    ($($name:ident = $field:ident,)*) => {$(
+        #[inline(always)]
+        pub fn $name(self) -> u32 {
+            // SAFETY: the context is valid while the program runs.
+            unsafe { (&raw const (*self.0).$field).read_volatile() }
+        }
+    )*};
+}
+
+impl Skb {
+    #[inline(always)]
+    pub const fn new(ctx: &TcContext) -> Self {
+        Self(ctx.skb.skb)
+    }
+
+    /// # Safety
+    /// `raw` is the running program's context.
+    #[inline(always)]
+    pub const unsafe fn from_context(raw: *mut __sk_buff) -> Self {
+        Self(raw)
+    }
+
+    #[inline(always)]
+    pub const fn raw(self) -> *mut c_void {
+        self.0.cast()
+    }
+
+    skb_fields! {
+        ifindex = ifindex,
+        ingress_ifindex = ingress_ifindex,
+        ether_type = protocol,
+        packet_type = pkt_type,
+        vlan_present = vlan_present,
+        gso_size = gso_size,
+        mark = mark,
+        tc_index = tc_index,
+        length = len,
+    }
+
+    #[inline(always)]
+    pub fn set_mark(self, mark: u32) {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
+    }
+
+    #[inline(always)]
+    fn set_tc_index(self, index: u32) {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(index) }
+    }
+
+    /// Whether [`Self::transmit`] sent this packet. Asking clears the note, which would otherwise
+    /// follow the packet through a veth to the next node.
+    #[inline(always)]
+    pub fn take_finished(self) -> bool {
+        let finished = self.tc_index() == FINISHED;
+        if finished {
+            self.set_tc_index(0);
+        }
+        finished
+    }
+
+    /// Sends the packet out of a device, past the stack.
+    #[inline(always)]
+    pub fn transmit(self, ifindex: u32) -> Verdict {
+        self.set_tc_index(FINISHED);
+        // SAFETY: it only records the target, which the kernel checks later.
+        unsafe { bpf_redirect(ifindex, 0) };
+        Verdict::Redirect
+    }
+
+    /// Hands the packet to the other end of a veth, as if it had been received there.
+    #[inline(always)]
+    pub fn hand_to_peer(self, ifindex: u32) -> Verdict {
+        // SAFETY: the context is valid, and the kernel checks the target later.
+        unsafe {
+            // A frame that came from a bridge port was judged by that port's MAC address.
+            if self.packet_type() != PACKET_HOST {
+                bpf_skb_change_type(self.0, PACKET_HOST);
+            }
+            bpf_redirect_peer(ifindex, 0);
+        }
+        Verdict::Redirect
+    }
+
+    /// Cuts or pads the packet to `len` bytes.
+    #[inline(always)]
+    pub fn resize(self, len: usize) -> Option<()> {
+        // SAFETY: the context is valid, and no pointer into the packet is kept.
+        succeeded(unsafe { bpf_skb_change_tail(self.0, len as u32, 0) })
+    }
+
+    #[inline(always)]
+    fn write<T: Pod>(self, offset: usize, value: &T, flags: u32) -> Option<()> {
+        let (from, len) = (ptr::from_ref(value).cast(), size_of::<T>() as u32);
+        // SAFETY: `from` is readable for `len` bytes, and the helper checks the packet's bounds.
+        succeeded(unsafe { bpf_skb_store_bytes(self.0, offset as u32, from, len, flags.into()) })
+    }
+
+    #[inline(always)]
+    fn add_to_checksum(self, offset: usize, change: Sum, flags: u32) -> Option<()> {
+        let change = change.fold().into();
+        // SAFETY: the helper checks the packet's bounds.
+        succeeded(unsafe { bpf_l4_csum_replace(self.0, offset as u32, 0, change, flags.into()) })
+    }
+}
+
+/// [`Skb::packet_type`] of a frame sent to the device's own MAC address.
+pub const PACKET_HOST: u32 = 0;
+
+#[inline(always)]
+fn succeeded(status: i64) -> Option<()> {
+    (status == 0).then_some(())
+}
+
+// The helpers reach headers outside the linear area, and a program that never writes directly is
+// spared the kernel's copy of every cloned packet that it merely looks at.
+impl Packet for Skb {
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.length() as usize
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(&self, offset: usize) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+        // SAFETY: on success the helper has filled all of `value`, of which any bits are valid.
+        unsafe {
+            succeeded(bpf_skb_load_bytes(self.0.cast(), offset as u32, to, len))?;
+            Some(value.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
+        self.write(offset, value, 0)
+    }
+
+    #[inline(always)]
+    fn store_unbalanced<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
+        self.write(offset, value, BPF_F_RECOMPUTE_CSUM)
+    }
+
+    // Only the kernel knows whether the field holds a whole checksum or, left for a NIC to finish,
+    // just the pseudo-header's part.
+    #[inline(always)]
+    fn adjust_checksum(&mut self, offset: usize, pseudo: Sum, rest: Sum, zero: Zero) -> Option<()> {
+        let flags = if zero == Zero::IsAbsent { BPF_F_MARK_MANGLED_0 } else { 0 };
+        self.add_to_checksum(offset, pseudo, flags | BPF_F_PSEUDO_HDR)?;
+        self.add_to_checksum(offset, rest, flags)
+    }
+}
+
+/// The packet of an XDP program, or of a multi-buffer one the first buffer.
+#[derive(Clone, Copy)]
+pub struct Frame {
+    start: usize,
+    end: usize,
+    ifindex: u32,
+}
+
+impl Frame {
+    #[inline(always)]
+    pub fn new(ctx: &XdpContext) -> Self {
+        // SAFETY: the context is valid while the program runs.
+        let xdp_md { ingress_ifindex, .. } = unsafe { *ctx.ctx };
+        Self { start: ctx.data(), end: ctx.data_end(), ifindex: ingress_ifindex }
+    }
+
+    #[inline(always)]
+    pub const fn ifindex(&self) -> u32 {
+        self.ifindex
+    }
+
+    /// The verdict that sends the frame out of a device.
+    #[inline(always)]
+    pub fn transmit(&self, ifindex: u32) -> u32 {
+        if ifindex == self.ifindex {
+            return xdp_action::XDP_TX;
+        }
+        // SAFETY: it only records the target, which the kernel checks later.
+        unsafe { bpf_redirect(ifindex, 0) as u32 }
+    }
+
+    #[inline(always)]
+    fn at<T>(&self, offset: usize) -> Option<*mut T> {
+        let start = self.start + offset;
+        (start + size_of::<T>() <= self.end).then_some(start as *mut T)
+    }
+}
+
+// IP headers lie two bytes off alignment. Both x86 and arm64 allow that, and an access that the
+// compiler knew to be unaligned would be split into bytes.
+impl Packet for Frame {
+    const VARIABLE_HEADERS: bool = false;
+
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(&self, offset: usize) -> Option<T> {
+        // SAFETY: `at` has checked the bounds, and any bits are a valid `T`.
+        self.at::<T>(offset).map(|at| unsafe { at.read() })
+    }
+
+    #[inline(always)]
+    fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
+        // SAFETY: `at` has checked the bounds.
+        self.at::<T>(offset).map(|at| unsafe { at.write(*value) })
+    }
+}

@@ -1,0 +1,80 @@
+//! The one routine that changes a packet's addresses and ports, in TC, in XDP and inside ICMP errors.
+
+use lb_common::{Addr, Protocol, Tuple};
+
+use crate::{
+    checksum::{Sum, crc32c_change},
+    packet::{Packet, Zero},
+    parse::{Family, Headers, Part},
+};
+
+pub const TCP_CHECKSUM: usize = 16;
+pub const UDP_CHECKSUM: usize = 6;
+const SCTP_CHECKSUM: usize = 8;
+
+/// Gives the packet the tuple `to` and the TTL `ttl`, and keeps every checksum right.
+#[inline(always)]
+pub fn rewrite<P: Packet>(packet: &mut P, from: &Headers, to: &Tuple, ttl: u8) -> Option<()> {
+    let pseudo = addresses(packet, from, &to.src, &to.dst, ttl)?;
+    let (old, new) = ([from.tuple.src_port, from.tuple.dst_port], [to.src_port, to.dst_port]);
+    let ports = Sum::of_ports(new[0], new[1]) - Sum::of_ports(old[0], old[1]);
+    let (field, zero) = match from.tuple.protocol {
+        Protocol::TCP => (TCP_CHECKSUM, Zero::IsASum),
+        Protocol::UDP => (UDP_CHECKSUM, Zero::IsAbsent),
+        _ if P::VARIABLE_HEADERS => {
+            return sctp_ports(packet, from, bytemuck::cast(old), bytemuck::cast(new));
+        }
+        _ => return None,
+    };
+    packet.store(from.l4, &bytemuck::cast::<_, u32>(new))?;
+    packet.adjust_checksum(from.l4 + field, pseudo, ports, zero)
+}
+
+/// Rewrites the IP header alone, and returns the change to the pseudo-header.
+#[inline(always)]
+pub fn addresses<P: Packet>(
+    packet: &mut P,
+    from: &Headers,
+    src: &Addr,
+    dst: &Addr,
+    ttl: u8,
+) -> Option<Sum> {
+    let change = Sum::of_addresses(src, dst) - Sum::of_addresses(&from.tuple.src, &from.tuple.dst);
+    match from.family {
+        Family::V4 => {
+            let word = |ttl| u16::from_ne_bytes([ttl, from.tuple.protocol.0]);
+            let header = change + Sum::of_half(word(ttl)) + Sum::of_half(!word(from.ttl));
+            let start = bytemuck::cast([word(ttl), header.applied_to(from.ipv4_checksum)]);
+            packet.store(from.l3 + 8, &[start, src.0[3], dst.0[3]])?;
+        }
+        Family::V6 => {
+            if ttl != from.ttl {
+                packet.store_unbalanced(from.l3 + 7, &ttl)?;
+            }
+            packet.store_unbalanced(from.l3 + 8, src)?;
+            packet.store_unbalanced(from.l3 + 24, dst)?;
+        }
+    }
+    Some(change)
+}
+
+/// SCTP's checksum covers the ports but not the addresses.
+#[inline(always)]
+fn sctp_ports<P: Packet>(packet: &mut P, from: &Headers, old: u32, new: u32) -> Option<()> {
+    if old == new {
+        return Some(());
+    }
+    packet.store_unbalanced(from.l4, &new)?;
+    // Nobody checks the checksum of a quote, and a first fragment does not say how long its
+    // datagram is.
+    if P::IS_QUOTE || from.part != Part::Whole {
+        return Some(());
+    }
+    let crc: u32 = packet.load(from.l4 + SCTP_CHECKSUM)?;
+    if crc == 0 {
+        // It is left for the NIC to fill in.
+        return Some(());
+    }
+    let change = crc32c_change(u32::from_le(old ^ new), from.transport_len() as u32);
+    packet.store_unbalanced(from.l4 + SCTP_CHECKSUM, &(crc ^ change.to_le()))
+}

@@ -1,0 +1,99 @@
+//! The Service tables: which frontend an address is, who may connect, and to which backend.
+
+use core::ffi::c_void;
+
+use lb_common::{
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Client, Counter, Endpoint,
+    Frontend, FrontendFlags, FrontendKey, FrontendKind, MemberKey, PortId, Protocol, RangeKey,
+    Route, SECOND, Settings, SettingsFlags, Tuple,
+};
+
+use crate::{
+    kernel::{self, OWN_NETNS, Receiver},
+    maps::{ADDRESSES, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, RANGES, Table},
+};
+
+/// The frontend at `addr` and `port`, or else the NodePort, if the address is `open_for` them.
+#[inline(always)]
+pub fn find(
+    target: &Endpoint,
+    protocol: Protocol,
+    open_for: AddressFlags,
+) -> Option<&'static Frontend> {
+    let mut key = FrontendKey::new(target.addr, target.port, protocol);
+    if let Some(frontend) = FRONTENDS.entry(&key) {
+        // The unspecified address is a NodePort's key, not its address.
+        return (frontend.kind != FrontendKind::NODE_PORT).then_some(frontend);
+    }
+    if !ADDRESSES.entry(&key.addr)?.contains(open_for) {
+        return None;
+    }
+    key.addr = key.addr.unspecified();
+    FRONTENDS.entry(&key).map(|frontend| &*frontend)
+}
+
+/// Whether a server on the node holds this very ClusterIP, as a node-local DNS cache does. When the
+/// server goes, its clients fall back to the Service.
+#[inline(always)]
+pub fn is_served_by_node(ctx: *mut c_void, frontend: &Frontend, tuple: &Tuple) -> bool {
+    frontend.kind == FrontendKind::CLUSTER_IP
+        && ADDRESSES.entry(&tuple.dst).is_some()
+        && matches!(kernel::receiver(ctx, tuple, OWN_NETNS), Receiver::Bound | Receiver::Connected)
+}
+
+#[inline(always)]
+pub fn in_range(owner: PortId, addr: &Addr) -> bool {
+    RANGES.entry(&RangeKey::new(owner, *addr, 128)).is_some()
+}
+
+/// How a new connection is routed, or the counter for why it is not.
+#[inline(always)]
+pub fn admit(
+    frontend: &Frontend,
+    client: Client,
+    source: &Addr,
+    settings: &Settings,
+) -> Result<Route, Counter> {
+    if frontend.flags.contains(FrontendFlags::GUARDED) && !in_range(frontend.port, source) {
+        return Err(Counter::SourceDenied);
+    }
+    if !frontend.flags.contains(FrontendFlags::HAS_ENDPOINTS) {
+        return Err(Counter::NoEndpoints);
+    }
+    let route = frontend.route(client, settings.flags.contains(SettingsFlags::MASQUERADE_ALL));
+    if frontend.set(route).len == 0 { Err(Counter::NoLocalEndpoints) } else { Ok(route) }
+}
+
+/// The endpoint, if it still serves a port that has UDP or session affinity.
+#[inline(always)]
+pub fn member(port: PortId, endpoint: &Endpoint) -> Option<&'static Backend> {
+    MEMBERS.entry(&MemberKey::new(port, *endpoint)).map(|backend| &*backend)
+}
+
+/// The backend for a new connection from `source`.
+#[inline(never)]
+pub fn pick(frontend: &Frontend, route: Route, source: &Addr) -> Option<&'static Backend> {
+    if frontend.affinity_seconds == 0 {
+        return pick_at_random(frontend, route);
+    }
+    let now = kernel::now();
+    let key = AffinityKey { port: frontend.port, client: *source };
+    if let Some(last) = AFFINITY.entry(&key)
+        && last.used_at + u64::from(frontend.affinity_seconds) * SECOND > now
+        && let Some(backend) = member(frontend.port, &last.backend)
+        && backend.membership.intersects(route.set)
+    {
+        last.used_at = now;
+        return Some(backend);
+    }
+    let backend = pick_at_random(frontend, route)?;
+    AFFINITY.put(&key, &Affinity { used_at: now, backend: backend.endpoint, spare: 0 });
+    Some(backend)
+}
+
+#[inline(always)]
+fn pick_at_random(frontend: &Frontend, route: Route) -> Option<&'static Backend> {
+    let set = frontend.set(route);
+    let index = ((u64::from(kernel::random()) * u64::from(set.len)) >> 32) as u32;
+    BACKENDS.entry(&BackendKey { set: set.id, index }).map(|backend| &*backend)
+}

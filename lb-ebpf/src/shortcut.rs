@@ -1,0 +1,199 @@
+//! The shortcut: replay, for a second at a time, what the stack did with a flow's last packet.
+
+use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
+use lb_common::{
+    Counter, DeviceFlags, Direction, Flow, FlowState, Hop, Leg, Protocol, SECOND, Settings,
+    SettingsFlags, Side, TcpFlags,
+};
+
+use crate::{
+    checksum::Sum,
+    flows,
+    global::global,
+    kernel,
+    maps::{self, DEVICES, Table, count},
+    packet::{Frame, Packet, Skb, Verdict},
+    parse::{ETHERNET, Family, Headers},
+    rewrite::{TCP_CHECKSUM, UDP_CHECKSUM, rewrite},
+    trace::{note, refuse},
+};
+
+/// How long the firewall, the routes and the neighbours go unasked.
+const LEASE: u64 = SECOND;
+
+/// The size that an MTU applies to: of a GSO packet, that of one segment.
+#[inline(always)]
+fn wire_size(headers: &Headers, gso_size: u32) -> usize {
+    if gso_size == 0 {
+        headers.end as usize - headers.l3
+    } else {
+        headers.l4 - headers.l3 + usize::from(headers.l4_len) + gso_size as usize
+    }
+}
+
+/// Conntrack has to see a connection's beginning and its end.
+#[inline(always)]
+fn is_ordinary(headers: &Headers) -> bool {
+    headers.is_plain() && headers.segment.flags.difference(TcpFlags::ACK).is_empty()
+}
+
+/// Whether the stack has lately passed a packet like this one, from the same device.
+#[inline(always)]
+fn covers(leg: &Leg, headers: &Headers, ifindex: u32, gso_size: u32) -> bool {
+    leg.lease_until > kernel::now()
+        && leg.arrives_on == ifindex
+        && wire_size(headers, gso_size) <= usize::from(leg.largest)
+        && headers.ttl > 1
+        && is_ordinary(headers)
+}
+
+#[inline(always)]
+pub fn is_open(skb: Skb, headers: &Headers, flow: &mut Flow, direction: Direction) -> bool {
+    flow.stack_only == 0 && covers(flow.leg(direction), headers, skb.ifindex(), skb.gso_size())
+}
+
+/// Does the work of both hooks and of the stack between them.
+#[inline(always)]
+fn replay<P: Packet>(
+    packet: &mut P,
+    headers: &Headers,
+    flow: &mut Flow,
+    direction: Direction,
+) -> Option<()> {
+    let to = flow.after(Side::EGRESS, direction);
+    let leg = flow.leg(direction);
+    rewrite(packet, headers, &to, headers.ttl - leg.ttl_cost)?;
+    packet.store(0, &leg.macs)
+}
+
+global! {
+    pub fn take[take_shortcut](skb: Skb, headers: &Headers, flow: &mut Flow, direction: Direction) -> Verdict {
+        let mut skb = skb;
+        if replay(&mut skb, headers, flow, direction).is_none() {
+            return refuse(Counter::Failed, &headers.tuple);
+        }
+        note(Counter::ShortcutPackets, &headers.tuple);
+        let leg = flow.leg(direction);
+        if leg.hop == Hop::PEER {
+            skb.hand_to_peer(leg.leaves_on)
+        } else {
+            skb.set_mark(leg.mark);
+            skb.transmit(leg.leaves_on)
+        }
+    }
+}
+
+/// Remembers what was handed to the stack, for [`learn`] to compare with what comes out.
+#[inline(always)]
+pub fn note_arrival(skb: Skb, headers: &Headers, leg: &mut Leg) {
+    if leg.arrives_on != skb.ifindex() {
+        // The stack may not accept the flow from this device: its source could be forged.
+        leg.lease_until = 0;
+        leg.arrives_on = skb.ifindex();
+    }
+    leg.ttl = headers.ttl;
+    leg.class = headers.class;
+}
+
+global! {
+    /// Notes where the stack has sent a packet. Only a lapsed lease is renewed, so that a busy flow
+    /// cannot keep its own lease alive past a change to the firewall.
+    pub fn learn[learn_shortcut](skb: Skb, headers: &Headers, flow: &mut Flow, direction: Direction, settings: &Settings) -> () {
+        let allowed = match flow.protocol {
+            Protocol::UDP => settings.flags.contains(SettingsFlags::SHORTCUT_UDP),
+            Protocol::TCP => {
+                settings.flags.contains(SettingsFlags::SHORTCUT_TCP)
+                    && flow.state() == FlowState::Established
+            }
+            _ => false,
+        };
+        if !allowed || flow.stack_only != 0 || !is_ordinary(headers) {
+            return;
+        }
+        let (now, ifindex) = (kernel::now(), skb.ifindex());
+        let size = wire_size(headers, skb.gso_size()).min(u16::MAX.into()) as u16;
+        let answers_from = flow.leg(direction.opposite()).arrives_on;
+        let leg = flow.leg(direction);
+        if leg.lease_until > now {
+            if leg.leaves_on == ifindex {
+                leg.largest = leg.largest.max(size);
+            }
+            return;
+        }
+        let ttl_cost = leg.ttl.wrapping_sub(headers.ttl);
+        if ttl_cost > 1 || leg.class != headers.class {
+            return;
+        }
+        let (Some(from), Some(to)) = (DEVICES.entry(&leg.arrives_on), DEVICES.entry(&ifindex)) else {
+            return;
+        };
+        // A flooded frame leaves through every port of a bridge, the bystanders' too.
+        let flooded = to.flags.contains(DeviceFlags::BRIDGE_PORT) && answers_from != ifindex;
+        if flooded || !(from.flags & to.flags).contains(DeviceFlags::SHORTCUT) {
+            return;
+        }
+        let Some(macs) = skb.load(0) else { return };
+        leg.hop = if to.flags.contains(DeviceFlags::PEER) {
+            Hop::PEER
+        } else if to.flags.contains(DeviceFlags::XDP) {
+            Hop::WIRE
+        } else {
+            Hop::DEVICE
+        };
+        (leg.leaves_on, leg.macs, leg.mark) = (ifindex, macs, skb.mark());
+        (leg.largest, leg.ttl_cost) = (size, ttl_cost);
+        // SAFETY: a write through a reference. Volatile, so that the lease is not granted early.
+        unsafe { (&raw mut leg.lease_until).write_volatile(now + LEASE) };
+    }
+}
+
+/// Forwards a frame whose flow has a shortcut to a wired device, and passes all else up untouched.
+#[inline(always)]
+pub fn xdp(frame: Frame) -> u32 {
+    // A call for each family keeps every offset a constant.
+    match frame.load(ETHERNET - 2).and_then(Family::of) {
+        Some(Family::V4) => forward(frame, Family::V4),
+        Some(Family::V6) => forward(frame, Family::V6),
+        None => None,
+    }
+    .unwrap_or(XDP_PASS)
+}
+
+#[inline(always)]
+fn forward(mut frame: Frame, family: Family) -> Option<u32> {
+    let mut headers = Headers::new(Side::INGRESS, family, ETHERNET);
+    headers.read_ip(&frame)?;
+    headers.read_transport(&frame)?;
+    let key = headers.tuple;
+    let (flow, direction) = flows::find(&key)?;
+    if flow.is_unchecked(maps::settings()?.generation) || flow.stack_only != 0 {
+        return None;
+    }
+    let leg = flow.leg(direction);
+    if leg.hop != Hop::WIRE
+        || !covers(leg, &headers, frame.ifindex(), 0)
+        || has_partial_checksum(&frame, &headers)?
+    {
+        return None;
+    }
+    flow.track(direction, &headers.segment, kernel::now());
+    if replay(&mut frame, &headers, flow, direction).is_none() {
+        count(Counter::Failed);
+        return Some(XDP_DROP);
+    }
+    count(Counter::XdpPackets);
+    Some(frame.transmit(flow.leg(direction).leaves_on))
+}
+
+/// A virtual device may hand over a checksum that was left for a NIC to finish, and XDP would lose
+/// the note that says so. Such a field holds just the pseudo-header's sum.
+#[inline(always)]
+fn has_partial_checksum(frame: &Frame, headers: &Headers) -> Option<bool> {
+    let protocol = headers.tuple.protocol;
+    let field: u16 = if protocol == Protocol::TCP {
+        frame.load(headers.l4 + TCP_CHECKSUM)?
+    } else {
+        frame.load(headers.l4 + UDP_CHECKSUM)?
+    };
+    Some(field == Sum::of_pseudo_header(&headers.tuple, protocol, headers.transport_len()).fold())
+}

@@ -1,0 +1,247 @@
+//! The node's own sockets are pointed at a backend before they send, and shown the frontend.
+
+use aya_ebpf::{
+    bindings::bpf_sock_addr,
+    helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_set_retval},
+    programs::SockAddrContext,
+};
+use lb_common::{
+    Addr, AddressFlags, Client, Counter, Endpoint, FlowState, Frontend, Port, Protocol, Settings,
+    Side, SocketKey, SocketPeer, SocketView, Tuple,
+};
+
+use crate::{
+    kernel,
+    maps::{self, TCP_SOCKETS, Table, UDP_SOCKETS, count},
+    service,
+};
+
+pub const ALLOW: i32 = 1;
+const DENY: i32 = 0;
+const ECONNREFUSED: i32 = 111;
+
+/// Kept with a TCP socket, and freed with it.
+#[repr(C)]
+pub struct Connection {
+    frontend: Endpoint,
+    backend: Endpoint,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Call {
+    Connect,
+    /// `sendto` or `sendmsg`, with an address.
+    Send,
+}
+
+/// The verifier lets each hook touch only its own family's fields, one word at a time. An IPv4
+/// address arrives in an IPv6 hook mapped, which is how the tables hold it anyway.
+pub trait Hook {
+    fn peer(ctx: &SockAddrContext) -> Addr;
+    fn set_peer(ctx: &SockAddrContext, addr: &Addr);
+    fn bound(ctx: &SockAddrContext) -> Addr;
+}
+
+macro_rules! read {
+    ($ctx:expr, sk.$($field:tt)+) => {
+        // SAFETY: the context and its socket are valid while the program runs.
+        unsafe { (&raw const (*(*$ctx.sock_addr).__bindgen_anon_1.sk).$($field)+).read_volatile() }
+    };
+    ($ctx:expr, $($field:tt)+) => {{
+        let ctx: *mut bpf_sock_addr = $ctx.sock_addr;
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw const (*ctx).$($field)+).read_volatile() }
+    }};
+}
+
+macro_rules! write {
+    ($ctx:expr, $value:expr => $($field:tt)+) => {{
+        let (ctx, value): (*mut bpf_sock_addr, u32) = ($ctx.sock_addr, $value);
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw mut (*ctx).$($field)+).write_volatile(value) }
+    }};
+}
+
+pub struct Ipv4;
+pub struct Ipv6;
+
+impl Hook for Ipv4 {
+    #[inline(always)]
+    fn peer(ctx: &SockAddrContext) -> Addr {
+        Addr::v4(read!(ctx, user_ip4))
+    }
+
+    #[inline(always)]
+    fn set_peer(ctx: &SockAddrContext, addr: &Addr) {
+        write!(ctx, addr.0[3] => user_ip4);
+    }
+
+    #[inline(always)]
+    fn bound(ctx: &SockAddrContext) -> Addr {
+        Addr::v4(read!(ctx, sk.src_ip4))
+    }
+}
+
+impl Hook for Ipv6 {
+    #[inline(always)]
+    fn peer(ctx: &SockAddrContext) -> Addr {
+        Addr([
+            read!(ctx, user_ip6[0]),
+            read!(ctx, user_ip6[1]),
+            read!(ctx, user_ip6[2]),
+            read!(ctx, user_ip6[3]),
+        ])
+    }
+
+    #[inline(always)]
+    fn set_peer(ctx: &SockAddrContext, addr: &Addr) {
+        write!(ctx, addr.0[0] => user_ip6[0]);
+        write!(ctx, addr.0[1] => user_ip6[1]);
+        write!(ctx, addr.0[2] => user_ip6[2]);
+        write!(ctx, addr.0[3] => user_ip6[3]);
+    }
+
+    #[inline(always)]
+    fn bound(ctx: &SockAddrContext) -> Addr {
+        Addr([
+            read!(ctx, sk.src_ip6[0]),
+            read!(ctx, sk.src_ip6[1]),
+            read!(ctx, sk.src_ip6[2]),
+            read!(ctx, sk.src_ip6[3]),
+        ])
+    }
+}
+
+#[inline(always)]
+fn peer<H: Hook>(ctx: &SockAddrContext) -> Endpoint {
+    Endpoint::new(H::peer(ctx), Port(read!(ctx, user_port) as u16))
+}
+
+#[inline(always)]
+fn set_peer<H: Hook>(ctx: &SockAddrContext, peer: &Endpoint) {
+    H::set_peer(ctx, &peer.addr);
+    write!(ctx, peer.port.0.into() => user_port);
+}
+
+#[inline(always)]
+fn udp_key(ctx: &SockAddrContext, peer: &Endpoint, view: SocketView) -> SocketKey {
+    // SAFETY: the context is valid while the program runs.
+    SocketKey::new(unsafe { bpf_get_socket_cookie(ctx.sock_addr.cast()) }, *peer, view)
+}
+
+/// The settings and the protocol, if this is a TCP or UDP socket of the node itself.
+#[inline(always)]
+fn of_node(ctx: &SockAddrContext) -> Option<(&'static Settings, Protocol)> {
+    let settings = maps::settings()?;
+    // SAFETY: the context is valid while the program runs.
+    let netns = unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
+    let protocol = Protocol(u8::try_from(read!(ctx, protocol)).ok()?);
+    (netns == settings.netns_cookie && matches!(protocol, Protocol::TCP | Protocol::UDP))
+        .then_some((settings, protocol))
+}
+
+/// `connect` and `sendmsg`.
+#[inline(always)]
+pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
+    let Some((settings, protocol)) = of_node(ctx) else { return ALLOW };
+    let target = peer::<H>(ctx);
+    // The kernel has not chosen a source yet. Unless the socket is bound, take the node's.
+    let bound = H::bound(ctx);
+    let source = if bound.is_unspecified() { *settings.node_addr(&target.addr) } else { bound };
+    let tuple = Tuple::new(&Endpoint::new(source, Port(0)), &target, protocol, Side::EGRESS);
+    let Some(frontend) = frontend(ctx, &tuple) else {
+        if protocol == Protocol::UDP {
+            // From now on, answers from this peer are its own and not a Service's.
+            let key = udp_key(ctx, &target, SocketView::REVERSE);
+            if UDP_SOCKETS.entry(&key).is_some() {
+                UDP_SOCKETS.delete(&key);
+            }
+        }
+        return ALLOW;
+    };
+    let kept = if call == Call::Send { kept_backend(ctx, frontend, &target) } else { None };
+    let backend = match kept {
+        Some(backend) => *backend,
+        None => match service::admit(frontend, Client::Node, &tuple.src, settings) {
+            Ok(route) => match service::pick(frontend, route, &tuple.src) {
+                Some(backend) => backend.endpoint,
+                None => return refuse(Counter::Failed),
+            },
+            Err(Counter::NoEndpoints) => return refuse(Counter::NoEndpoints),
+            // The egress hook drops it, and so the client waits, as it would under kube-proxy.
+            Err(_) => return ALLOW,
+        },
+    };
+    if kept.is_none() {
+        count(Counter::SocketsTranslated);
+    }
+    if protocol == Protocol::UDP {
+        remember(&udp_key(ctx, &backend, SocketView::REVERSE), &target);
+        if call == Call::Send {
+            remember(&udp_key(ctx, &target, SocketView::FORWARD), &backend);
+        }
+    } else {
+        // SAFETY: the storage lives as long as the socket, which outlives the program's run.
+        if let Some(connection) = unsafe { TCP_SOCKETS.get_or_insert_ptr_mut(ctx, None).as_mut() } {
+            *connection = Connection { frontend: target, backend };
+        }
+    }
+    set_peer::<H>(ctx, &backend);
+    ALLOW
+}
+
+#[inline(always)]
+fn frontend(ctx: &SockAddrContext, tuple: &Tuple) -> Option<&'static Frontend> {
+    const LOCALHOST: u32 = u32::from_ne_bytes([127, 0, 0, 1]);
+    let mut target = tuple.destination();
+    if target.addr.is_v4() && target.addr.0[3].to_ne_bytes()[0] == 127 {
+        target.addr = Addr::v4(LOCALHOST);
+    }
+    service::find(&target, tuple.protocol, AddressFlags::NODE_PORTS)
+        .filter(|frontend| !service::is_served_by_node(ctx.sock_addr.cast(), frontend, tuple))
+}
+
+/// An unconnected socket stays with its backend, as a flow would, while that serves.
+#[inline(always)]
+fn kept_backend(
+    ctx: &SockAddrContext,
+    frontend: &Frontend,
+    target: &Endpoint,
+) -> Option<&'static Endpoint> {
+    let last = UDP_SOCKETS.entry(&udp_key(ctx, target, SocketView::FORWARD))?;
+    (last.expires_at > kernel::now() && service::member(frontend.port, &last.peer).is_some())
+        .then_some(&last.peer)
+}
+
+#[inline(never)]
+fn remember(key: &SocketKey, peer: &Endpoint) {
+    let expires_at = kernel::now() + FlowState::Established.timeout(Protocol::UDP);
+    match UDP_SOCKETS.entry(key) {
+        Some(known) if known.peer == *peer => known.expires_at = expires_at,
+        _ => UDP_SOCKETS.put(key, &SocketPeer { expires_at, peer: *peer, spare: 0 }),
+    }
+}
+
+#[inline(always)]
+fn refuse(reason: Counter) -> i32 {
+    count(reason);
+    // SAFETY: it only sets the error that the system call returns.
+    unsafe { bpf_set_retval(-ECONNREFUSED) };
+    DENY
+}
+
+/// `recvmsg` and `getpeername`.
+#[inline(always)]
+pub fn to_frontend<H: Hook>(ctx: &SockAddrContext) -> Option<()> {
+    let (_, protocol) = of_node(ctx)?;
+    let backend = peer::<H>(ctx);
+    let frontend = if protocol == Protocol::UDP {
+        &UDP_SOCKETS.entry(&udp_key(ctx, &backend, SocketView::REVERSE))?.peer
+    } else {
+        // SAFETY: the storage lives as long as the socket, which outlives the program's run.
+        let connection = unsafe { TCP_SOCKETS.get_ptr_mut(ctx).as_ref() }?;
+        (connection.backend == backend).then_some(&connection.frontend)?
+    };
+    set_peer::<H>(ctx, frontend);
+    Some(())
+}

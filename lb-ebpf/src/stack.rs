@@ -1,0 +1,159 @@
+//! The stack path: translate at the edges, and let the node's stack do everything between.
+
+use lb_common::{AddressFlags, Counter, Direction, Flow, PortId, Settings, Side};
+
+use crate::{
+    flows, fragment,
+    global::global,
+    icmp, kernel,
+    maps::{self, count},
+    open::{self, Outcome},
+    packet::{Skb, Verdict},
+    parse::{Family, Headers, Part},
+    reject,
+    rewrite::rewrite,
+    service, shortcut,
+    trace::{note, refuse},
+};
+
+#[inline(always)]
+pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
+    if side == Side::EGRESS && skb.take_finished() {
+        return Verdict::Next;
+    }
+    // A tagged frame is looked at on its VLAN device.
+    let (Some(family), 0) = (Family::of(skb.ether_type() as u16), skb.vlan_present()) else {
+        return Verdict::Next;
+    };
+    let mut headers = Headers::new(side, family, l3);
+    if headers.read_ip(&skb).is_none() {
+        return Verdict::Next;
+    }
+    if headers.part == Part::Later {
+        return fragment::translate(skb, &headers);
+    }
+    if headers.tuple.protocol == family.icmp() {
+        return icmp::translate(skb, &headers);
+    }
+    match (headers.read_transport(&skb), maps::settings()) {
+        (Some(()), Some(settings)) if side == Side::INGRESS => ingress(skb, &headers, settings),
+        (Some(()), Some(settings)) => egress(skb, &headers, settings),
+        _ => Verdict::Next,
+    }
+}
+
+/// Picks a backend and translates the destination, or undoes a translated source.
+#[inline(always)]
+fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
+    let mut found = current_flow(headers, settings);
+    let opens = match &found {
+        None => headers.may_open(),
+        Some((flow, direction)) => {
+            *direction == Direction::Request
+                && headers.segment.opens()
+                && flow.is_superseded_by(&headers.segment)
+        }
+    };
+    if opens {
+        found = match open::arriving(skb, &headers.tuple, settings, found.map(|old| old.0)) {
+            Outcome::NotOurs => None,
+            Outcome::Opened => match flows::find(&headers.tuple) {
+                None => return refuse(Counter::Failed, &headers.tuple),
+                opened => opened,
+            },
+            Outcome::Refused(Counter::NoEndpoints) => return reject::reject(skb, headers),
+            Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
+        };
+    }
+    let Some((flow, direction)) = found else { return not_ours(headers) };
+    flow.track(direction, &headers.segment, kernel::now());
+    if shortcut::is_open(skb, headers, flow, direction) {
+        return shortcut::take(skb, headers, flow, direction);
+    }
+    shortcut::note_arrival(skb, headers, flow.leg(direction));
+    note(Counter::StackPackets, &headers.tuple);
+    translate(skb, headers, flow, direction)
+}
+
+/// Translates the source where that is needed, or undoes a translated destination.
+#[inline(always)]
+fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
+    let mut found = current_flow(headers, settings);
+    if found.is_none() && headers.may_open() {
+        found = match open::leaving(skb, &headers.tuple, settings) {
+            Outcome::NotOurs => None,
+            Outcome::Opened => flows::find(&headers.tuple),
+            Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
+        };
+    }
+    let Some((flow, direction)) = found else { return not_ours(headers) };
+    if direction == Direction::Request
+        && flow.has_source == 0
+        && !open::settle_source(skb, flow, settings)
+    {
+        flows::remove(flow);
+        return refuse(Counter::PortsExhausted, &headers.tuple);
+    }
+    flow.track(direction, &headers.segment, kernel::now());
+    shortcut::learn(skb, headers, flow, direction, settings);
+    translate(skb, headers, flow, direction)
+}
+
+/// The packet's flow. A UDP flow that has lost its backend ends with the client's next packet, or
+/// else once what was already on its way has had time to arrive.
+#[inline(always)]
+fn current_flow(headers: &Headers, settings: &Settings) -> Option<(&'static mut Flow, Direction)> {
+    let (flow, direction) = flows::find(&headers.tuple)?;
+    if flow.is_unchecked(settings.generation) && !is_still_served(flow, settings) {
+        if flow.stack_only == 0 {
+            count(Counter::UdpHealed);
+            flow.wind_down(kernel::now());
+        }
+        if headers.tuple.side == Side::INGRESS && direction == Direction::Request {
+            flows::remove(flow);
+            return None;
+        }
+    }
+    Some((flow, direction))
+}
+
+global! {
+    fn is_still_served[check_udp_flow](flow: &mut Flow, settings: &Settings) -> bool {
+        // Read first: a change during the check must leave the flow due for another.
+        let generation = settings.generation;
+        let served = flow.port == PortId::NONE
+            || service::find(&flow.frontend, flow.protocol, AddressFlags::NODE_PORTS_FROM_WIRE)
+                .is_some_and(|frontend| service::member(frontend.port, &flow.backend).is_some());
+        if served {
+            flow.generation = generation;
+        }
+        served
+    }
+}
+
+#[inline(always)]
+fn not_ours(headers: &Headers) -> Verdict {
+    if headers.part == Part::First {
+        fragment::forget(headers);
+    }
+    Verdict::Next
+}
+
+global! {
+    fn translate[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> Verdict {
+        let mut skb = skb;
+        // On the backend's side of the stack, only a translated source needs anything done.
+        let side = headers.tuple.side;
+        if (side == Side::INGRESS) == (direction == Direction::Reply) && flow.masquerade == 0 {
+            return not_ours(headers);
+        }
+        let to = flow.after(side, direction);
+        if headers.part == Part::First {
+            fragment::remember(headers, &to);
+        }
+        match rewrite(&mut skb, headers, &to, headers.ttl) {
+            Some(()) => Verdict::Next,
+            None => refuse(Counter::Failed, &headers.tuple),
+        }
+    }
+}

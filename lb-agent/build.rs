@@ -1,0 +1,54 @@
+//! Builds the kernel programs, which the library embeds.
+
+use std::{env, fs, path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+
+const TARGET: &str = "bpfel-unknown-none";
+
+fn main() -> Result<()> {
+    for input in ["../lb-ebpf", "../lb-common", "../Cargo.toml", "../Cargo.lock"] {
+        println!("cargo::rerun-if-changed={input}");
+    }
+    check_tools()?;
+
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    // Every profile and `cargo clippy` share one build of `core`, next to the profiles' folders.
+    let target_dir = out.ancestors().nth(4).context("OUT_DIR is too shallow")?.join("ebpf");
+    let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
+    let flags = [
+        &format!("--cfg=bpf_target_arch=\"{arch}\""),
+        "-Ctarget-cpu=v3",
+        "-Clink-arg=--btf",
+        // Otherwise every struct is zeroed by a call to a loop over its bytes.
+        "-Clink-arg=--disable-expand-memcpy-in-order",
+    ];
+    let status = Command::new(env::var("CARGO")?)
+        .args(["build", "--package=lb-ebpf", "--profile=ebpf", "-Zbuild-std=core"])
+        .args(["--target", TARGET, "--target-dir"])
+        .arg(&target_dir)
+        // The stable compiler can build for BPF, but ships no `core` for it.
+        .env("RUSTC_BOOTSTRAP", "1")
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+        .env_remove("RUSTC_WORKSPACE_WRAPPER")
+        .status()
+        .context("cannot run cargo to build lb-ebpf")?;
+    ensure!(status.success(), "cannot build lb-ebpf: see the compiler's output above");
+    fs::copy(target_dir.join(TARGET).join("ebpf/lb-ebpf"), out.join("lb-ebpf.o"))?;
+    Ok(())
+}
+
+fn check_tools() -> Result<()> {
+    which::which("bpf-linker").ok().context(
+        "bpf-linker is not on PATH (install it with `cargo xtask setup`, or with \
+         `cargo install bpf-linker --version 0.10.4 --locked`)",
+    )?;
+    let sysroot = Command::new(env::var("RUSTC")?).args(["--print", "sysroot"]).output()?.stdout;
+    let sysroot = PathBuf::from(String::from_utf8(sysroot)?.trim());
+    ensure!(
+        sysroot.join("lib/rustlib/src/rust/library").exists(),
+        "the Rust standard library's source is missing (install it with `cargo xtask setup`, or \
+         with `rustup component add rust-src`)"
+    );
+    Ok(())
+}

@@ -1,0 +1,192 @@
+//! The agent's picture of the cluster, and which Services each change touches.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+
+use crate::model::{Node, ObjectName, Service, Slice, Viewpoint};
+
+/// One step of a watch.
+#[derive(Clone, Debug)]
+pub enum Change<T> {
+    /// A full list follows. What it leaves out has been deleted.
+    ListBegins,
+    /// An object is now this, or is gone or of no use.
+    Set(ObjectName, Option<T>),
+    /// The list is complete.
+    ListEnds,
+}
+
+/// One step of any of the watches.
+#[derive(Clone, Debug)]
+pub enum Update {
+    /// Of the Services.
+    Service(Change<Service>),
+    /// Of the EndpointSlices.
+    Slice(Change<Slice>),
+    /// Of the agent's own Node.
+    Node(Change<Node>),
+}
+
+/// Where a watch is with its lists.
+#[derive(Default)]
+struct Listing {
+    /// During a list, the objects known from before that it has not named yet.
+    unseen: Option<HashSet<ObjectName>>,
+    has_ended: bool,
+}
+
+impl Listing {
+    /// The objects that a step sets or deletes.
+    fn step<T>(
+        &mut self,
+        change: Change<T>,
+        known: impl Iterator<Item = ObjectName>,
+    ) -> Vec<(ObjectName, Option<T>)> {
+        match change {
+            Change::ListBegins => {
+                self.unseen = Some(known.collect());
+                Vec::new()
+            }
+            Change::Set(name, object) => {
+                if let Some(unseen) = &mut self.unseen {
+                    unseen.remove(&name);
+                }
+                vec![(name, object)]
+            }
+            Change::ListEnds => {
+                self.has_ended = true;
+                self.unseen.take().into_iter().flatten().map(|name| (name, None)).collect()
+            }
+        }
+    }
+
+    const fn is_complete(&self) -> bool {
+        self.has_ended && self.unseen.is_none()
+    }
+}
+
+/// The Services, their slices and this Node.
+#[derive(Default)]
+pub struct Cluster {
+    node_name: Box<str>,
+    node: Option<Node>,
+    services: HashMap<ObjectName, Service>,
+    /// By Service, then by the slice's name. A slice may come before its Service.
+    slices: HashMap<ObjectName, BTreeMap<Box<str>, Box<Slice>>>,
+    owners: HashMap<ObjectName, Box<str>>,
+    listings: [Listing; 3],
+    touched: BTreeSet<ObjectName>,
+}
+
+impl Cluster {
+    /// An empty cluster, as the node with this name sees it.
+    pub fn new(node_name: &str) -> Self {
+        Self { node_name: node_name.into(), ..Self::default() }
+    }
+
+    /// Takes in one step of a watch.
+    pub fn apply(&mut self, update: Update) {
+        let [services, slices, nodes] = &mut self.listings;
+        match update {
+            Update::Service(change) => {
+                for (name, service) in services.step(change, self.services.keys().cloned()) {
+                    self.set_service(name, service);
+                }
+            }
+            Update::Slice(change) => {
+                for (name, slice) in slices.step(change, self.owners.keys().cloned()) {
+                    self.set_slice(name, slice);
+                }
+            }
+            Update::Node(change) => {
+                let known = self.node.iter().map(|_| ObjectName::new("", &self.node_name));
+                for (_, node) in nodes.step(change, known) {
+                    self.set_node(node);
+                }
+            }
+        }
+    }
+
+    fn set_service(&mut self, name: ObjectName, service: Option<Service>) {
+        if self.services.get(&name) == service.as_ref() {
+            return;
+        }
+        match service {
+            Some(service) => self.services.insert(name.clone(), service),
+            None => self.services.remove(&name),
+        };
+        self.touched.insert(name);
+    }
+
+    fn set_slice(&mut self, name: ObjectName, slice: Option<Slice>) {
+        let service_named = |service: &str| ObjectName::new(&name.namespace, service);
+        if let Some(owner) = self.owners.get(&name).map(|owner| service_named(owner))
+            && let Some(siblings) = self.slices.get_mut(&owner)
+        {
+            if siblings.get(&name.name).map(Box::as_ref) == slice.as_ref() {
+                return;
+            }
+            siblings.remove(&name.name);
+            if siblings.is_empty() {
+                self.slices.remove(&owner);
+            }
+            self.owners.remove(&name);
+            self.touched.insert(owner);
+        }
+        if let Some(slice) = slice {
+            let owner = service_named(&slice.service);
+            self.owners.insert(name.clone(), slice.service.clone());
+            self.slices.entry(owner.clone()).or_default().insert(name.name, Box::new(slice));
+            self.touched.insert(owner);
+        }
+    }
+
+    fn set_node(&mut self, node: Option<Node>) {
+        // A deleted Node still has pods running, so its zone and addresses stay in force.
+        let node = node.or_else(|| Some(Node { eligible: false, ..self.node.clone()? }));
+        let routing = |node: &Option<Node>| node.clone().map(|node| (node.zone, node.addresses));
+        if routing(&node) != routing(&self.node) {
+            self.touch_all();
+        }
+        self.node = node;
+    }
+
+    /// Whether all three lists are whole. Until then, what is missing may only be late.
+    pub fn is_complete(&self) -> bool {
+        self.listings.iter().all(Listing::is_complete)
+    }
+
+    /// Has [`Self::take_touched`] name every Service.
+    pub fn touch_all(&mut self) {
+        self.touched.extend(self.services.keys().cloned());
+    }
+
+    /// The Services that changes have touched since the last call.
+    pub fn take_touched(&mut self) -> BTreeSet<ObjectName> {
+        std::mem::take(&mut self.touched)
+    }
+
+    /// The Service with this name.
+    pub fn service(&self, name: &ObjectName) -> Option<&Service> {
+        self.services.get(name)
+    }
+
+    /// How many Services there are.
+    pub fn service_count(&self) -> usize {
+        self.services.len()
+    }
+
+    /// A Service's slices, in the order of their names.
+    pub fn slices(&self, service: &ObjectName) -> impl Iterator<Item = &Slice> {
+        self.slices.get(service).into_iter().flat_map(|slices| slices.values().map(Box::as_ref))
+    }
+
+    /// This Node, if the API has ever had it.
+    pub const fn node(&self) -> Option<&Node> {
+        self.node.as_ref()
+    }
+
+    /// This node, for selection.
+    pub fn viewpoint(&self) -> Viewpoint<'_> {
+        Viewpoint { name: &self.node_name, zone: self.node().and_then(|node| node.zone.as_deref()) }
+    }
+}

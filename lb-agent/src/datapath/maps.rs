@@ -1,0 +1,216 @@
+//! The pinned maps: their names, sizes and layouts.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::{Context, Result, bail};
+use aya::maps::{Map, MapData, PerCpuArray};
+use lb_common::{
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Flow, FlowId,
+    FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, LAYOUT_VERSION, MemberKey, PortId,
+    PortInfo, RangeKey, Settings, SocketKey, SocketPeer, Tuple,
+};
+
+use super::Table;
+use crate::tables::{Capacity, Entry, Key, Store};
+
+fn size(range: std::ops::RangeInclusive<i64>) -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(range)
+}
+
+/// The sizes of the tables that users can set.
+#[derive(Clone, Copy, Debug, clap::Args)]
+#[command(next_help_heading = "Table sizes")]
+pub struct Sizes {
+    /// Frontends: one for each address, port and protocol of each Service
+    #[arg(long, value_name = "N", default_value_t = Self::DEFAULT.max_frontends, value_parser = size(1..=1 << 24))]
+    pub max_frontends: u32,
+    /// Backends: one for each endpoint in use, for each port of its Service
+    #[arg(long, value_name = "N", default_value_t = Self::DEFAULT.max_backends, value_parser = size(1..=1 << 24))]
+    pub max_backends: u32,
+    /// Flows from this node's pods
+    #[arg(long, value_name = "N", default_value_t = Self::DEFAULT.max_flows, value_parser = size(1..=1 << 23))]
+    pub max_flows: u32,
+    /// Flows from other hosts. They have a table of their own, so a flood cannot starve pods
+    #[arg(long, value_name = "N", default_value_t = Self::DEFAULT.max_outside_flows, value_parser = size(1..=1 << 23))]
+    pub max_outside_flows: u32,
+    /// Clients remembered for session affinity. The longest silent one makes way
+    #[arg(long, value_name = "N", default_value_t = Self::DEFAULT.max_affinity, value_parser = size(1024..=1 << 24))]
+    pub max_affinity: u32,
+}
+
+impl Sizes {
+    /// Enough for 50,000 Services with ten endpoints each.
+    pub const DEFAULT: Self = Self {
+        max_frontends: 131_072,
+        max_backends: 524_288,
+        max_flows: 262_144,
+        max_outside_flows: 262_144,
+        max_affinity: 65_536,
+    };
+}
+
+/// Pinned too, but with values for each CPU or each socket, and so not a [`Table`].
+pub(super) const COUNTERS: &str = "counters";
+pub(super) const TCP_SOCKETS: &str = "tcp_sockets";
+
+macro_rules! maps {
+    ($sizes:ident; $($(#[$doc:meta])* $name:ident: $key:ty => $value:ty = $size:expr,)*) => {
+        /// The maps under one pin directory. They work whether or not an agent is running.
+        pub struct Maps {
+            dir: PathBuf,
+            $($(#[$doc])* pub $name: Table<$key, $value>,)*
+        }
+
+        impl Maps {
+            fn open_in(dir: PathBuf) -> Result<Self> {
+                Ok(Self { $($name: Table::open(&dir, stringify!($name))?,)* dir })
+            }
+
+            /// Each table's name, the size it should have, and the size it has if it is pinned.
+            /// aya would use a pinned map whatever its layout, so that is checked here.
+            pub(super) fn survey(dir: &Path, $sizes: Sizes) -> Result<Vec<(&'static str, u32, Option<u32>)>> {
+                Ok(vec![$({
+                    let name = stringify!($name);
+                    let pinned = dir.join(name).exists().then(|| Table::<$key, $value>::open(dir, name));
+                    (name, $size, pinned.transpose()?.map(|table| table.max_entries()))
+                }),*])
+            }
+        }
+    };
+}
+
+maps! {
+    sizes;
+    /// The settings, under key zero.
+    settings: u32 => Settings = 1,
+    /// The devices with our hooks, by index.
+    devices: u32 => Device = 16_384,
+    /// The node's own addresses. A node that ran IPVS may still hold every ClusterIP.
+    addresses: Addr => AddressFlags = 65_536,
+    /// The frontends.
+    frontends: FrontendKey => Frontend = 2 * sizes.max_frontends,
+    /// The backend sets.
+    backends: BackendKey => Backend = 2 * sizes.max_backends,
+    /// The endpoints that serve ports with UDP or affinity.
+    members: MemberKey => Backend = 2 * sizes.max_backends,
+    /// The names of the Service ports.
+    ports: PortId => PortInfo = 2 * sizes.max_frontends,
+    /// Allowed sources, and the pods' ranges.
+    ranges: RangeKey => u8 = 2 * sizes.max_frontends + 1024,
+    /// Session affinity.
+    affinity: AffinityKey => Affinity = sizes.max_affinity,
+    /// The four tuples of each flow. It cannot fill up before the flow tables do.
+    flow_index: Tuple => FlowRef = 4 * (sizes.max_flows + sizes.max_outside_flows),
+    /// Flows from this node's pods.
+    pod_flows: FlowId => Flow = sizes.max_flows,
+    /// Flows from other hosts.
+    outside_flows: FlowId => Flow = sizes.max_outside_flows,
+    /// Datagrams whose later fragments may still come.
+    fragments: FragmentKey => FragmentTarget = 8192,
+    /// Replies that look like requests to a frontend.
+    bystanders: Tuple => u64 = 8192,
+    /// The peers of the node's UDP sockets.
+    udp_sockets: SocketKey => SocketPeer = 65_536,
+}
+
+impl Maps {
+    /// The folder of this release's maps under `pin_dir`. Fails if another layout is pinned there.
+    pub(super) fn folder(pin_dir: &Path) -> Result<PathBuf> {
+        let entries = pin_dir.read_dir().with_context(|| {
+            format!(
+                "cannot read {} (has lb-agent run with this --pin-dir, and are you root?)",
+                pin_dir.display()
+            )
+        })?;
+        for entry in entries {
+            let name = entry?.file_name();
+            let version =
+                name.to_str().and_then(|name| name.strip_prefix('v')?.parse::<u32>().ok());
+            if let Some(version) = version.filter(|version| *version != LAYOUT_VERSION) {
+                bail!(
+                    "{} holds maps of layout {version}, and this release reads layout \
+                     {LAYOUT_VERSION}; they are left running (use the release that wrote them)",
+                    pin_dir.display()
+                );
+            }
+        }
+        Ok(pin_dir.join(format!("v{LAYOUT_VERSION}")))
+    }
+
+    /// Opens the maps that an agent has pinned under `pin_dir`.
+    pub fn open(pin_dir: &Path) -> Result<Self> {
+        let dir = Self::folder(pin_dir)?;
+        if !dir.exists() {
+            bail!(
+                "no zonelb maps in {} (has lb-agent run with this --pin-dir?)",
+                pin_dir.display()
+            );
+        }
+        Self::open_in(dir)
+    }
+
+    /// The settings.
+    pub fn read_settings(&self) -> Result<Settings> {
+        self.settings.get(&0)?.context("the settings map is empty")
+    }
+
+    /// Every counter, summed over the CPUs.
+    pub fn counters(&self) -> Result<Vec<(Counter, u64)>> {
+        let map = Map::PerCpuArray(MapData::from_pin(self.dir.join(COUNTERS))?);
+        let array = PerCpuArray::<_, u64>::try_from(map).context("cannot read the counters")?;
+        let sum = |counter: &Counter| {
+            let per_cpu = array.get(&(*counter as u32), 0)?;
+            Ok((*counter, per_cpu.iter().fold(0, |sum: u64, count| sum.wrapping_add(*count))))
+        };
+        Counter::ALL.iter().map(sum).collect()
+    }
+
+    /// Visits the flows of both tables, expired ones included.
+    pub fn for_each_flow(&self, mut visit: impl FnMut(&Flow)) -> Result<()> {
+        self.pod_flows.for_each(|_, flow| visit(flow))?;
+        self.outside_flows.for_each(|_, flow| visit(flow))
+    }
+}
+
+impl Store for Arc<Maps> {
+    fn capacity(&self) -> Capacity {
+        Capacity {
+            frontends: self.frontends.max_entries() as usize / 2,
+            backends: self.backends.max_entries() as usize / 2,
+        }
+    }
+
+    fn entries(&self) -> Result<impl Iterator<Item = Entry>> {
+        let ports = self.ports.entries()?.into_iter();
+        let ranges = self.ranges.entries()?.into_iter().map(|(key, _)| key);
+        Ok(ports
+            .map(|(id, info)| Entry::Port(id, Box::new(info)))
+            .chain(ranges.filter(|key| key.owner() != PortId::NONE).map(Entry::Range))
+            .chain(self.backends.entries()?.into_iter().map(|(key, it)| Entry::Backend(key, it)))
+            .chain(self.members.entries()?.into_iter().map(|(key, it)| Entry::Member(key, it)))
+            .chain(self.frontends.entries()?.into_iter().map(|(key, it)| Entry::Frontend(key, it))))
+    }
+
+    fn put(&mut self, entry: Entry) -> Result<()> {
+        match entry {
+            Entry::Port(id, info) => self.ports.put(&id, &info),
+            Entry::Backend(key, backend) => self.backends.put(&key, &backend),
+            Entry::Member(key, member) => self.members.put(&key, &member),
+            Entry::Range(key) => self.ranges.put(&key, &1),
+            Entry::Frontend(key, frontend) => self.frontends.put(&key, &frontend),
+        }
+    }
+
+    fn delete(&mut self, key: Key) -> Result<()> {
+        match key {
+            Key::Port(id) => self.ports.delete(&id),
+            Key::Backend(key) => self.backends.delete(&key),
+            Key::Member(key) => self.members.delete(&key),
+            Key::Range(key) => self.ranges.delete(&key),
+            Key::Frontend(key) => self.frontends.delete(&key),
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! A pinned map with typed keys and values. aya has no batch calls, and a table of half a million
+//! entries is too slow to read one system call at a time.
+
+use std::{
+    io,
+    marker::PhantomData,
+    os::fd::{AsFd, AsRawFd},
+    path::Path,
+};
+
+use anyhow::{Context, Result, ensure};
+use aya::maps::{MapData, MapType};
+use bytemuck::Pod;
+
+const LOOKUP: i32 = 1;
+const UPDATE: i32 = 2;
+const DELETE: i32 = 3;
+const NEXT_KEY: i32 = 4;
+const LOOKUP_BATCH: i32 = 24;
+const BATCH: u32 = 1024;
+
+/// `bpf_attr` for the commands on one entry.
+#[repr(C)]
+#[derive(Default)]
+struct EntryAttr {
+    fd: u32,
+    pad: u32,
+    key: u64,
+    value: u64,
+    flags: u64,
+}
+
+/// `bpf_attr` for the batch commands.
+#[repr(C)]
+#[derive(Default)]
+struct BatchAttr {
+    from: u64,
+    next: u64,
+    keys: u64,
+    values: u64,
+    count: u32,
+    fd: u32,
+    flags: [u64; 2],
+}
+
+/// Returns false for a missing entry, or the end of the map.
+///
+/// # Safety
+/// `attr` is the attribute block of `command`, and its pointers are to buffers of the map's sizes.
+unsafe fn bpf<T>(command: i32, attr: &mut T) -> io::Result<bool> {
+    // SAFETY: as the caller promises.
+    if unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attr, size_of::<T>()) } == 0 {
+        return Ok(true);
+    }
+    let error = io::Error::last_os_error();
+    if error.kind() == io::ErrorKind::NotFound { Ok(false) } else { Err(error) }
+}
+
+fn readable<T>(value: &T) -> u64 {
+    std::ptr::from_ref(value).expose_provenance() as u64
+}
+
+fn writable<T: ?Sized>(value: &mut T) -> u64 {
+    std::ptr::from_mut(value).expose_provenance() as u64
+}
+
+/// One of the datapath's maps.
+pub struct Table<K, V> {
+    name: &'static str,
+    map: MapData,
+    kind: MapType,
+    max_entries: u32,
+    layout: PhantomData<fn() -> (K, V)>,
+}
+
+impl<K: Pod, V: Pod> Table<K, V> {
+    /// Opens the map pinned under `name`, and checks that it has this layout.
+    pub(super) fn open(dir: &Path, name: &'static str) -> Result<Self> {
+        let path = dir.join(name);
+        let map =
+            MapData::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))?;
+        let info = map.info()?;
+        let found = (info.key_size() as usize, info.value_size() as usize);
+        let wanted = (size_of::<K>(), size_of::<V>());
+        ensure!(
+            found == wanted,
+            "{} has keys and values of {found:?} bytes, not {wanted:?}: it is not zonelb's map",
+            path.display(),
+        );
+        let (kind, max_entries) = (info.map_type()?, info.max_entries());
+        // Such a map has a value for each CPU, which would overrun our buffers.
+        let per_cpu =
+            matches!(kind, MapType::PerCpuArray | MapType::PerCpuHash | MapType::LruPerCpuHash);
+        ensure!(!per_cpu, "{} is a per-CPU map: it is not zonelb's map", path.display());
+        Ok(Self { name, map, kind, max_entries, layout: PhantomData })
+    }
+
+    /// How many entries it can hold.
+    pub const fn max_entries(&self) -> u32 {
+        self.max_entries
+    }
+
+    fn fd(&self) -> u32 {
+        self.map.fd().as_fd().as_raw_fd().cast_unsigned()
+    }
+
+    /// # Safety
+    /// `key` and `value` are null or point to buffers of the types that `command` expects there.
+    unsafe fn call(&self, command: i32, key: u64, value: u64, doing: &str) -> Result<bool> {
+        let mut attr = EntryAttr { fd: self.fd(), key, value, ..EntryAttr::default() };
+        // SAFETY: as the caller promises, and `open` has checked the sizes.
+        unsafe { bpf(command, &mut attr) }
+            .with_context(|| format!("cannot {doing} the {} map", self.name))
+    }
+
+    /// The value of `key`.
+    pub fn get(&self, key: &K) -> Result<Option<V>> {
+        let mut value = V::zeroed();
+        // SAFETY: a key, and room for a value.
+        let found = unsafe { self.call(LOOKUP, readable(key), writable(&mut value), "read") }?;
+        Ok(found.then_some(value))
+    }
+
+    /// Adds or replaces an entry, atomically.
+    pub fn put(&self, key: &K, value: &V) -> Result<()> {
+        // SAFETY: a key and a value.
+        unsafe { self.call(UPDATE, readable(key), readable(value), "write to") }.map(drop)
+    }
+
+    /// Deletes an entry, if it is there.
+    pub fn delete(&self, key: &K) -> Result<()> {
+        // SAFETY: a key.
+        unsafe { self.call(DELETE, readable(key), 0, "delete from") }.map(drop)
+    }
+
+    /// Every entry.
+    pub fn entries(&self) -> Result<Vec<(K, V)>> {
+        let mut entries = Vec::new();
+        self.for_each(|key, value| entries.push((*key, *value)))?;
+        Ok(entries)
+    }
+
+    /// Visits every entry that is there throughout, without holding them all.
+    pub fn for_each(&self, mut visit: impl FnMut(&K, &V)) -> Result<()> {
+        if self.kind == MapType::LpmTrie {
+            return self.for_each_singly(visit);
+        }
+        let mut keys = vec![K::zeroed(); BATCH as usize];
+        let mut values = vec![V::zeroed(); BATCH as usize];
+        let mut cursor = 0_u64;
+        let mut attr = BatchAttr { fd: self.fd(), ..BatchAttr::default() };
+        loop {
+            (attr.keys, attr.values) = (writable(&mut *keys), writable(&mut *values));
+            (attr.next, attr.count) = (writable(&mut cursor), BATCH);
+            // SAFETY: room for `BATCH` keys and values, and for a hash map's or array's cursor.
+            let more = unsafe { bpf(LOOKUP_BATCH, &mut attr) }
+                .with_context(|| format!("cannot list the {} map", self.name))?;
+            for (key, value) in keys.iter().zip(&values).take(attr.count as usize) {
+                visit(key, value);
+            }
+            if !more {
+                return Ok(());
+            }
+            attr.from = attr.next;
+        }
+    }
+
+    fn for_each_singly(&self, mut visit: impl FnMut(&K, &V)) -> Result<()> {
+        let (mut last, mut next) = (None, K::zeroed());
+        // SAFETY: a key or null, and room for a key.
+        while unsafe {
+            self.call(NEXT_KEY, last.as_ref().map_or(0, readable), writable(&mut next), "list")
+        }? {
+            if let Some(value) = self.get(&next)? {
+                visit(&next, &value);
+            }
+            last = Some(next);
+        }
+        Ok(())
+    }
+}

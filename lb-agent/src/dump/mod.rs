@@ -1,0 +1,147 @@
+//! `lbctl dump`: the kernel's maps, as a table or as JSON.
+
+mod rows;
+
+use std::{collections::BTreeMap, io::Write};
+
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use comfy_table::{Table, presets::NOTHING};
+use serde::Serialize;
+
+use self::rows::{FlowRow, FrontendRow, Names};
+use crate::datapath::Maps;
+
+/// What to print.
+#[derive(Clone, Debug, Args)]
+pub struct Dump {
+    /// Which table
+    #[arg(default_value = "services")]
+    pub table: Subject,
+    /// Only this Service. A name alone matches in every namespace
+    #[arg(short, long, value_name = "[NAMESPACE/]NAME")]
+    pub service: Option<String>,
+    /// The format
+    #[arg(short, long, default_value = "table")]
+    pub output: Format,
+}
+
+/// A table that can be dumped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Subject {
+    /// Each frontend, with its backends and the reason for them
+    Services,
+    /// Each translated connection
+    Flows,
+    /// What the datapath has counted
+    Counters,
+}
+
+/// An output format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    /// For people
+    Table,
+    /// For scripts
+    Json,
+}
+
+/// Reads the maps and prints them.
+pub fn write(maps: &Maps, request: &Dump, out: &mut impl Write) -> Result<()> {
+    let filter = request.service.as_deref();
+    let text = match (request.table, request.output) {
+        (Subject::Services, format) => {
+            let rows = rows::frontends(maps, &Names::read(maps, filter)?)?;
+            if let Some(name) = filter {
+                ensure!(!rows.is_empty(), "this node has no frontend of a Service named {name:?}");
+            }
+            if format == Format::Json { json("services", &rows)? } else { frontend_table(&rows) }
+        }
+        (Subject::Flows, format) => {
+            let rows = rows::flows(maps, &Names::read(maps, filter)?)?;
+            if format == Format::Json { json("flows", &rows)? } else { flow_table(&rows) }
+        }
+        (Subject::Counters, format) => {
+            ensure!(filter.is_none(), "the counters are for the whole node: leave out --service");
+            let counters = maps.counters()?.into_iter();
+            if format == Format::Json {
+                json(
+                    "counters",
+                    &counters.map(|(it, count)| (it.name(), count)).collect::<BTreeMap<_, _>>(),
+                )?
+            } else {
+                let row = |(it, count): (lb_common::Counter, u64)| {
+                    [it.name().into(), count.to_string(), it.help().into()]
+                };
+                table(["COUNTER", "COUNT", "MEANING"], counters.map(row))
+            }
+        }
+    };
+    Ok(writeln!(out, "{text}")?)
+}
+
+/// An object at the top leaves room for more keys.
+fn json(key: &str, value: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string_pretty(&BTreeMap::from([(key, value)]))?)
+}
+
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(NOTHING).set_header(header);
+    // Names come from the API, and must not be able to steer the terminal.
+    table.add_rows(rows.map(|row| row.map(|cell| cell.escape_debug().to_string())));
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.trim_fmt()
+}
+
+fn frontend_table(frontends: &[FrontendRow]) -> String {
+    let mut lines = Vec::new();
+    for row in frontends {
+        let first = lines.len();
+        let all = row.backends.iter().map(|backend| (backend, ""));
+        let inside =
+            row.in_cluster_backends.iter().flatten().map(|it| (it, ", for pods and the node"));
+        lines.extend(all.chain(inside).map(|(backend, whom)| {
+            let terminating = if backend.terminating { ", terminating" } else { "" };
+            let mut line: [String; 7] = Default::default();
+            line[6] = format!("{} ({}{terminating}{whom})", backend.address, backend.locality);
+            line
+        }));
+        if lines.len() == first {
+            lines.push([const { String::new() }; 7]);
+            lines[first][6] = "-".into();
+        }
+        let affinity = row.affinity_seconds.map(|seconds| format!(", ClientIP {seconds}s"));
+        lines[first][..6].clone_from_slice(&[
+            row.service.clone(),
+            format!("{}/{}", row.frontend, row.protocol),
+            row.kind.into(),
+            format!("{}{}", row.policy, affinity.unwrap_or_default()),
+            row.scope.into(),
+            row.why.into(),
+        ]);
+    }
+    table(["SERVICE", "FRONTEND", "TYPE", "POLICY", "SCOPE", "WHY", "BACKENDS"], lines.into_iter())
+}
+
+fn flow_table(flows: &[FlowRow]) -> String {
+    let line = |row: &FlowRow| {
+        [
+            row.service.clone().unwrap_or_else(|| "-".into()),
+            row.protocol.into(),
+            row.client.to_string(),
+            row.frontend.to_string(),
+            format!("{} ({})", row.backend, row.locality),
+            row.translated_source.map_or_else(|| "-".into(), |source| source.to_string()),
+            row.state.into(),
+            row.path.into(),
+            format!("{}s", row.expires_in_seconds),
+        ]
+    };
+    let header = [
+        "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "SNAT", "STATE", "PATH", "EXPIRES",
+    ];
+    table(header, flows.iter().map(line))
+}

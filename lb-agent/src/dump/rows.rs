@@ -1,0 +1,185 @@
+//! The rows of `lbctl dump`. Their field names are the JSON that scripts rely on.
+
+use std::{collections::HashMap, net::SocketAddr};
+
+use anyhow::Result;
+use lb_common::{
+    BackendKey, Client, Flow, Frontend, FrontendFlags, FrontendKey, FrontendKind, Membership,
+    PortId, PortInfo, SECOND, SetRef,
+};
+use serde::Serialize;
+
+use crate::{
+    datapath::{self, Maps},
+    select::Scope,
+};
+
+/// The names of the Service ports that were asked for.
+pub struct Names {
+    ports: HashMap<PortId, PortInfo>,
+    is_filtered: bool,
+}
+
+impl Names {
+    pub fn read(maps: &Maps, filter: Option<&str>) -> Result<Self> {
+        let is_wanted = |info: &PortInfo| {
+            filter.is_none_or(|name| name == info.service.as_str() || name == full_name(info))
+        };
+        let ports = maps.ports.entries()?.into_iter().filter(|(_, info)| is_wanted(info)).collect();
+        Ok(Self { ports, is_filtered: filter.is_some() })
+    }
+}
+
+fn full_name(info: &PortInfo) -> String {
+    format!("{}/{}", info.namespace.as_str(), info.service.as_str())
+}
+
+#[derive(Serialize)]
+pub struct FrontendRow {
+    pub service: String,
+    pub port_name: String,
+    pub frontend: SocketAddr,
+    pub protocol: &'static str,
+    #[serde(rename = "type")]
+    pub kind: &'static str,
+    pub policy: &'static str,
+    pub scope: &'static str,
+    pub reason: &'static str,
+    pub why: &'static str,
+    pub affinity_seconds: Option<u32>,
+    pub source_ranges: Vec<String>,
+    pub backends: Vec<BackendRow>,
+    /// Where pods and the node go instead, under the external Local policy.
+    pub in_cluster_backends: Option<Vec<BackendRow>>,
+}
+
+#[derive(Serialize)]
+pub struct BackendRow {
+    pub address: SocketAddr,
+    pub locality: &'static str,
+    pub terminating: bool,
+}
+
+pub fn frontends(maps: &Maps, names: &Names) -> Result<Vec<FrontendRow>> {
+    let mut ranges = HashMap::<PortId, Vec<String>>::new();
+    maps.ranges.for_each(|key, _| {
+        let (addr, bits) = key.prefix();
+        let bits = if addr.is_v4() { bits.saturating_sub(96) } else { bits };
+        ranges
+            .entry(key.owner())
+            .or_default()
+            .push(format!("{}/{bits}", std::net::IpAddr::from(addr)));
+    })?;
+    let mut rows = Vec::new();
+    for (key, _) in maps.frontends.entries()? {
+        // Read again, right before its sets: in a long dump the listed ones may have been freed.
+        let Some(frontend) = maps.frontends.get(&key)? else { continue };
+        let Some(info) = names.ports.get(&frontend.port) else { continue };
+        let mut row = frontend_row(maps, &key, &frontend, info)?;
+        if frontend.flags.contains(FrontendFlags::GUARDED) {
+            row.source_ranges = ranges.get(&frontend.port).cloned().unwrap_or_default();
+        }
+        rows.push((frontend.kind, row));
+    }
+    rows.sort_by_cached_key(|(kind, row)| (row.service.clone(), *kind, row.frontend, row.protocol));
+    Ok(rows.into_iter().map(|(_, row)| row).collect())
+}
+
+fn frontend_row(
+    maps: &Maps,
+    key: &FrontendKey,
+    frontend: &Frontend,
+    info: &PortInfo,
+) -> Result<FrontendRow> {
+    let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
+    let backends = read_set(maps, frontend.set(frontend.route(Client::Outside, false)))?;
+    let (scope, (reason, why)) = match Scope::from_code(info.scope) {
+        _ if is_local && !backends.is_empty() => ("local", ("local_policy", "the policy is Local")),
+        _ if is_local && frontend.flags.contains(FrontendFlags::HAS_ENDPOINTS) => {
+            ("none", ("no_local_endpoints", "no endpoint on this node: dropped"))
+        }
+        Some(scope) => (scope.name(), scope.reason()),
+        None => ("unknown", ("unknown", "written by a later release")),
+    };
+    let short_circuits = is_local && frontend.kind != FrontendKind::CLUSTER_IP;
+    Ok(FrontendRow {
+        service: full_name(info),
+        port_name: info.port.as_str().into(),
+        frontend: key.endpoint().into(),
+        protocol: key.protocol.name(),
+        kind: frontend.kind.name(),
+        policy: if is_local { "Local" } else { "Cluster" },
+        scope,
+        reason,
+        why,
+        affinity_seconds: Some(frontend.affinity_seconds).filter(|seconds| *seconds != 0),
+        source_ranges: Vec::new(),
+        backends,
+        in_cluster_backends: short_circuits
+            .then(|| read_set(maps, frontend.cluster))
+            .transpose()?,
+    })
+}
+
+fn read_set(maps: &Maps, set: SetRef) -> Result<Vec<BackendRow>> {
+    let mut rows = Vec::new();
+    for index in 0..set.len {
+        rows.extend(maps.backends.get(&BackendKey { set: set.id, index })?.map(|backend| {
+            BackendRow {
+                address: backend.endpoint.into(),
+                locality: backend.locality.name(),
+                terminating: backend.membership.contains(Membership::TERMINATING),
+            }
+        }));
+    }
+    Ok(rows)
+}
+
+#[derive(Serialize)]
+pub struct FlowRow {
+    /// None once the Service is gone, and for other traffic whose port had to change.
+    pub service: Option<String>,
+    pub protocol: &'static str,
+    pub client: SocketAddr,
+    pub frontend: SocketAddr,
+    pub backend: SocketAddr,
+    pub locality: &'static str,
+    pub translated_source: Option<SocketAddr>,
+    pub origin: &'static str,
+    pub state: &'static str,
+    pub path: &'static str,
+    pub expires_in_seconds: u64,
+}
+
+pub fn flows(maps: &Maps, names: &Names) -> Result<Vec<FlowRow>> {
+    let (now, mut rows) = (datapath::now()?, Vec::new());
+    maps.for_each_flow(|flow| {
+        let info = names.ports.get(&flow.port);
+        if flow.expires_at > now && (info.is_some() || !names.is_filtered) {
+            rows.push(flow_row(flow, info, now));
+        }
+    })?;
+    rows.sort_by(|a, b| {
+        (&a.service, a.client, a.frontend).cmp(&(&b.service, b.client, b.frontend))
+    });
+    Ok(rows)
+}
+
+fn flow_row(flow: &Flow, info: Option<&PortInfo>, now: u64) -> FlowRow {
+    let source = if flow.has_source == 0 { flow.stack_client() } else { flow.source };
+    let is_leased =
+        flow.stack_only == 0 && flow.request.lease_until.max(flow.reply.lease_until) > now;
+    FlowRow {
+        service: info.map(full_name),
+        protocol: flow.protocol.name(),
+        client: flow.client.into(),
+        frontend: flow.frontend.into(),
+        backend: flow.backend.into(),
+        locality: flow.locality.name(),
+        translated_source: (source != flow.client).then(|| source.into()),
+        origin: if flow.id.is_outside() { "outside" } else { "pod" },
+        state: flow.state().name(),
+        path: if is_leased { "shortcut" } else { "stack" },
+        expires_in_seconds: (flow.expires_at - now) / SECOND,
+    }
+}

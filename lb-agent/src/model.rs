@@ -1,0 +1,188 @@
+//! What the agent keeps of each API object.
+
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+};
+
+use ipnet::IpNet;
+use lb_common::Protocol;
+
+/// An address family. Each is proxied on its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Family {
+    /// IPv4.
+    V4,
+    /// IPv6.
+    V6,
+}
+
+impl Family {
+    /// The family of an address.
+    pub const fn of(ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(_) => Self::V4,
+            IpAddr::V6(_) => Self::V6,
+        }
+    }
+
+    /// `0.0.0.0` or `::`.
+    pub fn unspecified(self) -> IpAddr {
+        match self {
+            Self::V4 => [0_u8; 4].into(),
+            Self::V6 => [0_u8; 16].into(),
+        }
+    }
+
+    /// The addresses of this family among `ips`.
+    pub fn among(self, ips: &[IpAddr]) -> impl Iterator<Item = IpAddr> + '_ {
+        ips.iter().copied().filter(move |ip| Self::of(*ip) == self)
+    }
+}
+
+/// The namespace and name of an object.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ObjectName {
+    /// The namespace, which is empty for a Node.
+    pub namespace: Box<str>,
+    /// The name.
+    pub name: Box<str>,
+}
+
+impl ObjectName {
+    /// Pairs a namespace with a name.
+    pub fn new(namespace: &str, name: &str) -> Self {
+        Self { namespace: namespace.into(), name: name.into() }
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.namespace.is_empty() {
+            write!(f, "{}/", self.namespace.escape_debug())?;
+        }
+        write!(f, "{}", self.name.escape_debug())
+    }
+}
+
+/// A traffic policy.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    /// Any endpoint may be used.
+    #[default]
+    Cluster,
+    /// Only this node's endpoints may.
+    Local,
+}
+
+/// A Service that is ours to proxy.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Service {
+    /// Its creation time in RFC 3339, which sorts as text. The older Service wins a clash.
+    pub created: Box<str>,
+    /// One for each family that it exists in.
+    pub cluster_ips: Vec<IpAddr>,
+    /// `spec.externalIPs`.
+    pub external_ips: Vec<IpAddr>,
+    /// The load balancer's addresses, less those in `Proxy` mode.
+    pub ingress_ips: Vec<IpAddr>,
+    /// Who may use `ingress_ips`.
+    pub source_ranges: Vec<IpNet>,
+    /// Its ports.
+    pub ports: Vec<ServicePort>,
+    /// The policy of the cluster IPs.
+    pub internal_policy: Policy,
+    /// The policy of every other frontend.
+    pub external_policy: Policy,
+    /// The `ClientIP` affinity timeout, or zero for no affinity.
+    pub affinity_seconds: u32,
+    /// Where load balancers ask about local endpoints.
+    pub health_check_port: Option<u16>,
+}
+
+/// One port of a Service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ServicePort {
+    /// With the protocol, this links it to the ports of slices.
+    pub name: Box<str>,
+    /// TCP, UDP or SCTP.
+    pub protocol: Protocol,
+    /// Its number on the Service's addresses.
+    pub port: u16,
+    /// Its number on the nodes' addresses.
+    pub node_port: Option<u16>,
+}
+
+/// An EndpointSlice that belongs to a Service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slice {
+    /// The Service's name, in the slice's own namespace.
+    pub service: Box<str>,
+    /// The ports that every endpoint listens on.
+    pub ports: Vec<SlicePort>,
+    /// The endpoints, all of one family.
+    pub endpoints: Vec<SliceEndpoint>,
+}
+
+/// One port of a slice.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SlicePort {
+    /// The Service port's name.
+    pub name: Box<str>,
+    /// The Service port's protocol.
+    pub protocol: Protocol,
+    /// The number that the endpoints listen on.
+    pub port: u16,
+}
+
+/// One endpoint of a slice, with null conditions resolved.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SliceEndpoint {
+    /// Its first address.
+    pub ip: IpAddr,
+    /// It wants new connections.
+    pub ready: bool,
+    /// It can take them.
+    pub serving: bool,
+    /// It is shutting down.
+    pub terminating: bool,
+    /// The node that it is on.
+    pub node: Option<Box<str>>,
+    /// The zone that it is in. Only reports use this: routing goes by hints.
+    pub zone: Option<Box<str>>,
+    /// The nodes that should use it.
+    pub for_nodes: Box<[Box<str>]>,
+    /// The zones that should use it.
+    pub for_zones: Box<[Box<str>]>,
+}
+
+/// The agent's own Node. The default stands for one that the API does not have.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Node {
+    /// Its `topology.kubernetes.io/zone` label.
+    pub zone: Option<Box<str>>,
+    /// Its primary address in each family that it has one in.
+    pub addresses: Vec<IpAddr>,
+    /// Its pods' ranges.
+    pub pod_cidrs: Vec<IpNet>,
+    /// Whether load balancers should send it traffic: it is not about to be deleted.
+    pub eligible: bool,
+}
+
+/// The node that a selection is made for.
+#[derive(Clone, Copy, Debug)]
+pub struct Viewpoint<'a> {
+    /// Its name.
+    pub name: &'a str,
+    /// Its zone.
+    pub zone: Option<&'a str>,
+}
+
+/// An endpoint on one of its ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Candidate<'a> {
+    /// Where connections go.
+    pub address: SocketAddr,
+    /// What its slice says about it.
+    pub endpoint: &'a SliceEndpoint,
+}

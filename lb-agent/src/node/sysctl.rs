@@ -1,0 +1,70 @@
+//! The kernel settings that the datapath depends on. All belong to the node's network namespace.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use crate::config::PortRange;
+
+const EPHEMERAL_PORTS: &str = "ipv4/ip_local_port_range";
+const NODE_PORTS: (u32, u32) = (30_000, 32_767);
+const UNPRIVILEGED: PortRange = PortRange { first: 1024, last: u16::MAX };
+/// With fewer ports than this, sharing the node's own is the lesser evil.
+const FEWEST_SNAT_PORTS: u32 = 4096;
+
+pub fn get(name: &str) -> Result<String> {
+    let path = format!("/proc/sys/net/{name}");
+    Ok(fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?.trim().to_owned())
+}
+
+/// Succeeds where the setting is read-only, if it already has that value.
+pub fn set(name: &str, value: &str) -> Result<()> {
+    if get(name)? == value {
+        return Ok(());
+    }
+    let path = format!("/proc/sys/net/{name}");
+    fs::write(&path, value).with_context(|| format!("cannot set {path} to {value}"))
+}
+
+/// The source ports that are least likely to be wanted by anything else on the node.
+pub fn free_ports() -> Result<PortRange> {
+    let text = get(EPHEMERAL_PORTS)?;
+    let mut ends = text.split_whitespace().filter_map(|port| port.parse().ok());
+    let ephemeral = ends.next().zip(ends.next());
+    Ok(widest_gap(ephemeral.with_context(|| format!("cannot make sense of {EPHEMERAL_PORTS}"))?))
+}
+
+fn widest_gap(ephemeral: (u32, u32)) -> PortRange {
+    let mut taken = [ephemeral, NODE_PORTS, (1 << 16, 1 << 16)];
+    taken.sort_unstable();
+    let (mut from, mut widest) = (u32::from(UNPRIVILEGED.first), 0..0);
+    for (first, last) in taken {
+        if (from..first).len() > widest.len() {
+            widest = from..first;
+        }
+        from = from.max(last + 1);
+    }
+    match (u16::try_from(widest.start), u16::try_from(widest.end.saturating_sub(1))) {
+        (Ok(first), Ok(last)) if widest.end - widest.start >= FEWEST_SNAT_PORTS => {
+            PortRange { first, last }
+        }
+        _ => UNPRIVILEGED,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn snat_ports_avoid_the_nodes_own_where_there_is_room() {
+        for (ephemeral, expected) in [
+            ((32_768, 60_999), "1024-29999"),
+            ((10_000, 40_000), "40001-65535"),
+            ((1024, 65_535), "1024-65535"),
+            ((2000, 65_000), "1024-65535"),
+        ] {
+            assert_eq!(widest_gap(ephemeral), expected.parse().unwrap(), "{ephemeral:?}");
+        }
+    }
+}

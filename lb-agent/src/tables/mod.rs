@@ -1,0 +1,130 @@
+//! Keeps the Service tables equal to the cluster, one Service at a time.
+
+mod claims;
+mod installed;
+mod plan;
+mod store;
+
+use std::{
+    collections::{BTreeSet, HashSet},
+    time::Instant,
+};
+
+use anyhow::Result;
+use log::{info, warn};
+
+use self::{
+    claims::Claims,
+    installed::{Installed, Leftovers, NoRoom},
+};
+pub use self::{
+    installed::UdpChanges,
+    plan::{Capacity, range_key},
+    store::{Entry, Key, Store},
+};
+use crate::{cluster::Cluster, model::ObjectName};
+
+/// The one writer of the Service tables.
+pub struct Tables<S> {
+    installed: Installed<S>,
+    claims: Claims,
+    /// Services to look at again in the next sync, touched or not.
+    due: BTreeSet<ObjectName>,
+    /// Services that do not fit until another one shrinks or goes.
+    waiting: BTreeSet<ObjectName>,
+    /// Services that have been reported as not fitting.
+    reported: HashSet<ObjectName>,
+}
+
+impl<S: Store> Tables<S> {
+    /// Takes over whatever `store` holds. The first sync must name every Service of the cluster.
+    pub fn adopt(store: S, now: Instant) -> Result<Self> {
+        let installed = Installed::adopt(store, now)?;
+        Ok(Self {
+            due: installed.services().cloned().collect(),
+            installed,
+            claims: Claims::default(),
+            waiting: BTreeSet::new(),
+            reported: HashSet::new(),
+        })
+    }
+
+    /// Brings the `touched` Services up to date. After an error, adopt the store again.
+    pub fn sync(
+        &mut self,
+        cluster: &Cluster,
+        mut touched: BTreeSet<ObjectName>,
+        now: Instant,
+    ) -> Result<UdpChanges> {
+        self.installed.free_retired(now)?;
+        touched.append(&mut self.due);
+        let limit = self.installed.capacity().frontends;
+        let rivals: Vec<_> = touched
+            .iter()
+            .flat_map(|name| {
+                let service = cluster.service(name).filter(|it| plan::frontend_count(it) <= limit);
+                self.claims.update(name, service)
+            })
+            .collect();
+        touched.extend(rivals);
+
+        while !touched.is_empty() {
+            let mut leftovers = Leftovers::default();
+            for name in touched {
+                self.program(cluster, name, &mut leftovers)?;
+            }
+            // Nothing is deleted until all is written, so a frontend that changes hands has no gap.
+            let made_room = self.installed.prune(leftovers, now)?;
+            touched = if made_room { std::mem::take(&mut self.waiting) } else { BTreeSet::new() };
+        }
+        Ok(self.installed.take_udp_changes())
+    }
+
+    fn program(
+        &mut self,
+        cluster: &Cluster,
+        name: ObjectName,
+        leftovers: &mut Leftovers,
+    ) -> Result<()> {
+        self.waiting.remove(&name);
+        let capacity = self.installed.capacity();
+        let outcome = match plan::plan(cluster, &name, &self.claims, capacity) {
+            Some(plan) => self.installed.write(&name, plan, leftovers)?,
+            None => Err(NoRoom::Ever),
+        };
+        match outcome {
+            Ok(()) => {
+                if self.reported.remove(&name) && cluster.service(&name).is_some() {
+                    info!("Service {name} fits now and is programmed");
+                }
+            }
+            Err(NoRoom::UntilRetiredSetsGo) => {
+                self.due.insert(name);
+            }
+            Err(room) => {
+                if self.reported.insert(name.clone()) {
+                    let Capacity { frontends, backends } = capacity;
+                    warn!(
+                        "Service {name} does not fit in the tables and is left as it was until \
+                         there is room (raise --max-frontends from {frontends} or --max-backends \
+                         from {backends})"
+                    );
+                }
+                if room == NoRoom::Now {
+                    self.waiting.insert(name);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// When [`Self::sync`] next has work of its own, if ever.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.installed.next_retirement()
+    }
+
+    /// The store that it writes to.
+    pub const fn store(&self) -> &S {
+        self.installed.store()
+    }
+}

@@ -1,0 +1,263 @@
+//! What the tables should hold for one Service. Pure.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
+
+use ipnet::IpNet;
+use lb_common::{
+    Backend, Frontend, FrontendFlags, FrontendKey, FrontendKind, Membership, Name, Port, PortId,
+    PortInfo, Protocol, RangeKey,
+};
+use sha2::{Digest, Sha256};
+
+use super::claims::Claims;
+use crate::{
+    cluster::Cluster,
+    model::{Candidate, Family, ObjectName, Policy, Service, ServicePort},
+    select::{locality, select},
+};
+
+/// An amount of table space.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Capacity {
+    /// Frontends. It bounds ports and source ranges too.
+    pub frontends: usize,
+    /// Places in backend sets. It bounds members too.
+    pub backends: usize,
+}
+
+impl Capacity {
+    /// The space that one port takes.
+    pub(super) fn of_port(frontends: usize, ranges: usize, places: usize, members: usize) -> Self {
+        Self { frontends: frontends.max(ranges).max(1), backends: places.max(members) }
+    }
+
+    pub(super) const fn fits_in(self, other: Self) -> bool {
+        self.frontends <= other.frontends && self.backends <= other.backends
+    }
+}
+
+impl std::ops::Add for Capacity {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            frontends: self.frontends + other.frontends,
+            backends: self.backends + other.backends,
+        }
+    }
+}
+
+impl std::ops::Sub for Capacity {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            frontends: self.frontends - other.frontends,
+            backends: self.backends - other.backends,
+        }
+    }
+}
+
+/// One Service port in one family.
+pub struct PortPlan {
+    pub info: PortInfo,
+    pub protocol: Protocol,
+    /// Their sets are not filled in: those get ids when they are written.
+    pub frontends: BTreeMap<FrontendKey, Frontend>,
+    /// Empty if no frontend uses it, like `local`.
+    pub cluster: Vec<Backend>,
+    pub local: Vec<Backend>,
+    pub members: Vec<Backend>,
+    pub ranges: BTreeSet<RangeKey>,
+}
+
+impl PortPlan {
+    pub fn size(&self) -> Capacity {
+        let local = if self.local == self.cluster { 0 } else { self.local.len() };
+        let places = self.cluster.len() + local;
+        Capacity::of_port(self.frontends.len(), self.ranges.len(), places, self.members.len())
+    }
+}
+
+pub type Plan = BTreeMap<PortId, PortPlan>;
+
+/// The plan of a Service, which is empty if it is gone. Gives up on one that is bigger than the
+/// tables, before it has used the time and memory that all of it would take.
+pub fn plan(
+    cluster: &Cluster,
+    name: &ObjectName,
+    claims: &Claims,
+    limit: Capacity,
+) -> Option<Plan> {
+    let mut plan = Plan::new();
+    let Some(service) = cluster.service(name) else { return Some(plan) };
+    if frontend_count(service) > limit.frontends {
+        return None;
+    }
+    let mut size = Capacity::default();
+    for cluster_ip in &service.cluster_ips {
+        for port in &service.ports {
+            let won = frontends(service, port, *cluster_ip);
+            let won: Vec<_> = won.filter(|(key, kind)| claims.wins(name, key, *kind)).collect();
+            if won.is_empty() {
+                continue;
+            }
+            let family = Family::of(*cluster_ip);
+            let id = port_id(name, port, family);
+            let port = Planner { cluster, name, service, port, family, id }.plan(&won);
+            size = size + port.size();
+            if !size.fits_in(limit) {
+                return None;
+            }
+            plan.insert(id, port);
+        }
+    }
+    Some(plan)
+}
+
+/// How many frontends [`frontends`] gives for the whole Service.
+pub fn frontend_count(service: &Service) -> usize {
+    let node_ports = service.ports.iter().filter(|port| port.node_port.is_some()).count();
+    let per_family = service.cluster_ips.iter().map(|ip| Family::of(*ip)).map(|family| {
+        let extra = family.among(&service.ingress_ips).chain(family.among(&service.external_ips));
+        service.ports.len() * (1 + extra.count()) + node_ports
+    });
+    per_family.sum()
+}
+
+/// The frontends that a port asks for, in the family of `cluster_ip`.
+pub fn frontends<'a>(
+    service: &'a Service,
+    port: &'a ServicePort,
+    cluster_ip: IpAddr,
+) -> impl Iterator<Item = (FrontendKey, FrontendKind)> + 'a {
+    let family = Family::of(cluster_ip);
+    let key = |ip: IpAddr, number| FrontendKey::new(ip.into(), Port::new(number), port.protocol);
+    let at = move |ips, kind| family.among(ips).map(move |ip| (key(ip, port.port), kind));
+    let node_port = port.node_port.map(|number| key(family.unspecified(), number));
+    std::iter::once((key(cluster_ip, port.port), FrontendKind::CLUSTER_IP))
+        .chain(node_port.map(|key| (key, FrontendKind::NODE_PORT)))
+        .chain(at(&service.ingress_ips, FrontendKind::LOAD_BALANCER))
+        .chain(at(&service.external_ips, FrontendKind::EXTERNAL_IP))
+}
+
+/// Pinned entries are found again by this, so it must never change. The hash is a strong one
+/// because whoever can create a Service chooses its input.
+fn port_id(service: &ObjectName, port: &ServicePort, family: Family) -> PortId {
+    let mut hash = Sha256::new();
+    for part in [&service.namespace, &service.name, &port.name] {
+        hash.update(part.as_bytes());
+        hash.update([0]);
+    }
+    hash.update([port.protocol.0, if family == Family::V4 { 4 } else { 6 }]);
+    let id = hash.finalize().iter().take(8).fold(0, |id, byte| id << 8 | u64::from(*byte));
+    PortId(id.max(1))
+}
+
+/// The key of a range in the prefix trie.
+pub fn range_key(owner: PortId, range: IpNet) -> RangeKey {
+    let host_bits = range.max_prefix_len() - range.prefix_len();
+    RangeKey::new(owner, range.network().into(), (128 - host_bits).into())
+}
+
+struct Planner<'a> {
+    cluster: &'a Cluster,
+    name: &'a ObjectName,
+    service: &'a Service,
+    port: &'a ServicePort,
+    family: Family,
+    id: PortId,
+}
+
+impl Planner<'_> {
+    fn plan(&self, won: &[(FrontendKey, FrontendKind)]) -> PortPlan {
+        let (here, slices) = (self.cluster.viewpoint(), self.cluster.slices(self.name));
+        let mut selection = select(self.port, self.family, slices, here);
+        let ranges = self.ranges(won);
+        let frontends: BTreeMap<_, _> = won
+            .iter()
+            .map(|&(key, kind)| {
+                let mut frontend = self.frontend(kind);
+                frontend.flags.set(FrontendFlags::HAS_ENDPOINTS, !selection.cluster.is_empty());
+                let guarded = kind == FrontendKind::LOAD_BALANCER && !ranges.is_empty();
+                frontend.flags.set(FrontendFlags::GUARDED, guarded);
+                (key, frontend)
+            })
+            .collect();
+        let used = frontends.values().map(sets_used).collect::<Membership>();
+        if !used.contains(Membership::CLUSTER) {
+            selection.cluster.clear();
+        }
+        if !used.contains(Membership::LOCAL) {
+            selection.local.clear();
+        }
+
+        let backend = |Candidate { address, endpoint }: &Candidate| {
+            let mut membership = Membership::empty();
+            membership.set(Membership::TERMINATING, endpoint.terminating);
+            let locality = locality(endpoint, here);
+            Backend { endpoint: (*address).into(), locality, membership, ..Backend::default() }
+        };
+        let member = |candidate: &Candidate| {
+            let is_in = |set: &[Candidate]| {
+                set.binary_search_by_key(&candidate.address, |other| other.address).is_ok()
+            };
+            let mut member = backend(candidate);
+            member.membership.set(Membership::CLUSTER, is_in(&selection.cluster));
+            member.membership.set(Membership::LOCAL, is_in(&selection.local));
+            member
+        };
+        let has_members = self.port.protocol == Protocol::UDP || self.service.affinity_seconds != 0;
+        let serving = selection.all.iter().filter(|it| it.endpoint.ready || it.endpoint.serving);
+        PortPlan {
+            info: PortInfo {
+                namespace: Name::new(&self.name.namespace),
+                service: Name::new(&self.name.name),
+                port: Name::new(&self.port.name),
+                scope: selection.scope.code(),
+                spare: [0; 7],
+            },
+            protocol: self.port.protocol,
+            frontends,
+            cluster: selection.cluster.iter().map(backend).collect(),
+            local: selection.local.iter().map(backend).collect(),
+            members: serving.filter(|_| has_members).map(member).collect(),
+            ranges,
+        }
+    }
+
+    fn frontend(&self, kind: FrontendKind) -> Frontend {
+        let policy = match kind {
+            FrontendKind::CLUSTER_IP => self.service.internal_policy,
+            _ => self.service.external_policy,
+        };
+        let mut flags = FrontendFlags::empty();
+        flags.set(FrontendFlags::LOCAL, policy == Policy::Local);
+        let affinity_seconds = self.service.affinity_seconds;
+        Frontend { port: self.id, affinity_seconds, kind, flags, ..Frontend::default() }
+    }
+
+    /// Who may use the load balancer's addresses. None stands for everyone.
+    fn ranges(&self, won: &[(FrontendKey, FrontendKind)]) -> BTreeSet<RangeKey> {
+        let listed = self.service.source_ranges.iter().copied();
+        let mut ranges: Vec<_> = listed.filter(|it| Family::of(it.addr()) == self.family).collect();
+        if won.iter().all(|(_, kind)| *kind != FrontendKind::LOAD_BALANCER) {
+            ranges.clear();
+        }
+        // A node that holds the balancer's address sends from it.
+        let mut node_ips = self.cluster.node().into_iter().flat_map(|node| &node.addresses);
+        if node_ips.any(|ip| ranges.iter().any(|range| range.contains(ip))) {
+            ranges.extend(self.family.among(&self.service.ingress_ips).map(IpNet::from));
+        }
+        ranges.into_iter().map(|range| range_key(self.id, range)).collect()
+    }
+}
+
+/// The sets that some client of a frontend is sent to.
+pub fn sets_used(frontend: &Frontend) -> Membership {
+    use lb_common::Client::{Outside, Pod};
+    frontend.route(Pod, false).set | frontend.route(Outside, false).set
+}

@@ -1,0 +1,91 @@
+//! etcd, the API server and the EndpointSlice controller.
+
+use std::{fs, process::Command};
+
+use anyhow::Result;
+
+use crate::{
+    api::{Api, PROXY_PORT},
+    network::{SERVICE_CIDR, lan_ips},
+    process::{Daemon, output},
+};
+
+/// The kubeconfig of everything in the sandbox.
+pub const KUBECONFIG: &str = "/run/kubeconfig";
+const TOKEN: &str = "sandbox";
+
+pub struct ControlPlane {
+    api_server: Option<Daemon>,
+    _helpers: Vec<Daemon>,
+}
+
+fn start(line: &str) -> Result<Daemon> {
+    let words: Vec<_> = line.split_whitespace().collect();
+    Daemon::start(words[0], Command::new(words[0]).args(&words[1..]).env("HOME", "/run"))
+}
+
+impl ControlPlane {
+    /// Starts it, and returns while the API server is still coming up.
+    pub fn start() -> Result<Self> {
+        let server = lan_ips(0, 1).0[0];
+        fs::write("/run/tokens", format!("{TOKEN},admin,admin,system:masters\n"))?;
+        output(Command::new("openssl").args([
+            "ecparam",
+            "-name",
+            "prime256v1",
+            "-genkey",
+            "-noout",
+            "-out",
+            "/run/accounts.key",
+        ]))?;
+        fs::write(
+            KUBECONFIG,
+            format!(
+                "apiVersion: v1\nkind: Config\ncurrent-context: sandbox
+clusters: [{{name: sandbox, cluster: {{server: 'https://{server}:6443', insecure-skip-tls-verify: true}}}}]
+users: [{{name: admin, user: {{token: {TOKEN}}}}}]
+contexts: [{{name: sandbox, context: {{cluster: sandbox, user: admin}}}}]\n"
+            ),
+        )?;
+        let helpers = vec![
+            start("etcd --data-dir /run/etcd --quota-backend-bytes 8000000000")?,
+            start(&format!("kubectl --kubeconfig {KUBECONFIG} proxy --port {PROXY_PORT}"))?,
+        ];
+        let mut plane = Self { api_server: None, _helpers: helpers };
+        plane.start_api_server()?;
+        Ok(plane)
+    }
+
+    pub fn start_api_server(&mut self) -> Result<()> {
+        self.api_server = Some(start(&format!(
+            "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address {}
+             --cert-dir /run/certs --token-auth-file /run/tokens --service-cluster-ip-range {}
+             --service-account-key-file /run/accounts.key --service-account-signing-key-file /run/accounts.key
+             --service-account-issuer https://kubernetes.default --disable-admission-plugins ServiceAccount
+             --enable-priority-and-fairness=false",
+            lan_ips(0, 1).0[0],
+            SERVICE_CIDR.join(","),
+        ))?);
+        Ok(())
+    }
+
+    pub fn stop_api_server(&mut self) {
+        self.api_server = None;
+    }
+
+    pub fn wait(&mut self, api: &Api) -> Result<()> {
+        let Some(server) = &mut self.api_server else { return Ok(()) };
+        server.until("the API server is ready", || {
+            api.get_text("/readyz")?;
+            api.get("/api/v1/namespaces/default/services/kubernetes").map(drop)
+        })
+    }
+
+    /// The controller does not notice a change of zone, so start it after the Nodes exist.
+    pub fn start_controller() -> Result<Daemon> {
+        start(&format!(
+            "kube-controller-manager --kubeconfig {KUBECONFIG} --controllers endpointslice-controller
+             --leader-elect=false --secure-port 0 --kube-api-qps 500 --kube-api-burst 500"
+        ))
+    }
+}

@@ -1,0 +1,37 @@
+//! A Kubernetes cluster in network namespaces: a real control plane, nodes with a pod network, and a
+//! proxy on each. The tests, the demo and the benchmarks all run on it.
+
+pub mod api;
+pub mod cluster;
+mod control_plane;
+pub mod host;
+pub mod network;
+pub mod objects;
+pub mod packet;
+pub mod process;
+pub mod proxy;
+pub mod sandbox;
+pub mod traffic;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+/// How long a condition may take. It is only ever waited out when something is wrong.
+pub const PATIENCE: Duration = Duration::from_secs(45);
+
+/// Tries until it works, and returns the last error if it has not after [`PATIENCE`].
+pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    within(PATIENCE, what, attempt)
+}
+
+/// [`eventually`], with a limit of its own.
+pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if start.elapsed() < limit => std::thread::sleep(Duration::from_millis(10)),
+            result => return result.with_context(|| format!("waited {limit:?} until {what}")),
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Runs this program again inside namespaces and a cgroup of its own. Nothing in there has a route
+//! out, and it all ends with its first process.
+
+use std::{
+    env,
+    fs::{self, File},
+    io::Write,
+    os::{fd::AsRawFd, unix::process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, ExitStatus},
+    sync::atomic::{AtomicBool, AtomicI32, Ordering},
+};
+
+use anyhow::{Context, Result, bail};
+use nix::{
+    mount::{MntFlags, MsFlags, mount, umount2},
+    sched::{CloneFlags, unshare},
+    sys::signal::{self, SigHandler, Signal},
+    unistd::Uid,
+};
+use procfs::process::Process;
+
+use crate::{eventually, process::output};
+
+const CGROUP: &str = "ZONELB_SANDBOX_CGROUP";
+const JOB: &str = "ZONELB_SANDBOX_JOB";
+const THROUGH_SUDO: &str = "ZONELB_THROUGH_SUDO";
+const PREFIX: &str = "zonelb-sandbox-";
+
+/// Where the sandbox keeps its files. It is a private tmpfs.
+pub const RUN: &str = "/run";
+/// The sandbox's own BPF filesystem.
+pub const BPFFS: &str = "/run/bpf";
+
+static CHILD: AtomicI32 = AtomicI32::new(0);
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Cargo's target directory, which holds the running program.
+pub fn target_dir() -> Result<PathBuf> {
+    let exe = env::current_exe()?;
+    let profile = exe.ancestors().find(|dir| dir.join("deps").is_dir());
+    Ok(profile.and_then(Path::parent).context("not running from a cargo target directory")?.into())
+}
+
+/// Where `cargo xtask setup` puts the programs that it fetches.
+pub fn tools_dir() -> Result<PathBuf> {
+    Ok(target_dir()?.join("tools"))
+}
+
+/// `PATH`, with the release binaries and the fetched programs first, and the `sbin` folders last.
+pub fn search_path() -> Result<std::ffi::OsString> {
+    let first = [target_dir()?.join("release"), tools_dir()?.join("bin")];
+    let inherited = env::var_os("PATH").unwrap_or_default();
+    let last = ["/usr/sbin", "/sbin"].map(PathBuf::from);
+    Ok(env::join_paths(first.into_iter().chain(env::split_paths(&inherited)).chain(last))?)
+}
+
+/// The cgroup that holds every process of the sandbox.
+pub fn cgroup() -> Result<PathBuf> {
+    env::var_os(CGROUP).map(PathBuf::from).context("not inside the sandbox")
+}
+
+/// Inside the sandbox, sets it up and returns the job that [`run`] was given. Outside, returns `None`.
+pub fn job() -> Result<Option<String>> {
+    let Some(job) = env::var(JOB).ok().filter(|_| std::process::id() == 1) else { return Ok(None) };
+    mount_fresh("tmpfs", Path::new(RUN))?;
+    mount_fresh("bpf", Path::new(BPFFS))?;
+    output(Command::new("ip").args(["link", "set", "lo", "up"]))?;
+    Ok(Some(job))
+}
+
+/// Does something with mounts of its own.
+pub fn with_own_mounts<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let work = || unshare(CloneFlags::CLONE_NEWNS).map_err(Into::into).and_then(|()| work());
+    std::thread::scope(|scope| scope.spawn(work).join().ok().context("a thread panicked")?)
+}
+
+/// The machine's `/proc`, which the sandbox's own covers. The path is good while the file is open.
+pub fn outer_proc() -> Result<(File, PathBuf)> {
+    let dir = with_own_mounts(|| {
+        umount2("/proc", MntFlags::MNT_DETACH)?;
+        Ok(File::open("/proc")?)
+    })?;
+    let path = format!("/proc/self/fd/{}", dir.as_raw_fd());
+    Ok((dir, path.into()))
+}
+
+/// The id by which the machine knows this process.
+pub fn outer_pid() -> Result<String> {
+    let (_open, proc) = outer_proc()?;
+    Ok(fs::read_link(proc.join("self"))?.display().to_string())
+}
+
+/// Mounts a new filesystem of this kind, in the caller's mount namespace.
+pub fn mount_fresh(kind: &str, at: &Path) -> Result<()> {
+    fs::create_dir_all(at)?;
+    mount(Some(kind), at, Some(kind), MsFlags::empty(), None::<&str>)
+        .with_context(|| format!("cannot mount {kind} on {}", at.display()))
+}
+
+/// If this is not root, runs the same command line through sudo and does not return.
+fn become_root() -> Result<()> {
+    if Uid::effective().is_root() {
+        return Ok(());
+    }
+    eprintln!("Network namespaces and eBPF need root: asking sudo.");
+    let mut path = std::ffi::OsString::from("PATH=");
+    path.push(search_path()?);
+    let error = Command::new("sudo")
+        .arg("env")
+        .arg(path)
+        .arg(format!("{THROUGH_SUDO}=1"))
+        .arg(env::current_exe()?)
+        .args(env::args_os().skip(1))
+        .exec();
+    Err(error).context("this needs root, and sudo cannot be run")
+}
+
+/// Whether this is the run that [`run`] started through sudo.
+pub fn is_through_sudo() -> bool {
+    env::var_os(THROUGH_SUDO).is_some()
+}
+
+extern "C" fn interrupt(_: i32) {
+    INTERRUPTED.store(true, Ordering::SeqCst);
+    let child = CHILD.load(Ordering::SeqCst);
+    if child > 0 {
+        // SAFETY: `kill` may be called from a signal handler.
+        unsafe { libc::kill(child, libc::SIGKILL) };
+    }
+}
+
+/// Whether Ctrl-C, or a signal like it, has ended a sandbox.
+pub fn was_interrupted() -> bool {
+    INTERRUPTED.load(Ordering::SeqCst)
+}
+
+/// Runs this program, with the same arguments, in a new sandbox, and removes that afterwards.
+pub fn run(job: &str) -> Result<ExitStatus> {
+    become_root()?;
+    for stop in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
+        // SAFETY: the handler only uses atomics and `kill`.
+        unsafe { signal::signal(stop, SigHandler::Handler(interrupt)) }?;
+    }
+    if was_interrupted() {
+        bail!("interrupted");
+    }
+    let cgroup = create_cgroup()?;
+    let status = run_in(&cgroup, job);
+    eventually("the sandbox's processes have gone", || Ok(fs::remove_dir(&cgroup)?))?;
+    status
+}
+
+fn run_in(cgroup: &Path, job: &str) -> Result<ExitStatus> {
+    let mut members = File::options().write(true).open(cgroup.join("cgroup.procs"))?;
+    let mut command = Command::new("unshare");
+    command.args(["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    command.arg(env::current_exe()?).args(env::args_os().skip(1));
+    command.env(CGROUP, cgroup).env(JOB, job).env("PATH", search_path()?).process_group(0);
+    for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
+        command.env_remove(proxy).env_remove(proxy.to_uppercase());
+    }
+    // SAFETY: between fork and exec this only makes two system calls.
+    unsafe {
+        command.pre_exec(move || {
+            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+            members.write_all(b"0")
+        });
+    }
+    let mut child = command.spawn().context("cannot run unshare")?;
+    CHILD.store(child.id().cast_signed(), Ordering::SeqCst);
+    if was_interrupted() {
+        child.kill()?;
+    }
+    let status = child.wait();
+    CHILD.store(0, Ordering::SeqCst);
+    Ok(status?)
+}
+
+fn create_cgroup() -> Result<PathBuf> {
+    let me = Process::myself()?;
+    let mount = me.mountinfo()?.into_iter().find(|mount| mount.fs_type == "cgroup2");
+    let own = me.cgroups()?.into_iter().find(|cgroup| cgroup.hierarchy == 0);
+    let (mount, own) = mount.zip(own).context("the sandbox needs cgroup v2 to be mounted")?;
+    let parent = mount.mount_point.join(Path::new(&own.pathname).strip_prefix(&mount.root)?);
+    // A run that was killed outright has left its cgroup, empty.
+    for entry in parent.read_dir()?.flatten() {
+        let owner = entry.file_name().to_str().and_then(|it| it.strip_prefix(PREFIX)?.parse().ok());
+        if owner.is_some_and(|pid| Process::new(pid).is_err()) {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+    let cgroup = parent.join(format!("{PREFIX}{}", std::process::id()));
+    fs::create_dir_all(&cgroup).with_context(|| format!("cannot create {}", cgroup.display()))?;
+    Ok(cgroup)
+}

@@ -1,0 +1,233 @@
+//! Scenarios with real sockets. Each runs on every kind of network, and unless it is about our own
+//! tables also against the real kube-proxy, which shows that it expects the right thing.
+
+mod affinity;
+mod agent;
+mod clients;
+mod differential;
+mod external;
+mod flags;
+mod health;
+mod lifetime;
+mod neighbours;
+mod pressure;
+mod selection;
+mod shortcut;
+mod size;
+
+use std::{
+    process::ExitCode,
+    sync::{Arc, OnceLock, PoisonError, RwLock},
+};
+
+use anyhow::{Result, anyhow};
+use lb_tests::{
+    cluster::{Cluster, Node, three_zones},
+    network::{Network, Pods},
+    process::Daemon,
+    proxy::Proxy,
+    sandbox,
+};
+use libtest_mimic::{Arguments, Trial};
+
+/// What the scenario modules have in common.
+mod prelude {
+    pub use std::time::Duration;
+
+    pub use anyhow::{Context, Result, ensure};
+    pub use lb_tests::{
+        cluster::{Cluster, Node},
+        eventually,
+        host::{FAMILIES, Family, Host},
+        objects::{Endpoint, Service, ports},
+        traffic::{Transport::*, *},
+    };
+    pub use serde_json::{Value, json};
+
+    pub(crate) use crate::{Scenario, scenarios};
+
+    /// Every pairing of a family with a transport.
+    pub fn every_way() -> impl Iterator<Item = (Family, Transport)> + Clone {
+        FAMILIES.into_iter().flat_map(|family| TRANSPORTS.map(|transport| (family, transport)))
+    }
+
+    /// A Service's node port for a transport.
+    pub fn node_port(service: &Service, transport: Transport) -> Result<u16> {
+        service.allocated(if transport == Tcp { "/ports/0/nodePort" } else { "/ports/1/nodePort" })
+    }
+
+    /// Waits until a node's proxy has logged some text.
+    pub fn expect_logged(node: &Node, text: &str) -> Result<()> {
+        eventually(&format!("the proxy logs {text:?}"), || {
+            node.with_proxy(|it| it.log().contains(text).then_some(()).with_context(|| it.tail()))?
+        })
+    }
+}
+
+/// What a scenario asks of its cluster.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    /// It is about zonelb alone.
+    Ours,
+    /// It is about the shortcut, which must be on.
+    Shortcut,
+    /// It is about XDP, which must be on.
+    Xdp,
+    /// The kind of network cannot matter to it.
+    AnyNetwork,
+    /// It would disturb others. It may leave the first node's proxy in any state.
+    Alone,
+}
+
+struct Scenario {
+    name: &'static str,
+    needs: &'static [Need],
+    run: fn(&Cluster) -> Result<()>,
+}
+
+/// Lists a module's scenarios, each with its [`Need`]s.
+macro_rules! scenarios {
+    ($($name:ident $([$($need:ident),*])?,)*) => {
+        pub const ALL: &[Scenario] = &[$(Scenario {
+            name: concat!(module_path!(), "::", stringify!($name)),
+            needs: &[$($(crate::Need::$need),*)?],
+            run: $name,
+        }),*];
+    };
+}
+pub(crate) use scenarios;
+
+const SCENARIOS: &[&[Scenario]] = &[
+    selection::ALL,
+    clients::ALL,
+    lifetime::ALL,
+    external::ALL,
+    affinity::ALL,
+    size::ALL,
+    neighbours::ALL,
+    shortcut::ALL,
+    health::ALL,
+    flags::ALL,
+    pressure::ALL,
+    agent::ALL,
+    differential::ALL,
+];
+
+const FAST: Proxy = Proxy::Zonelb(&[]);
+const SLOW: Proxy = Proxy::Zonelb(&["--fast-path=off"]);
+const XDP: Proxy = Proxy::Zonelb(&["--xdp=native"]);
+const KUBE_PROXY: Proxy = Proxy::KubeProxy("nftables");
+
+struct Rig {
+    name: &'static str,
+    proxy: Proxy,
+    network: Network,
+}
+
+const fn rig(name: &'static str, proxy: Proxy, pods: Pods, offload: bool) -> Rig {
+    Rig { name, proxy, network: Network { pods, offload } }
+}
+
+/// zonelb meets each pod network with the shortcut on and off, and with offload on and off.
+const RIGS: &[Rig] = &[
+    rig("fast-routed", FAST, Pods::Routed, true),
+    rig("fast-bridged", FAST, Pods::Bridged, false),
+    rig("fast-vxlan", FAST, Pods::Vxlan, true),
+    rig("slow-routed", SLOW, Pods::Routed, false),
+    rig("slow-bridged", SLOW, Pods::Bridged, true),
+    rig("slow-vxlan", SLOW, Pods::Vxlan, false),
+    rig("xdp-routed", XDP, Pods::Routed, false),
+    rig("kube-proxy-routed", KUBE_PROXY, Pods::Routed, true),
+    rig("kube-proxy-bridged", KUBE_PROXY, Pods::Bridged, false),
+    rig("kube-proxy-vxlan", KUBE_PROXY, Pods::Vxlan, true),
+];
+
+impl Rig {
+    fn meets(&self, need: Need) -> bool {
+        match need {
+            Need::Ours => self.proxy.is_zonelb(),
+            Need::Shortcut => [FAST, XDP].contains(&self.proxy),
+            Need::Xdp => self.proxy == XDP,
+            Need::AnyNetwork => self.network.pods == Pods::Routed && self.proxy != XDP,
+            Need::Alone => true,
+        }
+    }
+
+    fn start(&self) -> Result<Cluster> {
+        let cluster = Cluster::start(self.network, &three_zones(self.proxy), |_| {})?;
+        if self.proxy == XDP {
+            cluster.nodes.iter().try_for_each(|node| cluster.accept_xdp_from(node))?;
+        }
+        Ok(cluster)
+    }
+
+    /// The cluster is started by the first trial that runs, so listing or filtering costs nothing.
+    fn trials(&'static self) -> Vec<Trial> {
+        let shared = Arc::new((OnceLock::new(), RwLock::new(())));
+        let mut scenarios: Vec<_> = SCENARIOS.iter().copied().flatten().collect();
+        scenarios.retain(|scenario| scenario.needs.iter().all(|need| self.meets(*need)));
+        scenarios.sort_by_key(|scenario| scenario.needs.contains(&Need::Alone));
+        let trial = |scenario: &'static Scenario| {
+            let shared = Arc::clone(&shared);
+            Trial::test(scenario.name.replacen("cluster", self.name, 1), move || {
+                let (cluster, turn) = &*shared;
+                let cluster = cluster
+                    .get_or_init(|| self.start())
+                    .as_ref()
+                    .map_err(|it| format!("{it:#}"))?;
+                Ok(play(scenario, cluster, turn).map_err(|error| format!("{error:#}"))?)
+            })
+        };
+        scenarios.into_iter().map(trial).collect()
+    }
+}
+
+fn play(scenario: &Scenario, cluster: &Cluster, turn: &RwLock<()>) -> Result<()> {
+    let first = &cluster.nodes[0];
+    let run = || {
+        let log = || first.with_proxy(Daemon::tail).unwrap_or_default();
+        (scenario.run)(cluster).map_err(|error| anyhow!("{error:#}\n{}", log()))
+    };
+    if !scenario.needs.contains(&Need::Alone) {
+        let _together = turn.read().unwrap_or_else(PoisonError::into_inner);
+        return run();
+    }
+    let _alone = turn.write().unwrap_or_else(PoisonError::into_inner);
+    let before = first.with_proxy(Daemon::id).ok();
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
+    if first.with_proxy(Daemon::id).ok() != before {
+        restore(cluster, first)?;
+    }
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn restore(cluster: &Cluster, node: &Node) -> Result<()> {
+    if node.proxy.is_zonelb() {
+        node.wipe_proxy()?;
+    }
+    cluster.restart_proxy(node, &[])
+}
+
+fn main() -> Result<ExitCode> {
+    let mut arguments = Arguments::from_args();
+    // Scenarios mostly wait.
+    arguments.test_threads.get_or_insert(4);
+    if let Some(job) = sandbox::job()? {
+        let trials = RIGS.iter().filter(|rig| rig.name == job).flat_map(Rig::trials).collect();
+        return Ok(libtest_mimic::run(&arguments, trials).exit_code());
+    }
+    if arguments.list {
+        return Ok(
+            libtest_mimic::run(&arguments, RIGS.iter().flat_map(Rig::trials).collect()).exit_code()
+        );
+    }
+    let mut failed = Vec::new();
+    for rig in RIGS {
+        let is_wanted = rig.trials().iter().any(|trial| !arguments.is_filtered_out(trial));
+        if is_wanted && !sandbox::run(rig.name)?.success() {
+            failed.push(rig.name);
+        }
+    }
+    anyhow::ensure!(failed.is_empty(), "scenarios failed on {}", failed.join(", "));
+    Ok(ExitCode::SUCCESS)
+}

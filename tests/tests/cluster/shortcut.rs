@@ -1,0 +1,277 @@
+//! The shortcut is taken, and takes nothing away.
+
+use std::{
+    io::{ErrorKind, Read, Write},
+    net::TcpListener,
+    thread::{self, sleep},
+};
+
+use lb_tests::network::Pods;
+
+use crate::{neighbours::block, prelude::*};
+
+scenarios! {
+    established_flows_leave_the_stack[Shortcut, Alone],
+    node_port_traffic_is_forwarded_in_xdp[Xdp, Alone],
+    the_shortcut_can_be_switched_off[Shortcut, AnyNetwork, Alone],
+    a_new_firewall_rule_stops_a_busy_flow,
+    a_busy_flow_follows_its_route_and_its_neighbour,
+    a_shaped_link_is_not_skipped[Ours, Alone],
+    a_server_speaks_first_after_conntracks_short_timers[Alone],
+    conntrack_keeps_a_connection_that_falls_silent[AnyNetwork],
+    conntrack_lets_go_of_closed_connections[Alone],
+}
+
+const ROUNDS: u64 = 500;
+
+/// How far a counter moves during [`ROUNDS`] exchanges.
+fn counted(node: &Node, counter: &str, client: &Client) -> Result<u64> {
+    let before = node.counter(counter)?;
+    (0..ROUNDS).try_for_each(|_| client.ask().map(drop))?;
+    Ok(node.counter(counter)? - before)
+}
+
+fn established_flows_leave_the_stack(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    for server in [&a1.servers[0], &b1.servers[0], &a1.client] {
+        let web = cluster.service(&json!({}), &[server.into()])?;
+        for (family, transport) in every_way() {
+            let taken = counted(
+                a1,
+                "shortcut_packets",
+                &Client::connect(&a1.client, transport, web.at(family))?,
+            )?;
+            ensure!(
+                taken > 2 * ROUNDS * 9 / 10,
+                "{family:?} {transport:?} to {}: {taken}",
+                server.name
+            );
+        }
+    }
+    Ok(())
+}
+
+fn node_port_traffic_is_forwarded_in_xdp(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let web = cluster.service(&json!({ "type": "NodePort" }), &[(&b1.servers[0]).into()])?;
+    for (family, transport) in every_way() {
+        let client = Client::connect(
+            &cluster.outside,
+            transport,
+            a1.host.ips.at(family, node_port(&web, transport)?),
+        )?;
+        eventually("XDP forwards both ways", || {
+            let taken = counted(a1, "xdp_packets", &client)?;
+            ensure!(taken > 2 * ROUNDS * 9 / 10, "{family:?} {transport:?}: {taken}");
+            Ok(())
+        })?;
+    }
+    // The generic layer needs nothing of the peer.
+    cluster.restart_proxy(a1, &["--xdp=generic"])?;
+    let client =
+        Client::connect(&cluster.outside, Tcp, a1.host.ips.at(Family::V4, node_port(&web, Tcp)?))?;
+    ensure!(counted(a1, "xdp_packets", &client)? > ROUNDS);
+    client.exchange(1_000_000)?;
+    cluster.restart_proxy(a1, &["--xdp=auto"])?;
+    expect_logged(a1, "\"eth0\" stays on TC")?;
+    assert_eq!(counted(a1, "xdp_packets", &client)?, 0);
+    Ok(())
+}
+
+fn the_shortcut_can_be_switched_off(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    let web = cluster.service(&json!({}), &[(&a1.servers[0]).into()])?;
+    cluster.restart_proxy(a1, &["--fast-path=off"])?;
+    for (family, transport) in every_way() {
+        assert_eq!(
+            counted(
+                a1,
+                "shortcut_packets",
+                &Client::connect(&a1.client, transport, web.at(family))?
+            )?,
+            0
+        );
+    }
+    Ok(())
+}
+
+/// Keeps a flow busy until it gets no answer. Only a lease that never lapsed would outlast the limit.
+fn expect_stops(client: &Client) -> Result<()> {
+    client.socket.set_read_timeout(Some(SILENCE))?;
+    lb_tests::within(Duration::from_secs(5), "the flow stops", || {
+        ensure!(Fate::of(client.ask())? == Fate::Dropped, "it goes on");
+        Ok(())
+    })
+}
+
+fn busy_flow(from: &Host, transport: Transport, to: std::net::SocketAddr) -> Result<Client> {
+    let client = Client::connect(from, transport, to)?;
+    (0..10).try_for_each(|_| client.ask().map(drop))?;
+    Ok(client)
+}
+
+fn a_new_firewall_rule_stops_a_busy_flow(cluster: &Cluster) -> Result<()> {
+    let [_, a2, b1, _] = cluster.nodes()?;
+    let pod = a2.add_pod()?;
+    for (server, family, transport) in
+        [(&a2.servers[0], Family::V6, Tcp), (&b1.servers[0], Family::V4, Udp)]
+    {
+        let web = cluster.service(&json!({}), &[server.into()])?;
+        let client = busy_flow(&pod, transport, web.at(family))?;
+        let lift = block(a2, &pod, server)?;
+        expect_stops(&client)?;
+        a2.host.nft(&lift)?;
+    }
+    Ok(())
+}
+
+fn a_busy_flow_follows_its_route_and_its_neighbour(cluster: &Cluster) -> Result<()> {
+    let [_, _, b1, c1] = cluster.nodes()?;
+    let server = c1.add_pod()?;
+    let web = cluster.service(&json!({ "type": "NodePort" }), &[(&server).into()])?;
+    let client = busy_flow(&b1.client, Udp, web.at(Family::V4))?;
+    let address = server.ips.of(Family::V4);
+    b1.host.ip(&format!("route add blackhole {address}"))?;
+    expect_stops(&client)?;
+    b1.host.ip(&format!("route del blackhole {address}"))?;
+    eventually("the route is back", || client.ask())?;
+
+    let client = busy_flow(&b1.client, Udp, c1.host.ips.at(Family::V4, node_port(&web, Udp)?))?;
+    server.ip("link set eth0 address 02:00:00:00:99:99")?;
+    let device = if cluster.network.pods == Pods::Routed { &server.name } else { "cni0" };
+    c1.host.ip(&format!("neigh replace {address} lladdr 02:00:00:00:99:99 dev {device}"))?;
+    client.socket.set_read_timeout(Some(SILENCE))?;
+    eventually("the new neighbour is used", || client.ask())?;
+
+    // The pod's link is replaced by another with the same address.
+    c1.host.ip(&format!("link del {}", server.name))?;
+    cluster.network.connect(&c1.host, 4, &server)?;
+    c1.host.ip(&format!("neigh flush to {address} nud all"))?;
+    eventually("the new link is used", || client.ask()).map(drop)
+}
+
+fn a_shaped_link_is_not_skipped(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    let server = a1.add_pod()?;
+    let web = cluster.service(&json!({}), &[(&server).into()])?;
+    let client = busy_flow(&a1.client, Udp, web.at(Family::V4))?;
+    a1.host.run(&format!(
+        "tc qdisc add dev {} root tbf rate 1gbit burst 1mb latency 10ms",
+        server.name
+    ))?;
+    eventually("every packet takes the stack path", || {
+        ensure!(counted(a1, "stack_packets", &client)? >= 2 * ROUNDS);
+        Ok(())
+    })
+}
+
+/// Opens a connection through a Service, and returns both of its ends.
+fn connection(
+    cluster: &Cluster,
+    from: &Host,
+    server: &Host,
+) -> Result<(Service, socket2::Socket, std::net::TcpStream)> {
+    let listener = server.enter(|| Ok(TcpListener::bind("0.0.0.0:0")?))?;
+    let web = Service::create(&cluster.api, &json!({}))?;
+    web.set_slices("main", &ports(listener.local_addr()?.port()), &[server.into()])?;
+    cluster.settle()?;
+    let client = Client::connect(from, Tcp, web.at(Family::V4))?.socket;
+    let (accepted, _) = listener.accept()?;
+    accepted.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+    Ok((web, client, accepted))
+}
+
+/// The timeouts of a node's conntrack entries for connections to `port`.
+fn conntrack_timeouts(node: &Node, port: u16) -> Result<Vec<u32>> {
+    let entries = node.host.run(&format!("conntrack -L -p tcp --reply-port-src {port}"))?;
+    entries
+        .lines()
+        .map(|line| Ok(line.split_whitespace().nth(2).context("no timeout")?.parse()?))
+        .collect()
+}
+
+fn a_server_speaks_first_after_conntracks_short_timers(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    let pod = a1.add_pod()?;
+    let set_timers = |seconds: u32| {
+        let timers = ["syn_sent", "syn_recv"]
+            .map(|it| format!("netfilter/nf_conntrack_tcp_timeout_{it}={seconds}"));
+        a1.host.sysctl(&timers.each_ref().map(String::as_str))
+    };
+    // Like a pod with no ingress rules, it gets only what belongs to its own connections.
+    a1.host.nft(&format!(
+        "table inet isolated {{ chain rules {{ type filter hook forward priority -1; ip daddr {} ct state new drop; }}; }}",
+        pod.ips.0[0]
+    ))?;
+    set_timers(1)?;
+    let opened = connection(cluster, &pod, &a1.servers[0]);
+    set_timers(60)?;
+    let (_web, mut client, mut server) = opened?;
+    // The running out of the timers is the very thing under test.
+    sleep(Duration::from_millis(1500));
+    converse(&mut client, &mut server)
+}
+
+fn converse(client: &mut socket2::Socket, server: &mut std::net::TcpStream) -> Result<()> {
+    for _ in 0..50 {
+        server.write_all(b"?")?;
+        client.read_exact(&mut [0])?;
+        client.write_all(b"!")?;
+        server.read_exact(&mut [0])?;
+    }
+    Ok(())
+}
+
+fn conntrack_keeps_a_connection_that_falls_silent(cluster: &Cluster) -> Result<()> {
+    let [_, _, b1, _] = cluster.nodes()?;
+    b1.host.sysctl(&["netfilter/nf_conntrack_tcp_timeout_unacknowledged=20"])?;
+    let (_web, mut client, mut server) = connection(cluster, &b1.client, &b1.servers[0])?;
+    converse(&mut client, &mut server)?;
+    eventually("conntrack will keep the connection", || {
+        let timeouts = conntrack_timeouts(b1, server.local_addr()?.port())?;
+        ensure!(matches!(timeouts[..], [seconds] if seconds >= 3600), "{timeouts:?}");
+        Ok(())
+    })
+}
+
+fn conntrack_lets_go_of_closed_connections(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    // Enough to take the sequence numbers more than halfway round, where that is quick.
+    let most =
+        if cluster.network == lb_tests::network::Network::KIND { 2500 << 20 } else { 20 << 20 };
+    for (bytes, reset) in [(most, true), (1000, true), (20 << 20, false), (1000, false)] {
+        let (_web, mut client, mut server) = connection(cluster, &a1.client, &a1.servers[0])?;
+        let port = server.local_addr()?.port();
+        thread::scope(|scope| {
+            let sending = scope.spawn(|| {
+                std::io::copy(
+                    &mut std::io::repeat(0).take(bytes),
+                    &mut std::io::BufWriter::with_capacity(1 << 20, &mut client),
+                )
+            });
+            let mut buffer = vec![0; 1 << 20];
+            let mut left = usize::try_from(bytes)?;
+            while left > 0 {
+                left -= server.read(&mut buffer)?;
+            }
+            ensure!(sending.join().is_ok_and(|sent| sent.is_ok()));
+            Ok(())
+        })?;
+        client.set_linger(reset.then_some(Duration::ZERO))?;
+        drop(client);
+        assert_eq!(
+            server.read(&mut [0]).map_err(|it| it.kind()),
+            if reset { Err(ErrorKind::ConnectionReset) } else { Ok(0) }
+        );
+        drop(server);
+        eventually("conntrack has seen the end", || {
+            let timeouts = conntrack_timeouts(a1, port)?;
+            ensure!(
+                timeouts.iter().all(|seconds| *seconds <= 300),
+                "{timeouts:?} after {bytes} bytes, reset: {reset}"
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

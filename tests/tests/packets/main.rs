@@ -1,0 +1,38 @@
+//! Packets through the real programs, by `TestRun`. Each is compared, byte for byte, with one that
+//! a packet library builds from scratch, so every checksum is recomputed independently.
+
+mod datapath;
+mod fuzz;
+mod icmp;
+mod shortcut;
+mod translation;
+
+/// What the test modules have in common.
+mod prelude {
+    pub use std::net::SocketAddr;
+
+    pub use crate::datapath::*;
+    pub use anyhow::Result;
+    pub use lb_common::Counter;
+    pub use lb_tests::{
+        host::{FAMILIES, Family},
+        packet::{Body, ETHERNET, Packet, chunks, flags::*},
+    };
+}
+
+use crate::datapath::Datapath;
+
+#[test]
+fn every_program_passes_the_verifier() -> anyhow::Result<()> {
+    for trace in [false, true] {
+        let mut datapath = Datapath::with(datapath::SMALL, trace)?;
+        let names = datapath.programs.names();
+        assert_eq!(names.len(), 14);
+        for name in names {
+            let instructions = datapath.programs.get(&name)?.info()?.verified_instruction_count();
+            // More would slow the agent's start, and means that a global function has been inlined.
+            assert!(instructions.is_some_and(|count| count < 50_000), "{name}: {instructions:?}");
+        }
+    }
+    Ok(())
+}

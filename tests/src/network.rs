@@ -122,7 +122,7 @@ impl Network {
         static INDEX: AtomicU32 = AtomicU32::new(1000);
         let index = INDEX.fetch_add(100, Ordering::Relaxed);
         a.ip(&format!(
-            "link add {a_end} index {index} mtu {mtu} type veth peer name {b_end} index {} mtu {mtu} netns {}",
+            "link add name {a_end} index {index} mtu {mtu} type veth peer name {b_end} index {} mtu {mtu} netns {}",
             index + 1,
             b.name
         ))?;

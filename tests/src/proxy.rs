@@ -51,7 +51,8 @@ impl Proxy {
         matches!(self, Self::Zonelb(_))
     }
 
-    /// The command that runs it. Each of `flags`, written `--name=value`, replaces one of that name.
+    /// The command that runs it. Each of `flags`, written `--name=value`, replaces one of that name,
+    /// or with no value removes it.
     pub fn command(self, node: &Host, flags: &[&str]) -> Result<Option<Command>> {
         let mut usual = vec![
             format!("--kubeconfig={KUBECONFIG}"),
@@ -78,7 +79,7 @@ impl Proxy {
         let name = |flag: &str| flag.split('=').next().map(String::from);
         usual.retain(|flag| flags.iter().all(|other| name(other) != name(flag)));
         let mut command = node.command(program);
-        command.args(usual).args(flags);
+        command.args(usual).args(flags.iter().filter(|flag| !flag.ends_with('=')));
         Ok(Some(command))
     }
 }

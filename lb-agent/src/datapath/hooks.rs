@@ -5,17 +5,17 @@ use std::{
     collections::{HashMap, HashSet},
     fs::{self, File},
     io,
+    os::{fd::AsFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use aya::programs::{
-    CgroupAttachMode, LinkOrder, SchedClassifier, TcAttachType, XdpMode,
-    links::{FdLink, PinnedLink},
+    CgroupAttachMode, LinkOrder, ProgramFd, SchedClassifier, TcAttachType, XdpMode, links::FdLink,
     tc::TcAttachOptions,
 };
 
-use super::Programs;
+use super::{Programs, sys};
 
 /// Those that translate back come first, so that no socket is ever shown a backend.
 const SOCKET_HOOKS: [&str; 8] = [
@@ -74,20 +74,28 @@ impl Hooks {
         Ok(Self { programs, dir, current: HashMap::new() })
     }
 
-    /// The new link is pinned beside the old and renamed over it. For that moment both programs
-    /// run, and the second finds nothing left to do.
+    /// The pins are named for their cgroup, so that hooks on an earlier one are not kept.
     pub fn attach_sockets(&mut self, cgroup: &File) -> Result<()> {
+        let suffix = format!("@{}", cgroup.metadata()?.ino());
         for name in SOCKET_HOOKS {
-            let (pin, next) = (self.dir.join(name), self.dir.join(format!("{name}-next")));
-            if next.exists() {
-                fs::rename(&next, &pin)?;
-            }
+            let pin = self.dir.join(format!("{name}{suffix}"));
             let program = self.programs.socket(name)?;
-            let link = program
-                .attach(cgroup, CgroupAttachMode::Single)
-                .with_context(|| format!("cannot attach {name} to the cgroup"))?;
-            FdLink::try_from(program.take_link(link)?)?.pin(&next)?;
-            fs::rename(&next, &pin)?;
+            if !swap(&pin, program.fd()?)? {
+                let link = program
+                    .attach(cgroup, CgroupAttachMode::Single)
+                    .with_context(|| format!("cannot attach {name} to the cgroup"))?;
+                FdLink::try_from(program.take_link(link)?)?.pin(&pin)?;
+            }
+        }
+        self.unpin_all(|name| name.contains('@') && !name.ends_with(&suffix))
+    }
+
+    fn unpin_all(&self, is_stale: impl Fn(&str) -> bool) -> Result<()> {
+        for entry in self.dir.read_dir()? {
+            let entry = entry?;
+            if entry.file_name().to_str().is_some_and(&is_stale) {
+                unpin(&entry.path())?;
+            }
         }
         Ok(())
     }
@@ -109,13 +117,7 @@ impl Hooks {
             let pin = self.pin(index, side);
             let suffix = if framing == Framing::Ip { "_ip" } else { "" };
             let program = self.programs.tc(&format!("tc_{side}{suffix}"))?;
-            let swapped =
-                pinned_link(&pin).and_then(|old| program.attach_to_link(old.try_into().ok()?).ok());
-            if let Some(link) = swapped {
-                drop(FdLink::try_from(program.take_link(link)?)?);
-            } else {
-                // Any link that is left belonged to a device that has gone.
-                unpin(&pin)?;
+            if !swap(&pin, program.fd()?)? {
                 let first = TcAttachOptions::TcxOrder(LinkOrder::first());
                 let link = program.attach_with_options(device, attach_type, first)?;
                 FdLink::try_from(program.take_link(link)?)?.pin(&pin)?;
@@ -138,12 +140,7 @@ impl Hooks {
         };
         let pin = self.pin(index, wanted.pin_name());
         let program = self.programs.xdp()?;
-        let swapped =
-            pinned_link(&pin).and_then(|old| program.attach_to_link(old.try_into().ok()?).ok());
-        if let Some(link) = swapped {
-            drop(FdLink::try_from(program.take_link(link)?)?);
-        } else {
-            unpin(&pin)?;
+        if !swap(&pin, program.fd()?)? {
             let mode = if wanted == XdpAttachment::Native { XdpMode::Driver } else { XdpMode::Skb };
             let link = program.attach_to_if_index(index, mode)?;
             FdLink::try_from(program.take_link(link)?)?.pin(&pin)?;
@@ -155,15 +152,8 @@ impl Hooks {
     /// Detaches from every device but those to `keep`.
     pub fn retain(&mut self, keep: impl Fn(u32) -> bool) -> Result<()> {
         self.current.retain(|index, _| keep(*index));
-        for entry in self.dir.read_dir()? {
-            let entry = entry?;
-            let index =
-                entry.file_name().to_str().and_then(|it| it.split_once('-')?.0.parse().ok());
-            if index.is_some_and(|index| !keep(index)) {
-                unpin(&entry.path())?;
-            }
-        }
-        Ok(())
+        let index = |name: &str| name.split_once('-')?.0.parse().ok();
+        self.unpin_all(|name| index(name).is_some_and(|index| !keep(index)))
     }
 
     /// Whether someone else has a TCX program on the device. If in doubt, someone has.
@@ -176,8 +166,14 @@ impl Hooks {
     }
 }
 
-fn pinned_link(pin: &Path) -> Option<FdLink> {
-    PinnedLink::from_pin(pin).ok().map(FdLink::from)
+/// Puts `program` into the link at `pin`. If there is no live one, clears the place and returns false.
+fn swap(pin: &Path, program: &ProgramFd) -> Result<bool> {
+    let swapped = sys::swap_program(pin, program.as_fd())
+        .with_context(|| format!("cannot update {}", pin.display()))?;
+    if !swapped {
+        unpin(pin)?;
+    }
+    Ok(swapped)
 }
 
 fn unpin(pin: &Path) -> Result<()> {

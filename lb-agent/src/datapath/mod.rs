@@ -5,6 +5,7 @@ mod maps;
 mod preflight;
 mod programs;
 mod sweep;
+mod sys;
 mod table;
 mod trace;
 

@@ -2,7 +2,6 @@
 //! entries is too slow to read one system call at a time.
 
 use std::{
-    io,
     marker::PhantomData,
     os::fd::{AsFd, AsRawFd},
     path::Path,
@@ -11,6 +10,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use aya::maps::{MapData, MapType};
 use bytemuck::Pod;
+
+use super::sys::{bpf, readable, writable};
 
 const LOOKUP: i32 = 1;
 const UPDATE: i32 = 2;
@@ -41,27 +42,6 @@ struct BatchAttr {
     count: u32,
     fd: u32,
     flags: [u64; 2],
-}
-
-/// Returns false for a missing entry, or the end of the map.
-///
-/// # Safety
-/// `attr` is the attribute block of `command`, and its pointers are to buffers of the map's sizes.
-unsafe fn bpf<T>(command: i32, attr: &mut T) -> io::Result<bool> {
-    // SAFETY: as the caller promises.
-    if unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attr, size_of::<T>()) } == 0 {
-        return Ok(true);
-    }
-    let error = io::Error::last_os_error();
-    if error.kind() == io::ErrorKind::NotFound { Ok(false) } else { Err(error) }
-}
-
-fn readable<T>(value: &T) -> u64 {
-    std::ptr::from_ref(value).expose_provenance() as u64
-}
-
-fn writable<T: ?Sized>(value: &mut T) -> u64 {
-    std::ptr::from_mut(value).expose_provenance() as u64
 }
 
 /// One of the datapath's maps.
@@ -110,6 +90,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
         let mut attr = EntryAttr { fd: self.fd(), key, value, ..EntryAttr::default() };
         // SAFETY: as the caller promises, and `open` has checked the sizes.
         unsafe { bpf(command, &mut attr) }
+            .map(|found| found.is_some())
             .with_context(|| format!("cannot {doing} the {} map", self.name))
     }
 
@@ -158,7 +139,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
             for (key, value) in keys.iter().zip(&values).take(attr.count as usize) {
                 visit(key, value);
             }
-            if !more {
+            if more.is_none() {
                 return Ok(());
             }
             attr.from = attr.next;

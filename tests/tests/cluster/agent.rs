@@ -1,6 +1,7 @@
 //! The two programs as an operator meets them.
 
 use std::{
+    net::UdpSocket,
     process::Command,
     sync::atomic::{AtomicBool, Ordering},
     thread,
@@ -8,7 +9,7 @@ use std::{
 
 use lb_tests::{api::SLICES, cluster::http_get, objects::slice, proxy::pin_dir};
 
-use crate::prelude::*;
+use crate::{clients::ask_unconnected, prelude::*};
 
 scenarios! {
     each_missing_prerequisite_gets_its_remedy[Shortcut, AnyNetwork],
@@ -138,7 +139,8 @@ fn no_connection_notices_updates_or_restarts(cluster: &Cluster) -> Result<()> {
         let traffic = scope.spawn(|| -> Result<()> {
             for _ in (0..20_000).take_while(|_| !done.load(Ordering::Relaxed)) {
                 ask(&a1.client, Udp, web.at(Family::V4))?;
-                ask(&a1.host, Udp, web.at(Family::V6))?;
+                let to = web.at(Family::V6);
+                ask_unconnected(&a1.host.enter(|| Ok(UdpSocket::bind(any(to, 0))?))?, to)?;
                 open.ask()?;
             }
             Ok(())

@@ -1,6 +1,6 @@
 //! ICMP errors, path MTU discovery and fragments.
 
-use lb_tests::network::{address, lan_ips, routes};
+use lb_tests::network::{Pods, address, lan_ips, routes};
 
 use crate::{
     external::{add_nic, expect_node_ports_on},
@@ -107,10 +107,18 @@ fn path_mtu_discovery_crosses_a_narrow_hop(cluster: &Cluster) -> Result<()> {
                 .exchange(500_000)?;
             let learnt = server.run(&format!("ip -{} route show cache", family.pick(4, 6)))?;
             ensure!(learnt.contains("mtu 1300"), "{} has learnt {learnt:?}", server.name);
+            // Such IPv6 fragments do not get through the tunnel under kube-proxy either.
+            if cluster.network.pods == Pods::Vxlan
+                && family == Family::V6
+                && server.place == b1.host.place
+            {
+                continue;
+            }
             exchange_after_discovery(
                 &Client::connect(&client, Udp, nic.at(family, node_port(&web, Udp)?))?,
                 8000,
-            )?;
+            )
+            .with_context(|| format!("{family:?} to {}", server.name))?;
         }
     }
     Ok(())

@@ -31,7 +31,10 @@ fn every_program_passes_the_verifier() -> anyhow::Result<()> {
         for name in names {
             let instructions = datapath.programs.get(&name)?.info()?.verified_instruction_count();
             // More would slow the agent's start, and means that a global function has been inlined.
-            assert!(instructions.is_some_and(|count| count < 50_000), "{name}: {instructions:?}");
+            assert!(
+                instructions.is_some_and(|count| trace || count < 20_000),
+                "{name}: {instructions:?}"
+            );
         }
     }
     Ok(())

@@ -1,0 +1,165 @@
+//! zonelb beside kube-proxy, each on a node of its own in one cluster. Rounds are interleaved, and a
+//! result is the median of the ratios within rounds, so the machine's moods cancel out.
+
+mod chart;
+mod control;
+mod forwarding;
+mod netperf;
+mod report;
+
+use std::{
+    fs,
+    path::PathBuf,
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use lb_tests::{
+    cluster::{Cluster, Node, NodeSpec},
+    network::Network,
+    process::output,
+    proxy::Proxy,
+    sandbox,
+};
+
+use self::report::Report;
+use crate::cargo;
+
+#[derive(Args)]
+pub struct Options {
+    /// Which parts to run [default: all]
+    parts: Vec<Part>,
+    /// Few rounds and a tenth of the Services: a check that it all runs, not a measurement
+    #[arg(long)]
+    quick: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Part {
+    /// Nanoseconds per packet, verifier counts and map memory
+    Programs,
+    /// netperf from a pod
+    Traffic,
+    /// Small packets through a NodePort
+    Forwarding,
+    /// Start-up, updates and memory at 5,000 Services
+    Control,
+    /// The same for zonelb alone at 50,000, and connection set-up there
+    Scale,
+}
+
+impl Options {
+    fn has(&self, part: Part) -> bool {
+        self.parts.is_empty() || self.parts.contains(&part)
+    }
+}
+
+const ZONELB: &str = "zonelb";
+const XDP: &str = "xdp";
+const NFTABLES: &str = "nftables";
+const IPTABLES: &str = "iptables";
+const NO_PROXY: &str = "none";
+/// Has the backends that are on another node.
+const FAR: &str = "far";
+
+fn node<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Node> {
+    cluster
+        .nodes
+        .iter()
+        .find(|node| node.host.name == name)
+        .with_context(|| format!("no node named {name}"))
+}
+
+fn results_dir() -> Result<PathBuf> {
+    Ok(sandbox::target_dir()?.join("bench"))
+}
+
+/// Builds everything, and runs the part that needs cargo and no cluster.
+pub fn prepare(options: &Options) -> Result<()> {
+    fs::create_dir_all(results_dir()?)?;
+    let mut command = cargo::cargo_running_as_root(&format!(
+        "bench {} --bench programs",
+        cargo::TESTED.replace("--release ", "")
+    ))?;
+    let figures = if options.has(Part::Programs) { &mut command } else { command.arg("--no-run") };
+    let figures = figures.stderr(Stdio::inherit()).output()?;
+    anyhow::ensure!(figures.status.success(), "the programs' benchmark failed");
+    fs::write(results_dir()?.join("programs.tsv"), figures.stdout)?;
+    cargo::build()
+}
+
+fn versions() -> Result<Vec<String>> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpus
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "))
+        .map_or("", |it| it.1);
+    let mut versions = vec![format!("{} CPUs, {model}", std::thread::available_parallelism()?)];
+    for line in [
+        "uname -sr",
+        "lb-agent --version",
+        "kube-proxy --version",
+        "nft --version",
+        "iptables --version",
+        "netperf -V",
+    ] {
+        let (program, flag) = line.split_once(' ').unwrap_or_default();
+        versions.push(output(Command::new(program).arg(flag))?.trim().into());
+    }
+    Ok(versions)
+}
+
+pub fn measure(options: &Options) -> Result<()> {
+    let mut report = Report::new(versions()?);
+    for line in fs::read_to_string(results_dir()?.join("programs.tsv"))?.lines() {
+        if let [what, value, unit] = line.split('\t').collect::<Vec<_>>()[..] {
+            report.figure(what, value.parse()?, unit);
+        }
+    }
+    if options.parts != [Part::Programs] {
+        on_cluster(options, &mut report)?;
+    }
+    println!("\n{report}");
+    let (json, svg) = (results_dir()?.join("results.json"), results_dir()?.join("chart.svg"));
+    fs::write(&json, serde_json::to_string_pretty(&report)?)?;
+    fs::write(&svg, chart::svg(&report)?)?;
+    println!("\nWritten: {} and {}", json.display(), svg.display());
+    Ok(())
+}
+
+fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
+    let specs = [
+        (ZONELB, Proxy::Zonelb(&[])),
+        (XDP, Proxy::Zonelb(&["--xdp=native"])),
+        (NFTABLES, Proxy::KubeProxy("nftables")),
+        (IPTABLES, Proxy::KubeProxy("iptables")),
+        (NO_PROXY, Proxy::None),
+        (FAR, Proxy::None),
+    ];
+    let specs = specs.map(|(name, proxy)| NodeSpec { name, zone: "a", proxy });
+    let cluster = Cluster::start(Network::KIND, &specs, |step| eprintln!("... {step}"))?;
+    cluster.stop_controller();
+    let (rounds, services) = if options.quick { (3, 500) } else { (31, 5000) };
+    let netperf = netperf::Netperf::start(&cluster)?;
+    if options.has(Part::Traffic) {
+        netperf.compare(report, rounds)?;
+    }
+    if options.has(Part::Forwarding) {
+        forwarding::compare(&cluster, report, rounds.min(11))?;
+    }
+    if options.has(Part::Control) || options.has(Part::Scale) {
+        let mut load = control::Load::begin(&cluster, report)?;
+        load.grow_to(services)?;
+        if options.has(Part::Control) {
+            load.compare(report, if options.quick { 1 } else { 3 })?;
+        }
+        if options.has(Part::Scale) {
+            load.zonelb_alone(report)?;
+            load.grow_to(10 * services)?;
+            load.zonelb_alone(report)?;
+            netperf.compare_set_up(report, rounds, 10 * services)?;
+        }
+    }
+    Ok(())
+}

@@ -1,17 +1,17 @@
 //! What a node's CPU pays to forward small packets from a NodePort to a remote backend.
 //!
-//! The switch's end of the node's link plays the wire: one XDP program there makes the frames, so
+//! The switch's end of the node's link plays the wire: one XDP program relays frames into it, so
 //! that they arrive as a NIC's would, without a socket buffer, and another counts and drops what
 //! comes back translated. Each end of the link has a NAPI thread, and the node's thread's CPU time
 //! is the node's alone.
 
-use std::{collections::BTreeSet, fs, path::PathBuf};
+use std::{collections::BTreeSet, fs, os::fd::AsRawFd, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
-    Ebpf,
+    Ebpf, EbpfLoader,
     maps::Array,
-    programs::{TestRun, TestRunAttrs, TestRunOptions, Xdp, XdpMode},
+    programs::{Xdp, XdpMode},
 };
 use lb_tests::{
     cluster::{Cluster, Node},
@@ -21,7 +21,13 @@ use lb_tests::{
     packet::{Body, Packet},
     sandbox,
 };
+use nix::{
+    ifaddrs::{InterfaceAddress, getifaddrs},
+    net::if_::if_nametoindex,
+    sys::socket::bind,
+};
 use serde_json::json;
+use socket2::{Domain, Socket, Type};
 
 use super::{
     FAR, IPTABLES, NFTABLES, XDP, ZONELB, node,
@@ -30,8 +36,8 @@ use super::{
 
 /// The port that `lb-wire`'s sink looks for.
 const DISCARD: u16 = 9;
-/// Runs of the generator in one sample. In most it is waiting for the node, and sends nothing.
-const TICKS: u32 = 12_000_000;
+const FLOWS: u16 = 1000;
+const PACKETS: usize = 200_000;
 
 /// The machine's `/proc`. The sandbox's own shows no kernel threads.
 struct KernelThreads(PathBuf);
@@ -49,22 +55,29 @@ impl KernelThreads {
     /// Gives a device's receive queue a thread, and returns that.
     fn start_poller(&self, host: &Host, device: &str) -> Result<PathBuf> {
         let before = self.pollers()?;
-        write_sysfs(host, &format!("{device}/threaded"), "1")?;
+        set_polling(host, device, true)?;
         self.pollers()?.difference(&before).next().cloned().context("the device has no NAPI thread")
     }
 }
 
-fn write_sysfs(host: &Host, name: &str, value: &str) -> Result<()> {
+/// Polls in a thread, every 150 microseconds while there is traffic: a NIC's interrupt moderation.
+fn set_polling(host: &Host, device: &str, on: bool) -> Result<()> {
     sandbox::with_own_mounts(|| {
         host.enter(|| sandbox::mount_fresh("sysfs", "/run/sys".as_ref()))?;
-        Ok(fs::write(format!("/run/sys/class/net/{name}"), value)?)
+        for (name, value) in
+            [("threaded", "1"), ("gro_flush_timeout", "150000"), ("napi_defer_hard_irqs", "2")]
+        {
+            fs::write(format!("/run/sys/class/net/{device}/{name}"), if on { value } else { "0" })?;
+        }
+        Ok(())
     })
 }
 
 struct Wire {
     programs: Ebpf,
-    frame: Vec<u8>,
-    port_index: u32,
+    /// One for each flow.
+    frames: Vec<Vec<u8>>,
+    feed: Socket,
     poller: PathBuf,
 }
 
@@ -76,30 +89,37 @@ impl Wire {
         threads: &KernelThreads,
     ) -> Result<Self> {
         let (switch, port) = (&cluster.switch, node.host.name.as_str());
-        let mut programs =
-            Ebpf::load_file(sandbox::target_dir()?.join("ebpf/bpfel-unknown-none/ebpf/lb-wire"))?;
-        program(&mut programs, "generate")?.load()?;
-        let sink = program(&mut programs, "sink")?;
-        sink.load()?;
-        sink.attach(port, XdpMode::Driver)?;
+        let (feed, relay, port_index) =
+            (format!("{port}-feed"), format!("{port}-relay"), if_nametoindex(port)?);
+        switch.ip(&format!(
+            "link add name {feed} up type veth peer name {relay}\nlink set dev {relay} up"
+        ))?;
         // A veth polls only with GRO on, and is handed packets that way only by a peer without TSO.
         node.host.run("ethtool -K eth0 gro on tso off")?;
+        let object = sandbox::target_dir()?.join("ebpf/bpfel-unknown-none/ebpf/lb-wire");
+        let mut programs =
+            EbpfLoader::new().override_global("PORT", &port_index, true).load_file(object)?;
+        for (name, device) in [("sink", port), ("relay", &relay)] {
+            let program: &mut Xdp =
+                programs.program_mut(name).context("no such program")?.try_into()?;
+            program.load()?;
+            program.attach(device, XdpMode::Driver)?;
+        }
         threads.start_poller(switch, port)?;
         let poller = threads.start_poller(&node.host, "eth0")?;
 
         let link = node.host.run("ip -brief link show eth0")?;
         let mac = link.split_whitespace().nth(2).context("no MAC address")?.split(':');
         let mac: Vec<_> = mac.map(|byte| u8::from_str_radix(byte, 16)).collect::<Result<_, _>>()?;
-        let (from, to) =
-            (cluster.outside.ips.at(Family::V4, 1), node.host.ips.at(Family::V4, node_port));
-        let mut packet = Packet { payload: vec![0; 18], ..Packet::new(from, to, Body::Udp) };
-        packet.macs[0] = mac[..].try_into()?;
-        Ok(Self {
-            programs,
-            frame: packet.bytes()?,
-            port_index: nix::net::if_::if_nametoindex(port)?,
-            poller,
-        })
+        let frame = |flow| {
+            let from = cluster.outside.ips.at(Family::V4, 10_000 + flow);
+            let to = node.host.ips.at(Family::V4, node_port);
+            let mut packet = Packet { payload: vec![0; 18], ..Packet::new(from, to, Body::Udp) };
+            packet.macs[0] = mac[..].try_into()?;
+            packet.bytes()
+        };
+        let frames = (0..FLOWS).map(frame).collect::<Result<_>>()?;
+        Ok(Self { programs, frames, feed: packet_socket(&feed)?, poller })
     }
 
     /// How many packets have come back, and the node's CPU time in nanoseconds.
@@ -111,18 +131,12 @@ impl Wire {
     }
 
     /// Millions of packets per CPU second.
-    fn sample(&mut self) -> Result<f64> {
+    fn sample(&self) -> Result<f64> {
         let before = self.totals()?;
-        // An `xdp_md`: the data's start, end and metadata, the device, and two more fields.
-        let context =
-            [0, u32::try_from(self.frame.len())?, 0, self.port_index, 0, 0].map(u32::to_ne_bytes);
-        program(&mut self.programs, "generate")?.test_run(TestRunOptions {
-            data_in: Some(&self.frame),
-            ctx_in: Some(context.as_flattened()),
-            repeat: TICKS,
-            attrs: TestRunAttrs::new().xdp_live_frames(256),
-            ..TestRunOptions::default()
-        })?;
+        for frame in self.frames.iter().cycle().take(PACKETS) {
+            // A full ring loses the frame, as a NIC's would. Only what comes back is counted.
+            let _ = self.feed.send(frame);
+        }
         let after = self.totals()?;
         let (packets, microseconds) =
             (u32::try_from(after.0 - before.0)?, u32::try_from((after.1 - before.1) / 1000)?);
@@ -131,8 +145,13 @@ impl Wire {
     }
 }
 
-fn program<'a>(programs: &'a mut Ebpf, name: &str) -> Result<&'a mut Xdp> {
-    Ok(programs.program_mut(name).context("no such program")?.try_into()?)
+fn packet_socket(device: &str) -> Result<Socket> {
+    let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
+    let is_device = |it: &InterfaceAddress| it.interface_name == device;
+    let address =
+        getifaddrs()?.filter(is_device).find_map(|it| it.address?.as_link_addr().copied());
+    bind(socket.as_raw_fd(), &address.context("the device has no link address")?)?;
+    Ok(socket)
 }
 
 pub fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<()> {
@@ -144,14 +163,12 @@ pub fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<
     let (threads, node_port) = (KernelThreads(proc), service.allocated("/ports/1/nodePort")?);
     let mut wires = std::collections::HashMap::new();
     for name in contenders {
-        let mut wire = Wire::attach(cluster, node(cluster, name)?, node_port, &threads)?;
+        let wire = Wire::attach(cluster, node(cluster, name)?, node_port, &threads)?;
         eventually("the flows are open", || wire.sample())?;
         wires.insert(name, wire);
     }
     ensure!(node(cluster, XDP)?.counter("xdp_packets")? > 0, "XDP forwards nothing");
-    let samples = Samples::interleaved(&contenders, rounds, |name| {
-        wires.get_mut(name).context("no wire")?.sample()
-    })?;
+    let samples = Samples::interleaved(&contenders, rounds, |name| wires[name].sample())?;
     for (subject, how, target) in [(ZONELB, "TC", 1.5), (XDP, "XDP", 3.0)] {
         let name = format!("NodePort, 64-byte packets, {how}");
         let measure = Measure { name: &name, unit: "million per CPU s", less_is_better: false };
@@ -159,7 +176,7 @@ pub fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<
     }
     for name in contenders {
         let host = &node(cluster, name)?.host;
-        write_sysfs(host, "eth0/threaded", "0")?;
+        set_polling(host, "eth0", false)?;
         host.run("ethtool -K eth0 gro off tso on")?;
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use core::ops::{Add, ControlFlow, Sub};
 
-use lb_common::{Addr, Port, Protocol, Tuple};
+use lb_common::{Addr, Protocol, Tuple};
 
 use crate::kernel;
 
@@ -27,11 +27,6 @@ impl Sum {
         Self::of(&src.0) + Self::of(&dst.0)
     }
 
-    #[inline(always)]
-    pub fn of_ports(src: Port, dst: Port) -> Self {
-        Self::of_half(src.0) + Self::of_half(dst.0)
-    }
-
     /// The pseudo-header of a transport segment of `len` bytes.
     #[inline(always)]
     pub fn of_pseudo_header(tuple: &Tuple, protocol: Protocol, len: usize) -> Self {
@@ -44,6 +39,11 @@ impl Sum {
         let sum = (self.0 & 0xffff) + (self.0 >> 16);
         let sum = (sum & 0xffff) + (sum >> 16);
         ((sum & 0xffff) + (sum >> 16)) as u16
+    }
+
+    #[inline(always)]
+    pub const fn is_zero(self) -> bool {
+        matches!(self.fold(), 0 | u16::MAX)
     }
 
     /// The checksum field for data with this sum.
@@ -81,7 +81,7 @@ impl Sub for Sum {
 const POLYNOMIAL: u32 = 0x82f6_3b78;
 const X_TO_THE_8: u32 = 1 << 23;
 
-#[inline(never)]
+#[inline(always)]
 fn multiply(mut a: u32, mut b: u32) -> u32 {
     let mut product = 0;
     kernel::repeat(32, |_| {

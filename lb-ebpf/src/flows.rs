@@ -23,12 +23,20 @@ pub fn record(id: FlowId) -> Option<&'static mut Flow> {
     table(id).entry(&id)
 }
 
-/// The live flow that a packet belongs to.
+/// A live flow, one of its directions, and the time, which costs too much to ask for twice.
+pub struct Found {
+    pub flow: &'static mut Flow,
+    pub direction: Direction,
+    pub now: u64,
+}
+
+/// The flow that a packet belongs to.
 #[inline(always)]
-pub fn find(tuple: &Tuple) -> Option<(&'static mut Flow, Direction)> {
+pub fn find(tuple: &Tuple) -> Option<Found> {
     let found = *FLOW_INDEX.entry(tuple)?;
     let flow = record(found.id())?;
-    (flow.expires_at > kernel::now()).then_some((flow, found.direction()))
+    let now = kernel::now();
+    (flow.expires_at > now).then_some(Found { flow, direction: found.direction(), now })
 }
 
 /// Which holders a claim may push out. Expired ones always go.

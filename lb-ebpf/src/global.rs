@@ -67,7 +67,7 @@ impl Argument for Skb {
     }
 }
 
-impl Argument for u32 {
+impl Argument for u64 {
     type Raw = Self;
 
     #[inline(always)]

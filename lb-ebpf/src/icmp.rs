@@ -10,7 +10,7 @@ use crate::{
     maps,
     packet::{Packet, Skb, Verdict, Zero},
     parse::{Family, Headers, Part},
-    rewrite::{self, rewrite},
+    rewrite::{self, rewrite_any},
     trace::{note, refuse},
 };
 
@@ -42,7 +42,8 @@ impl Packet for Quote {
             let halves = bytemuck::try_cast_slice(core::slice::from_ref(value)).ok()?.iter();
             Some(halves.fold(Sum::default(), |sum, half| sum + Sum::of_half(*half)))
         };
-        self.change = self.change + sum(value)? - sum(&self.skb.load(offset)?)?;
+        self.change = self.change - sum(&self.skb.load(offset)?)?;
+        self.change = self.change + sum(value)?;
         self.skb.store(offset, value)
     }
 }
@@ -90,7 +91,7 @@ fn quoted_flow(
     }
     [quoted.tuple.src_port, quoted.tuple.dst_port] = skb.load(quoted.l4)?;
     let side = outer.tuple.side;
-    let (flow, direction) = flows::find(&quoted.tuple.reversed(side))?;
+    let flows::Found { flow, direction, .. } = flows::find(&quoted.tuple.reversed(side))?;
     let unsettled = side == Side::EGRESS && direction == Direction::Request && flow.has_source == 0;
     (!unsettled).then_some((flow, direction))
 }
@@ -109,7 +110,7 @@ fn apply(
     // The checksum comes last, and a short quote of TCP ends before it.
     let short =
         quoted.tuple.protocol == Protocol::TCP && quoted.l4 + rewrite::TCP_CHECKSUM + 2 > skb.len();
-    if rewrite(&mut quote, quoted, &to, quoted.ttl).is_none() && !short {
+    if rewrite_any(&mut quote, quoted, &to).is_none() && !short {
         return None;
     }
     // Like netfilter, hide the sender behind the translated address even if it was a router.

@@ -9,7 +9,7 @@ use lb_common::{
 };
 
 use crate::{
-    flows::{self, Evict},
+    flows::{self, Evict, Found},
     global::global,
     kernel::{self, OWN_NETNS, Receiver},
     maps::{self, ADDRESSES, BYSTANDERS, DEVICES, Table, count},
@@ -114,11 +114,11 @@ const fn is_pod(device: &Device) -> bool {
 #[inline(always)]
 fn is_taken(tuple: &Tuple, direction: Direction) -> bool {
     match flows::find(tuple) {
-        Some((flow, _)) if flow.state() == FlowState::Closed => {
+        Some(Found { flow, .. }) if flow.state() == FlowState::Closed => {
             flows::remove(flow);
             false
         }
-        Some((_, found)) => found == direction,
+        Some(found) => found.direction == direction,
         None => false,
     }
 }

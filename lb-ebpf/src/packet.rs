@@ -114,6 +114,8 @@ impl Skb {
         mark = mark,
         tc_index = tc_index,
         length = len,
+        data = data,
+        data_end = data_end,
     }
 
     #[inline(always)]
@@ -169,6 +171,16 @@ impl Skb {
         succeeded(unsafe { bpf_skb_change_tail(self.0, len as u32, 0) })
     }
 
+    /// Where a value is, if that is in the linear area, as headers nearly always are.
+    #[inline(always)]
+    fn linear<T>(self, offset: usize) -> Option<*mut T> {
+        if offset > MAX_DIRECT_OFFSET {
+            return None;
+        }
+        let start = self.data() as usize + offset;
+        (start + size_of::<T>() <= self.data_end() as usize).then_some(start as *mut T)
+    }
+
     #[inline(always)]
     fn write<T: Pod>(self, offset: usize, value: &T, flags: u32) -> Option<()> {
         let (from, len) = (ptr::from_ref(value).cast(), size_of::<T>() as u32);
@@ -192,8 +204,10 @@ fn succeeded(status: i64) -> Option<()> {
     (status == 0).then_some(())
 }
 
-// The helpers reach headers outside the linear area, and a program that never writes directly is
-// spared the kernel's copy of every cloned packet that it merely looks at.
+/// The verifier wants a bound on every offset that is added to a packet pointer.
+const MAX_DIRECT_OFFSET: usize = 255;
+
+// The helpers cost several times as much as direct access, but reach outside the linear area.
 impl Packet for Skb {
     #[inline(always)]
     fn len(&self) -> usize {
@@ -202,6 +216,10 @@ impl Packet for Skb {
 
     #[inline(always)]
     fn load<T: Pod>(&self, offset: usize) -> Option<T> {
+        if let Some(at) = self.linear::<T>(offset) {
+            // SAFETY: `linear` has checked the bounds, and any bits are a valid `T`.
+            return Some(unsafe { at.read() });
+        }
         let mut value = MaybeUninit::<T>::uninit();
         let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
         // SAFETY: on success the helper has filled all of `value`, of which any bits are valid.
@@ -213,7 +231,10 @@ impl Packet for Skb {
 
     #[inline(always)]
     fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
-        self.write(offset, value, 0)
+        let Some(at) = self.linear::<T>(offset) else { return self.write(offset, value, 0) };
+        // SAFETY: `linear` has checked the bounds, and the kernel has made the area our own.
+        unsafe { at.write(*value) };
+        Some(())
     }
 
     #[inline(always)]
@@ -227,7 +248,7 @@ impl Packet for Skb {
     fn adjust_checksum(&mut self, offset: usize, pseudo: Sum, rest: Sum, zero: Zero) -> Option<()> {
         let flags = if zero == Zero::IsAbsent { BPF_F_MARK_MANGLED_0 } else { 0 };
         self.add_to_checksum(offset, pseudo, flags | BPF_F_PSEUDO_HDR)?;
-        self.add_to_checksum(offset, rest, flags)
+        if rest.is_zero() { Some(()) } else { self.add_to_checksum(offset, rest, flags) }
     }
 }
 

@@ -303,6 +303,11 @@ impl Headers {
         Some((header.ports, size_of::<SctpHeader>() as u8))
     }
 
+    #[inline(always)]
+    pub fn is_icmp(&self) -> bool {
+        self.tuple.protocol == self.family.icmp()
+    }
+
     /// Whether this packet may begin a flow. The middle of a connection that we have no flow for is
     /// someone else's: kube-proxy's, perhaps.
     #[inline(always)]

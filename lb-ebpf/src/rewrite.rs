@@ -12,22 +12,32 @@ pub const TCP_CHECKSUM: usize = 16;
 pub const UDP_CHECKSUM: usize = 6;
 const SCTP_CHECKSUM: usize = 8;
 
-/// Gives the packet the tuple `to` and the TTL `ttl`, and keeps every checksum right.
+/// Gives a TCP or UDP packet the tuple `to` and the TTL `ttl`, and keeps every checksum right.
 #[inline(always)]
 pub fn rewrite<P: Packet>(packet: &mut P, from: &Headers, to: &Tuple, ttl: u8) -> Option<()> {
     let pseudo = addresses(packet, from, &to.src, &to.dst, ttl)?;
-    let (old, new) = ([from.tuple.src_port, from.tuple.dst_port], [to.src_port, to.dst_port]);
-    let ports = Sum::of_ports(new[0], new[1]) - Sum::of_ports(old[0], old[1]);
-    let (field, zero) = match from.tuple.protocol {
-        Protocol::TCP => (TCP_CHECKSUM, Zero::IsASum),
-        Protocol::UDP => (UDP_CHECKSUM, Zero::IsAbsent),
-        _ if P::VARIABLE_HEADERS => {
-            return sctp_ports(packet, from, bytemuck::cast(old), bytemuck::cast(new));
-        }
-        _ => return None,
-    };
-    packet.store(from.l4, &bytemuck::cast::<_, u32>(new))?;
-    packet.adjust_checksum(from.l4 + field, pseudo, ports, zero)
+    let change = Sum::of(&[ports(to)]) - Sum::of(&[ports(&from.tuple)]);
+    packet.store(from.l4, &ports(to))?;
+    if from.tuple.protocol == Protocol::TCP {
+        packet.adjust_checksum(from.l4 + TCP_CHECKSUM, pseudo, change, Zero::IsASum)
+    } else {
+        packet.adjust_checksum(from.l4 + UDP_CHECKSUM, pseudo, change, Zero::IsAbsent)
+    }
+}
+
+/// [`rewrite`], for SCTP too. That takes stack space which most callers cannot spare.
+#[inline(always)]
+pub fn rewrite_any<P: Packet>(packet: &mut P, from: &Headers, to: &Tuple) -> Option<()> {
+    if from.tuple.protocol != Protocol::SCTP {
+        return rewrite(packet, from, to, from.ttl);
+    }
+    addresses(packet, from, &to.src, &to.dst, from.ttl)?;
+    sctp_ports(packet, from, ports(&from.tuple), ports(to))
+}
+
+#[inline(always)]
+fn ports(tuple: &Tuple) -> u32 {
+    bytemuck::cast([tuple.src_port, tuple.dst_port])
 }
 
 /// Rewrites the IP header alone, and returns the change to the pseudo-header.
@@ -51,8 +61,11 @@ pub fn addresses<P: Packet>(
             if ttl != from.ttl {
                 packet.store_unbalanced(from.l3 + 7, &ttl)?;
             }
-            packet.store_unbalanced(from.l3 + 8, src)?;
-            packet.store_unbalanced(from.l3 + 24, dst)?;
+            for (offset, old, new) in [(8, &from.tuple.src, src), (24, &from.tuple.dst, dst)] {
+                if old != new {
+                    packet.store_unbalanced(from.l3 + offset, new)?;
+                }
+            }
         }
     }
     Some(change)

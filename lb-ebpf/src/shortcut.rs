@@ -2,15 +2,14 @@
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use lb_common::{
-    Counter, DeviceFlags, Direction, Flow, FlowState, Hop, Leg, Protocol, SECOND, Settings,
-    SettingsFlags, Side, TcpFlags,
+    Counter, DeviceFlags, Direction, Flow, Hop, Leg, Protocol, SECOND, Settings, SettingsFlags,
+    Side, TcpFlags,
 };
 
 use crate::{
     checksum::Sum,
-    flows,
+    flows::{self, Found},
     global::global,
-    kernel,
     maps::{self, DEVICES, Table, count},
     packet::{Frame, Packet, Skb, Verdict},
     parse::{ETHERNET, Family, Headers},
@@ -20,6 +19,9 @@ use crate::{
 
 /// How long the firewall, the routes and the neighbours go unasked.
 const LEASE: u64 = SECOND;
+
+/// Linux does not believe in a smaller path MTU.
+const FITS_ANY_PATH: usize = 552;
 
 /// The size that an MTU applies to: of a GSO packet, that of one segment.
 #[inline(always)]
@@ -31,25 +33,26 @@ fn wire_size(headers: &Headers, gso_size: u32) -> usize {
     }
 }
 
-/// Conntrack has to see a connection's beginning and its end.
-#[inline(always)]
-fn is_ordinary(headers: &Headers) -> bool {
-    headers.is_plain() && headers.segment.flags.difference(TcpFlags::ACK).is_empty()
-}
-
 /// Whether the stack has lately passed a packet like this one, from the same device.
 #[inline(always)]
-fn covers(leg: &Leg, headers: &Headers, ifindex: u32, gso_size: u32) -> bool {
-    leg.lease_until > kernel::now()
+fn covers(found: &mut Found, headers: &Headers, ifindex: u32, gso_size: u32) -> bool {
+    let flow = &mut *found.flow;
+    // Conntrack has to see a connection's beginning and its end.
+    let mid_stream = flow.stack_only == 0
+        && (flow.protocol == Protocol::UDP || flow.request.confirmed != 0)
+        && headers.segment.flags.difference(TcpFlags::ACK).is_empty();
+    let leg = flow.leg(found.direction);
+    mid_stream
+        && leg.lease_until > found.now
         && leg.arrives_on == ifindex
         && wire_size(headers, gso_size) <= usize::from(leg.largest)
         && headers.ttl > 1
-        && is_ordinary(headers)
+        && headers.is_plain()
 }
 
 #[inline(always)]
-pub fn is_open(skb: Skb, headers: &Headers, flow: &mut Flow, direction: Direction) -> bool {
-    flow.stack_only == 0 && covers(flow.leg(direction), headers, skb.ifindex(), skb.gso_size())
+pub fn is_open(skb: Skb, headers: &Headers, found: &mut Found) -> bool {
+    covers(found, headers, skb.ifindex(), skb.gso_size())
 }
 
 /// Does the work of both hooks and of the stack between them.
@@ -95,23 +98,32 @@ pub fn note_arrival(skb: Skb, headers: &Headers, leg: &mut Leg) {
     leg.class = headers.class;
 }
 
+/// The backend's answer shows the way for replies, but the way for requests is learnt only from the
+/// client's acknowledgement of it, which has then passed conntrack.
+#[inline(always)]
+pub fn may_learn(
+    headers: &Headers,
+    flow: &Flow,
+    direction: Direction,
+    settings: &Settings,
+) -> bool {
+    let allowed = match flow.protocol {
+        Protocol::UDP => settings.flags.contains(SettingsFlags::SHORTCUT_UDP),
+        Protocol::TCP => {
+            settings.flags.contains(SettingsFlags::SHORTCUT_TCP)
+                && (direction == Direction::Reply || flow.request.confirmed != 0)
+        }
+        _ => false,
+    };
+    allowed && flow.stack_only == 0 && headers.is_plain()
+}
+
 global! {
     /// Notes where the stack has sent a packet. Only a lapsed lease is renewed, so that a busy flow
     /// cannot keep its own lease alive past a change to the firewall.
-    pub fn learn[learn_shortcut](skb: Skb, headers: &Headers, flow: &mut Flow, direction: Direction, settings: &Settings) -> () {
-        let allowed = match flow.protocol {
-            Protocol::UDP => settings.flags.contains(SettingsFlags::SHORTCUT_UDP),
-            Protocol::TCP => {
-                settings.flags.contains(SettingsFlags::SHORTCUT_TCP)
-                    && flow.state() == FlowState::Established
-            }
-            _ => false,
-        };
-        if !allowed || flow.stack_only != 0 || !is_ordinary(headers) {
-            return;
-        }
-        let (now, ifindex) = (kernel::now(), skb.ifindex());
-        let size = wire_size(headers, skb.gso_size()).min(u16::MAX.into()) as u16;
+    pub fn learn[learn_shortcut](skb: Skb, headers: &Headers, flow: &mut Flow, direction: Direction, now: u64) -> () {
+        let ifindex = skb.ifindex();
+        let size = wire_size(headers, skb.gso_size()).clamp(FITS_ANY_PATH, u16::MAX.into()) as u16;
         let answers_from = flow.leg(direction.opposite()).arrives_on;
         let leg = flow.leg(direction);
         if leg.lease_until > now {
@@ -165,18 +177,16 @@ fn forward(mut frame: Frame, family: Family) -> Option<u32> {
     headers.read_ip(&frame)?;
     headers.read_transport(&frame)?;
     let key = headers.tuple;
-    let (flow, direction) = flows::find(&key)?;
-    if flow.is_unchecked(maps::settings()?.generation) || flow.stack_only != 0 {
-        return None;
-    }
-    let leg = flow.leg(direction);
-    if leg.hop != Hop::WIRE
-        || !covers(leg, &headers, frame.ifindex(), 0)
+    let mut found = flows::find(&key)?;
+    if found.flow.is_unchecked(maps::settings()?.generation)
+        || found.flow.leg(found.direction).hop != Hop::WIRE
+        || !covers(&mut found, &headers, frame.ifindex(), 0)
         || has_partial_checksum(&frame, &headers)?
     {
         return None;
     }
-    flow.track(direction, &headers.segment, kernel::now());
+    let Found { flow, direction, now } = found;
+    flow.track(direction, &headers.segment, now);
     if replay(&mut frame, &headers, flow, direction).is_none() {
         count(Counter::Failed);
         return Some(XDP_DROP);

@@ -3,15 +3,16 @@
 use lb_common::{AddressFlags, Counter, Direction, Flow, PortId, Settings, Side};
 
 use crate::{
-    flows, fragment,
+    flows::{self, Found},
+    fragment,
     global::global,
-    icmp, kernel,
+    icmp,
     maps::{self, count},
     open::{self, Outcome},
     packet::{Skb, Verdict},
     parse::{Family, Headers, Part},
     reject,
-    rewrite::rewrite,
+    rewrite::rewrite_any,
     service, shortcut,
     trace::{note, refuse},
 };
@@ -26,19 +27,24 @@ pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
         return Verdict::Next;
     };
     let mut headers = Headers::new(side, family, l3);
-    if headers.read_ip(&skb).is_none() {
+    let (true, Some(settings)) = (parse(skb, &mut headers), maps::settings()) else {
         return Verdict::Next;
-    }
+    };
     if headers.part == Part::Later {
-        return fragment::translate(skb, &headers);
+        fragment::translate(skb, &headers)
+    } else if headers.is_icmp() {
+        icmp::translate(skb, &headers)
+    } else if side == Side::INGRESS {
+        ingress(skb, &headers, settings)
+    } else {
+        egress(skb, &headers, settings)
     }
-    if headers.tuple.protocol == family.icmp() {
-        return icmp::translate(skb, &headers);
-    }
-    match (headers.read_transport(&skb), maps::settings()) {
-        (Some(()), Some(settings)) if side == Side::INGRESS => ingress(skb, &headers, settings),
-        (Some(()), Some(settings)) => egress(skb, &headers, settings),
-        _ => Verdict::Next,
+}
+
+global! {
+    fn parse[parse_packet](skb: Skb, headers: &mut Headers) -> bool {
+        headers.read_ip(&skb).is_some()
+            && (headers.part == Part::Later || headers.is_icmp() || headers.read_transport(&skb).is_some())
     }
 }
 
@@ -48,14 +54,14 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     let mut found = current_flow(headers, settings);
     let opens = match &found {
         None => headers.may_open(),
-        Some((flow, direction)) => {
+        Some(Found { flow, direction, .. }) => {
             *direction == Direction::Request
                 && headers.segment.opens()
                 && flow.is_superseded_by(&headers.segment)
         }
     };
     if opens {
-        found = match open::arriving(skb, &headers.tuple, settings, found.map(|old| old.0)) {
+        found = match open::arriving(skb, &headers.tuple, settings, found.map(|old| old.flow)) {
             Outcome::NotOurs => None,
             Outcome::Opened => match flows::find(&headers.tuple) {
                 None => return refuse(Counter::Failed, &headers.tuple),
@@ -65,9 +71,11 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
             Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
         };
     }
-    let Some((flow, direction)) = found else { return not_ours(headers) };
-    flow.track(direction, &headers.segment, kernel::now());
-    if shortcut::is_open(skb, headers, flow, direction) {
+    let Some(mut found) = found else { return not_ours(headers) };
+    found.flow.track(found.direction, &headers.segment, found.now);
+    let has_shortcut = shortcut::is_open(skb, headers, &mut found);
+    let Found { flow, direction, .. } = found;
+    if has_shortcut {
         return shortcut::take(skb, headers, flow, direction);
     }
     shortcut::note_arrival(skb, headers, flow.leg(direction));
@@ -86,7 +94,7 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
             Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
         };
     }
-    let Some((flow, direction)) = found else { return not_ours(headers) };
+    let Some(Found { flow, direction, now }) = found else { return not_ours(headers) };
     if direction == Direction::Request
         && flow.has_source == 0
         && !open::settle_source(skb, flow, settings)
@@ -94,27 +102,29 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         flows::remove(flow);
         return refuse(Counter::PortsExhausted, &headers.tuple);
     }
-    flow.track(direction, &headers.segment, kernel::now());
-    shortcut::learn(skb, headers, flow, direction, settings);
+    flow.track(direction, &headers.segment, now);
+    if shortcut::may_learn(headers, flow, direction, settings) {
+        shortcut::learn(skb, headers, flow, direction, now);
+    }
     translate(skb, headers, flow, direction)
 }
 
 /// The packet's flow. A UDP flow that has lost its backend ends with the client's next packet, or
 /// else once what was already on its way has had time to arrive.
 #[inline(always)]
-fn current_flow(headers: &Headers, settings: &Settings) -> Option<(&'static mut Flow, Direction)> {
-    let (flow, direction) = flows::find(&headers.tuple)?;
+fn current_flow(headers: &Headers, settings: &Settings) -> Option<Found> {
+    let Found { flow, direction, now } = flows::find(&headers.tuple)?;
     if flow.is_unchecked(settings.generation) && !is_still_served(flow, settings) {
         if flow.stack_only == 0 {
             count(Counter::UdpHealed);
-            flow.wind_down(kernel::now());
+            flow.wind_down(now);
         }
         if headers.tuple.side == Side::INGRESS && direction == Direction::Request {
             flows::remove(flow);
             return None;
         }
     }
-    Some((flow, direction))
+    Some(Found { flow, direction, now })
 }
 
 global! {
@@ -139,19 +149,25 @@ fn not_ours(headers: &Headers) -> Verdict {
     Verdict::Next
 }
 
+#[inline(always)]
+fn translate(skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> Verdict {
+    // On the backend's side of the stack, only a translated source needs anything done.
+    let faces_backend = (headers.tuple.side == Side::INGRESS) == (direction == Direction::Reply);
+    if faces_backend && flow.masquerade == 0 {
+        not_ours(headers)
+    } else {
+        apply(skb, headers, flow, direction)
+    }
+}
+
 global! {
-    fn translate[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> Verdict {
+    fn apply[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> Verdict {
         let mut skb = skb;
-        // On the backend's side of the stack, only a translated source needs anything done.
-        let side = headers.tuple.side;
-        if (side == Side::INGRESS) == (direction == Direction::Reply) && flow.masquerade == 0 {
-            return not_ours(headers);
-        }
-        let to = flow.after(side, direction);
+        let to = flow.after(headers.tuple.side, direction);
         if headers.part == Part::First {
             fragment::remember(headers, &to);
         }
-        match rewrite(&mut skb, headers, &to, headers.ttl) {
+        match rewrite_any(&mut skb, headers, &to) {
             Some(()) => Verdict::Next,
             None => refuse(Counter::Failed, &headers.tuple),
         }

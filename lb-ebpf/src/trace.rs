@@ -13,7 +13,7 @@ static TRACE: Global<u8> = Global::new(0);
 pub fn note(event: Counter, tuple: &Tuple) {
     count(event);
     if TRACE.load() != 0 {
-        log(event as u32, tuple);
+        log(event as u64, tuple);
     }
 }
 
@@ -25,7 +25,7 @@ pub fn refuse(reason: Counter, tuple: &Tuple) -> Verdict {
 
 global! {
     /// The agent turns the numbers into names.
-    fn log[trace_packet](event: u32, tuple: &Tuple) -> () {
+    fn log[trace_packet](event: u64, tuple: &Tuple) -> () {
         aya_log_ebpf::info!(
             (),
             "{} {} {} {:i} {} {:i} {}",

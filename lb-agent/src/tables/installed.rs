@@ -155,6 +155,11 @@ impl<S: Store> Installed<S> {
         self.services.keys()
     }
 
+    pub fn size(&self, name: &ObjectName) -> Capacity {
+        let ports = self.services.get(name).into_iter().flatten();
+        ports.fold(Capacity::default(), |sum, (_, port)| sum + port.size())
+    }
+
     pub fn take_udp_changes(&mut self) -> UdpChanges {
         std::mem::take(&mut self.udp)
     }
@@ -166,8 +171,8 @@ impl<S: Store> Installed<S> {
         plan: Plan,
         leftovers: &mut Leftovers,
     ) -> Result<Result<(), NoRoom>> {
+        let before = self.size(name);
         let mut old: HashMap<_, _> = self.services.remove(name).into_iter().flatten().collect();
-        let before = old.values().fold(Capacity::default(), |sum, port| sum + port.size());
         let after = plan.values().fold(Capacity::default(), |sum, port| sum + port.size());
         if let Err(no_room) = self.check_room(&old, &plan, before, after) {
             if !old.is_empty() {

@@ -24,6 +24,9 @@ pub use self::{
 };
 use crate::{cluster::Cluster, model::ObjectName};
 
+/// With more backends than this, a Service is written after the others.
+const BIG: usize = 1000;
+
 /// The one writer of the Service tables.
 pub struct Tables<S> {
     installed: Installed<S>,
@@ -56,7 +59,10 @@ impl<S: Store> Tables<S> {
         mut touched: BTreeSet<ObjectName>,
         now: Instant,
     ) -> Result<UdpChanges> {
-        self.installed.free_retired(now)?;
+        // Freeing takes time, so it goes first only if a Service is waiting for the room.
+        if !self.due.is_empty() {
+            self.installed.free_retired(now)?;
+        }
         touched.append(&mut self.due);
         let limit = self.installed.capacity().frontends;
         let rivals: Vec<_> = touched
@@ -70,13 +76,17 @@ impl<S: Store> Tables<S> {
 
         while !touched.is_empty() {
             let mut leftovers = Leftovers::default();
-            for name in touched {
+            // A big Service takes milliseconds to write, which the small ones need not wait for.
+            let is_big = |name: &ObjectName| self.installed.size(name).backends > BIG;
+            let (big, small): (Vec<_>, Vec<_>) = touched.into_iter().partition(is_big);
+            for name in small.into_iter().chain(big) {
                 self.program(cluster, name, &mut leftovers)?;
             }
             // Nothing is deleted until all is written, so a frontend that changes hands has no gap.
             let made_room = self.installed.prune(leftovers, now)?;
             touched = if made_room { std::mem::take(&mut self.waiting) } else { BTreeSet::new() };
         }
+        self.installed.free_retired(now)?;
         Ok(self.installed.take_udp_changes())
     }
 
@@ -120,7 +130,7 @@ impl<S: Store> Tables<S> {
 
     /// When [`Self::sync`] next has work of its own, if ever.
     pub fn next_due(&self) -> Option<Instant> {
-        self.installed.next_retirement()
+        self.installed.next_retirement().or_else(|| (!self.due.is_empty()).then(Instant::now))
     }
 
     /// The store that it writes to.

@@ -84,7 +84,6 @@ fn tcp_takes_the_shortcut_from_its_handshake_to_its_first_fin() -> Result<()> {
             &flow.request(Body::Tcp(SYN, 100, 0)),
             &flow.reply(Body::Tcp(SYN | ACK, 500, 101)),
             &data,
-            &answer,
         ] {
             flow.takes_the_stack(packet)?;
         }

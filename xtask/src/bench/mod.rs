@@ -86,7 +86,11 @@ pub fn prepare(options: &Options) -> Result<()> {
     let figures = figures.stderr(Stdio::inherit()).output()?;
     anyhow::ensure!(figures.status.success(), "the programs' benchmark failed");
     fs::write(results_dir()?.join("programs.tsv"), figures.stdout)?;
-    cargo::build()
+    // This builds the two binaries too, from the dependencies that are built already.
+    cargo::run(&mut cargo::cargo(&format!(
+        "test {} --quiet --no-run --test selection",
+        cargo::TESTED
+    )))
 }
 
 fn versions() -> Result<Vec<String>> {
@@ -140,7 +144,7 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
     let specs = specs.map(|(name, proxy)| NodeSpec { name, zone: "a", proxy });
     let cluster = Cluster::start(Network::KIND, &specs, |step| eprintln!("... {step}"))?;
     cluster.stop_controller();
-    let (rounds, services) = if options.quick { (3, 500) } else { (31, 5000) };
+    let (rounds, services) = if options.quick { (3, 500) } else { (21, 5000) };
     let netperf = netperf::Netperf::start(&cluster)?;
     if options.has(Part::Traffic) {
         netperf.compare(report, rounds)?;

@@ -25,15 +25,15 @@ const CONTENDERS: [&str; 4] = [ZONELB, NFTABLES, IPTABLES, NO_PROXY];
 #[derive(Clone, Copy)]
 struct Test {
     name: &'static str,
-    /// Transactions or bytes: about a quarter of a second's worth, as short runs pair up better.
+    /// Transactions or bytes: about a fifth of a second's worth, as short runs pair up better.
     amount: u32,
     unit: &'static str,
 }
 
-const TCP_RR: Test = Test { name: "TCP_RR", amount: 20_000, unit: "per s" };
-const UDP_RR: Test = Test { name: "UDP_RR", amount: 20_000, unit: "per s" };
-const TCP_STREAM: Test = Test { name: "TCP_STREAM", amount: 600_000_000, unit: "Mbit/s" };
-const TCP_CRR: Test = Test { name: "TCP_CRR", amount: 4000, unit: "per s" };
+const TCP_RR: Test = Test { name: "TCP_RR", amount: 10_000, unit: "per s" };
+const UDP_RR: Test = Test { name: "UDP_RR", amount: 10_000, unit: "per s" };
+const TCP_STREAM: Test = Test { name: "TCP_STREAM", amount: 200_000_000, unit: "Mbit/s" };
+const TCP_CRR: Test = Test { name: "TCP_CRR", amount: 1500, unit: "per s" };
 
 pub struct Netperf<'a> {
     cluster: &'a Cluster,

@@ -185,10 +185,10 @@ fn play(steps: Vec<Step>, store: &ModelStore) -> (Truth, Agent) {
     for step in steps {
         match step {
             Step::Service(name, it) => {
-                agent.cluster.apply(Update::Service(set(&mut truth.services, &name, it)))
+                agent.cluster.apply(Update::Service(set(&mut truth.services, &name, it)));
             }
             Step::Slice(name, it) => {
-                agent.cluster.apply(Update::Slice(set(&mut truth.slices, &name, it)))
+                agent.cluster.apply(Update::Slice(set(&mut truth.slices, &name, it)));
             }
             Step::Zone(zone) => {
                 truth.node.zone = zone;

@@ -95,7 +95,7 @@ flags! {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Device {
-    /// The IPv4 source for translated packets that leave here, or zeros for the node's.
+    /// The IPv4 source for translated packets that leave here, or zeros if the node has none.
     pub snat_v4: Addr,
     /// The same for IPv6.
     pub snat_v6: Addr,

@@ -303,13 +303,7 @@ global! {
         }
         let Some(device) = DEVICES.entry(&skb.ifindex()) else { return false };
         let of_device = if flow.backend.addr.is_v4() { &device.snat_v4 } else { &device.snat_v6 };
-        flow.source.addr = if flow.port == PortId::NONE {
-            flow.client.addr
-        } else if of_device.is_unspecified() {
-            *settings.node_addr(&flow.backend.addr)
-        } else {
-            *of_device
-        };
+        flow.source.addr = if flow.port == PortId::NONE { flow.client.addr } else { *of_device };
         if flow.source.addr.is_unspecified() {
             return false;
         }

@@ -280,7 +280,7 @@ impl Frame {
             return xdp_action::XDP_TX;
         }
         // SAFETY: it only records the target, which the kernel checks later.
-        unsafe { bpf_redirect(ifindex, 0) as u32 }
+        u32::try_from(unsafe { bpf_redirect(ifindex, 0) }).unwrap_or(xdp_action::XDP_DROP)
     }
 
     #[inline(always)]

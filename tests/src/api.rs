@@ -61,8 +61,8 @@ impl Api {
     }
 
     /// Changes an object with a JSON merge patch.
-    pub fn patch(&self, path: &str, patch: &Value) -> Result<Value> {
-        self.json("PATCH", path, "application/merge-patch+json", &patch.to_string())
+    pub fn patch(&self, path: &str, changes: &Value) -> Result<Value> {
+        self.json("PATCH", path, "application/merge-patch+json", &changes.to_string())
     }
 
     /// Deletes an object, or what a selector finds in a collection.

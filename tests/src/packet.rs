@@ -136,10 +136,10 @@ impl Packet {
             }
             Body::Udp => ip.udp(src, dst).write(&mut out, payload)?,
             Body::Sctp(chunk) => {
-                ip.write(&mut out, IpNumber::SCTP, &sctp(src, dst, 0, chunk, payload)?)?
+                ip.write(&mut out, IpNumber::SCTP, &sctp(src, dst, 0, chunk, payload)?)?;
             }
             Body::Icmp(kind, code) if self.src.is_ipv4() => {
-                ip.icmpv4_raw(kind, code, [0; 4]).write(&mut out, payload)?
+                ip.icmpv4_raw(kind, code, [0; 4]).write(&mut out, payload)?;
             }
             Body::Icmp(kind, code) => ip.icmpv6_raw(kind, code, [0; 4]).write(&mut out, payload)?,
         }

@@ -69,9 +69,9 @@ impl Proxy {
             Self::KubeProxy(mode) => {
                 usual.push(format!("--proxy-mode={mode}"));
                 // The first two would change the machine. The rest is kube-proxy at its best.
-                let more = "--conntrack-max-per-core=0 --oom-score-adj=0 --iptables-min-sync-period=1ms \
+                let tuning = "--conntrack-max-per-core=0 --oom-score-adj=0 --iptables-min-sync-period=1ms \
                             --nodeport-addresses=0.0.0.0/0,::/0 --kube-api-qps=500 --kube-api-burst=500";
-                usual.extend(more.split(' ').map(String::from));
+                usual.extend(tuning.split(' ').map(String::from));
                 "kube-proxy"
             }
             Self::None => return Ok(None),

@@ -26,7 +26,7 @@ struct Demo<'a> {
 
 pub fn run(keep: bool) -> Result<()> {
     let cluster = Cluster::start(Network::KIND, &three_zones(Proxy::Zonelb(&[])), |step| {
-        eprintln!("... {step}")
+        eprintln!("... {step}");
     })?;
     let [a1, a2, b1, c1] = cluster.nodes()?;
     let demo = Demo {

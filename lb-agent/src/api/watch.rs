@@ -16,12 +16,17 @@ use crate::cluster::{Change, Update};
 
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(5);
+/// A watch is renewed this often, which is how a server that has silently gone is noticed.
+const WATCH_SECONDS: u32 = 45;
+const READ_TIMEOUT: Duration = Duration::from_mins(1);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A client for the API server of a kubeconfig file, or else of the pod that we run in.
 pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
     let client = |mut config: kube::Config| {
         config.connect_timeout = Some(CONNECT_TIMEOUT);
+        config.read_timeout = Some(READ_TIMEOUT);
+        config.reset_reader_on_write = true;
         info!("using the API server at {}", config.cluster_url);
         Client::try_from(config).map_err(without_causes)
     };
@@ -60,6 +65,7 @@ pub async fn watch_all(client: Client, node: &str, report: impl Fn(Update)) {
 }
 
 async fn watch<T: Kind>(client: &Client, config: &watcher::Config, report: impl Fn(Change<T>)) {
+    let config = config.clone().timeout(WATCH_SECONDS);
     let plural = Object::<T>::plural(&());
     let mut delay = FIRST_RETRY;
     loop {

@@ -89,7 +89,7 @@ fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; 
     let mut table = Table::new();
     table.load_style(NOTHING).set_header(header);
     // Names come from the API, and must not be able to steer the terminal.
-    table.add_rows(rows.map(|row| row.map(|cell| cell.escape_debug().to_string())));
+    table.add_rows(rows.map(|row| row.map(|cell| cell.replace(char::is_control, "\u{fffd}"))));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }

@@ -70,7 +70,7 @@ pub async fn serve(
         match bind(address, stack) {
             Ok(listener) => break listener,
             Err(error) if !has_failed => {
-                warn!("cannot listen on {address} for {purpose}, retrying: {error}")
+                warn!("cannot listen on {address} for {purpose}, retrying: {error}");
             }
             Err(_) => {}
         }

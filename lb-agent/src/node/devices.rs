@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, net::IpAddr};
 
+use ipnet::IpNet;
 use lb_common::{Addr, AddressFlags, Device, DeviceFlags};
 
 use super::links::{Kind, Link, Links};
@@ -25,10 +26,7 @@ pub fn devices(
         let bridge = master.filter(|master| master.kind == Kind::Bridge);
         let is_pod = matches!(link.kind, Kind::Veth | Kind::PodDevice)
             && !is_uplink(link, primary)
-            && link
-                .addresses
-                .iter()
-                .all(|it| is_link_local(it.addr()) || it.prefix_len() == it.max_prefix_len())
+            && link.addresses.iter().all(|address| is_pod_gateway(address, config))
             && bridge.is_none_or(|bridge| !is_uplink(bridge, primary));
         let has_stacked = links.values().any(|it| is_stacked_here(it) && it.parent == Some(*index));
         let is_shaped = link.has_traffic_control || bridge.is_some_and(|it| it.has_traffic_control);
@@ -41,7 +39,14 @@ pub fn devices(
         flags.set(DeviceFlags::SHARED, bridge.is_some() || has_stacked);
         flags
             .set(DeviceFlags::SHORTCUT, framing == Framing::Ethernet && !is_shaped && !has_stacked);
-        let source = |family| source_address(bridge.unwrap_or(link), family, primary);
+        let source = |family: Family| {
+            // A Node's status need not list an address of each family that it has.
+            let mut uplinks = links.values().filter(|it| it.has_gateway);
+            source_address(bridge.unwrap_or(link), family, primary)
+                .or_else(|| family.among(primary).next())
+                .or_else(|| uplinks.find_map(|it| source_address(it, family, primary)))
+                .map_or_else(Addr::default, Addr::from)
+        };
         let device = Device {
             snat_v4: source(Family::V4),
             snat_v6: source(Family::V6),
@@ -74,6 +79,13 @@ fn is_uplink(link: &Link, primary: &[IpAddr]) -> bool {
     link.has_gateway || link.addresses.iter().any(|address| primary.contains(&address.addr()))
 }
 
+/// Whether a pod's link could have this address. A subnet of another kind means a network of hosts.
+fn is_pod_gateway(address: &IpNet, config: &Config) -> bool {
+    is_link_local(address.addr())
+        || address.prefix_len() == address.max_prefix_len()
+        || config.cluster_cidr.0.iter().any(|pods| pods.contains(address))
+}
+
 fn is_detected(arrives_on: &Link, config: &Config) -> bool {
     match config.detect_local_mode {
         DetectLocal::BridgeInterface => {
@@ -95,10 +107,10 @@ const fn is_link_local(ip: IpAddr) -> bool {
 }
 
 /// The Node's own address if the link has it: any other may be a virtual one that moves away.
-fn source_address(link: &Link, family: Family, primary: &[IpAddr]) -> Addr {
-    let usable = link.addresses.iter().map(ipnet::IpNet::addr);
+fn source_address(link: &Link, family: Family, primary: &[IpAddr]) -> Option<IpAddr> {
+    let usable = link.addresses.iter().map(IpNet::addr);
     let usable = usable.filter(|ip| Family::of(*ip) == family && !is_link_local(*ip));
-    usable.min_by_key(|ip| !primary.contains(ip)).map_or_else(Addr::default, Addr::from)
+    usable.min_by_key(|ip| !primary.contains(ip))
 }
 
 /// The node's own addresses, and which of them have NodePorts.
@@ -117,7 +129,7 @@ pub fn addresses(
             _ => AddressFlags::all(),
         }
     };
-    let all = links.values().flat_map(|link| &link.addresses).map(ipnet::IpNet::addr);
+    let all = links.values().flat_map(|link| &link.addresses).map(IpNet::addr);
     all.map(|ip| (ip.into(), flags(ip))).collect()
 }
 
@@ -141,7 +153,8 @@ mod tests {
     /// The names of the devices that get hooks, each marked if it is a pod's.
     fn hooked(links: impl IntoIterator<Item = Link>) -> Vec<String> {
         let links: Links = (1..).zip(links).collect();
-        let devices = devices(&links, &Config::parse_from(["lb-agent"]), &[]);
+        let config = Config::parse_from(["lb-agent", "--cluster-cidr=10.244.0.0/16"]);
+        let devices = devices(&links, &config, &[]);
         let mark =
             |device: &Device| if device.flags.contains(DeviceFlags::POD) { " (pod)" } else { "" };
         devices
@@ -156,8 +169,20 @@ mod tests {
             Link { has_gateway: true, ..link("eth0", Kind::Veth, &["172.18.0.2/32"]) },
             link("eth1", Kind::Veth, &["192.168.9.2/24"]),
             link("ptp", Kind::Veth, &["10.244.0.1/32", "fe80::1/64"]),
+            link("subnet", Kind::Veth, &["10.244.0.5/30"]),
         ];
-        assert_eq!(hooked(links), ["eth0", "eth1", "ptp (pod)"]);
+        assert_eq!(hooked(links), ["eth0", "eth1", "ptp (pod)", "subnet (pod)"]);
+    }
+
+    #[test]
+    fn a_link_without_an_address_borrows_the_nodes_or_else_the_uplinks() {
+        let uplink = Link { has_gateway: true, ..link("eth0", Kind::Nic, &["192.168.0.2/24"]) };
+        let links = Links::from([(1, uplink), (2, link("cali0", Kind::Veth, &[]))]);
+        let (node, of_uplink): (IpAddr, IpAddr) = ([10, 0, 0, 9].into(), [192, 168, 0, 2].into());
+        for (primary, expected) in [(&[node][..], node), (&[], of_uplink)] {
+            let devices = devices(&links, &Config::parse_from(["lb-agent"]), primary);
+            assert_eq!(devices[&2].0.snat_v4, expected.into());
+        }
     }
 
     #[test]

@@ -71,7 +71,7 @@ pub fn scan() -> Result<Links> {
         for message in netlink.dump(&request).with_context(|| format!("cannot list the {what}"))? {
             match message {
                 Message::NewLink(message) => {
-                    drop(links.insert(message.header.index, link(message)))
+                    drop(links.insert(message.header.index, link(message)));
                 }
                 Message::NewAddress(message) => add_address(&mut links, &message),
                 Message::NewRoute(message) => add_route(&mut links, &message.attributes, 0),

@@ -20,7 +20,7 @@ scenarios! {
     a_balancer_in_proxy_mode_is_left_alone[AnyNetwork],
     an_external_ip_that_is_the_nodes_keeps_its_other_ports,
     a_nic_that_comes_later_has_node_ports,
-    sctp_reaches_its_backend[Ours],
+    sctp_reaches_its_backend,
     the_older_of_two_services_wins_a_clash[Ours, AnyNetwork],
     node_ports_answer_on_localhost[Ours, AnyNetwork],
 }

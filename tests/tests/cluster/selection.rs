@@ -48,22 +48,22 @@ fn connections_spread_evenly_and_backends_see_the_pod(cluster: &Cluster) -> Resu
 
 fn hints_narrow_the_choice_until_one_is_missing(cluster: &Cluster) -> Result<()> {
     let [a1, a2, b1, c1] = cluster.nodes()?;
-    let [on_a1, on_a2, on_b1] = [a1, a2, b1].map(|node| &node.servers[0]);
-    let near = Endpoint::from(on_a1).for_zone("a").for_node("a1");
-    let far = Endpoint::from(on_b1).for_zone("b").for_node("b1");
-    let neighbour = Endpoint::from(on_a2).for_zone("a");
+    let [own, next_door, distant] = [a1, a2, b1].map(|node| &node.servers[0]);
+    let near = Endpoint::from(own).for_zone("a").for_node("a1");
+    let far = Endpoint::from(distant).for_zone("b").for_node("b1");
+    let neighbour = Endpoint::from(next_door).for_zone("a");
 
     let web = cluster
         .service(&json!({}), &[near.clone(), neighbour.clone().for_node("a2"), far.clone()])?;
-    expect_everywhere(&a1.client, &web, &[on_a1])?;
-    expect_everywhere(&a2.host, &web, &[on_a2])?;
-    expect_everywhere(&c1.client, &web, &[on_a1, on_a2, on_b1])?;
+    expect_everywhere(&a1.client, &web, &[own])?;
+    expect_everywhere(&a2.host, &web, &[next_door])?;
+    expect_everywhere(&c1.client, &web, &[own, next_door, distant])?;
 
     cluster.update(&web, &[near.clone(), neighbour, far.clone()])?;
-    expect_everywhere(&a1.client, &web, &[on_a1, on_a2])?;
+    expect_everywhere(&a1.client, &web, &[own, next_door])?;
 
-    cluster.update(&web, &[near, on_a2.into(), far])?;
-    expect_everywhere(&a1.client, &web, &[on_a1, on_a2, on_b1])
+    cluster.update(&web, &[near, next_door.into(), far])?;
+    expect_everywhere(&a1.client, &web, &[own, next_door, distant])
 }
 
 fn terminating_endpoints_serve_only_when_none_is_ready(cluster: &Cluster) -> Result<()> {

@@ -6,6 +6,8 @@ use std::{
     thread::{self, sleep},
 };
 
+use aya::programs::{LinkOrder, TcAttachType, tc::TcAttachOptions};
+use lb_agent::datapath::{Programs, Sizes};
 use lb_tests::network::Pods;
 
 use crate::{neighbours::block, prelude::*};
@@ -16,7 +18,7 @@ scenarios! {
     the_shortcut_can_be_switched_off[Shortcut, AnyNetwork, Alone],
     a_new_firewall_rule_stops_a_busy_flow,
     a_busy_flow_follows_its_route_and_its_neighbour,
-    a_shaped_link_is_not_skipped[Ours, Alone],
+    a_shaper_or_another_owners_tcx_program_is_not_skipped[Shortcut, Alone],
     a_server_speaks_first_after_conntracks_short_timers[Alone],
     conntrack_keeps_a_connection_that_falls_silent[AnyNetwork],
     conntrack_lets_go_of_closed_connections[Alone],
@@ -150,18 +152,29 @@ fn a_busy_flow_follows_its_route_and_its_neighbour(cluster: &Cluster) -> Result<
     eventually("the new link is used", || client.ask()).map(drop)
 }
 
-fn a_shaped_link_is_not_skipped(cluster: &Cluster) -> Result<()> {
+fn a_shaper_or_another_owners_tcx_program_is_not_skipped(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
-    let server = a1.add_pod()?;
-    let web = cluster.service(&json!({}), &[(&server).into()])?;
-    let client = busy_flow(&a1.client, Udp, web.at(Family::V4))?;
+    let (shaped, watched) = (a1.add_pod()?, a1.add_pod()?);
+    let mut flows = Vec::new();
+    for server in [&shaped, &watched] {
+        let web = cluster.service(&json!({}), &[server.into()])?;
+        flows.push((busy_flow(&a1.client, Udp, web.at(Family::V4))?, web));
+    }
     a1.host.run(&format!(
         "tc qdisc add dev {} root tbf rate 1gbit burst 1mb latency 10ms",
-        server.name
+        shaped.name
     ))?;
-    eventually("every packet takes the stack path", || {
-        ensure!(counted(a1, "stack_packets", &client)? >= 2 * ROUNDS);
-        Ok(())
+    // Any program will do that lets packets pass.
+    let mut programs = Programs::new("/run/bpf".as_ref(), Sizes::DEFAULT, false)?;
+    let last = TcAttachOptions::TcxOrder(LinkOrder::last());
+    let other = programs.tc("reap")?;
+    a1.host
+        .enter(|| Ok(other.attach_with_options(&watched.name, TcAttachType::Egress, last)?))?;
+    flows.iter().try_for_each(|(client, _)| {
+        eventually("every packet takes the stack path", || {
+            ensure!(counted(a1, "stack_packets", client)? >= 2 * ROUNDS);
+            Ok(())
+        })
     })
 }
 

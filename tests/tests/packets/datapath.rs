@@ -114,7 +114,10 @@ impl Datapath {
     }
 
     pub fn set_device(&self, flags: DeviceFlags) -> Result<()> {
-        self.maps.devices.put(&DEVICE, &Device { flags, peer_netns: -1, ..Device::default() })
+        let [snat_v4, snat_v6] = node_ips(1).0.map(Into::into);
+        self.maps
+            .devices
+            .put(&DEVICE, &Device { snat_v4, snat_v6, flags, peer_netns: -1, ..Device::default() })
     }
 
     fn add_services(&self) -> Result<()> {

@@ -121,11 +121,12 @@ impl Test {
     }
 }
 
+/// CUBIC is named because a machine that defaults to BBR would mostly measure its pacing timers.
 fn netperf(client: &Host, test: Test, to: IpAddr) -> Result<f64> {
     let Test { name, amount, .. } = test;
     let cpu = std::thread::available_parallelism()?.get() - 1;
     let printed = client.run(&format!(
-        "timeout 60 netperf -H {to} -t {name} -l -{amount} -T {cpu},{cpu} -P 0 -- -P ,{DATA_PORT} -R 1 -o THROUGHPUT"
+        "timeout 60 netperf -H {to} -t {name} -l -{amount} -T {cpu},{cpu} -P 0 -- -P ,{DATA_PORT} -R 1 -K cubic,cubic -o THROUGHPUT"
     ))?;
     printed.trim().parse().with_context(|| format!("netperf printed {printed:?}"))
 }

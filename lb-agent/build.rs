@@ -13,9 +13,12 @@ fn main() -> Result<()> {
     check_tools()?;
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    // Every profile and `cargo clippy` share one build of `core`, next to the profiles' folders.
-    let target_dir = out.ancestors().nth(4).context("OUT_DIR is too shallow")?.join("ebpf");
-    let arch = env::var("CARGO_CFG_TARGET_ARCH")?;
+    // Every profile and target, and `cargo clippy`, share one build, at the top of cargo's folder.
+    let triple = env::var("TARGET")?;
+    let top = out.ancestors().skip(4).find(|dir| !dir.ends_with(&triple));
+    let target_dir = top.context("OUT_DIR is too shallow")?.join("ebpf");
+    // aya wants one named, for the registers of probes. The programs are the same on all.
+    let arch = "x86_64";
     let flags = [
         &format!("--cfg=bpf_target_arch=\"{arch}\""),
         "-Ctarget-cpu=v3",

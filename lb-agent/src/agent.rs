@@ -1,14 +1,15 @@
 //! Starts the agent's parts, and ends the process if one of them fails.
 
 use std::{
-    fs::File,
+    fs::{self, File},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, mpsc},
     thread,
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use futures::future::OptionFuture;
 use log::{info, warn};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
@@ -17,14 +18,16 @@ use tokio::{
 };
 
 use crate::{
-    api,
-    config::Config,
-    datapath::{self, Hooks, Maps, Programs, Reaper},
+    api::{self, Servers},
+    config::{Config, Loaded},
+    datapath::{self, Hooks, Maps, Programs, Reaper, preflight},
     health::{self, Health},
-    node::{Follower, conntrack::Keeper},
-    reconcile::{Input, Reconciler},
+    metrics::{Metrics, serve_metrics},
+    node::{Follower, Sysctls, conntrack::Keeper},
+    reconcile::{Input, Reconciler, primary},
 };
 
+const FILE_POLL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Runs threads that are never meant to end, and reports the one that does.
@@ -49,83 +52,163 @@ impl Workers {
 }
 
 /// Runs the agent until it is told to stop. The datapath goes on forwarding after that.
-pub fn run(config: Config) -> Result<()> {
+pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
     let node_name = config.node_name()?;
-    datapath::check_kernel()?;
-    let cgroup = datapath::cgroup_root(config.cgroup_root.as_deref())?;
-    let _claim = datapath::claim_pin_dir(&config.pin_dir)?;
+    preflight::check_capabilities()?;
+    preflight::check_kernel()?;
+    let cgroup = preflight::cgroup_root(config.cgroup_root.as_deref())?;
+    let cgroup =
+        File::open(&cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
+    // The lock goes with the process: another thread may be attaching until the very end.
+    std::mem::forget(preflight::claim_pin_dir(&config.pin_dir)?);
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let client = api::connect(config.kubeconfig.as_deref()).await?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        let api = api::client_config(config.kubeconfig.as_deref()).await?;
+        let servers = Servers::new(api, &config.api_server)?;
+        if !unused.is_empty() {
+            warn!("these settings do not apply, and are ignored: {}", unused.join(", "));
+        }
+        if let Some(score) = config.oom_score_adj
+            && let Err(error) = fs::write("/proc/self/oom_score_adj", score.to_string())
+        {
+            warn!("cannot set oom_score_adj to {score}: {error}");
+        }
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let (failures, mut failed) = tokio::sync::mpsc::unbounded_channel();
         let (health, probes) = watch::channel(Health::default());
         let (report, inputs) = mpsc::channel();
-        let address = config.healthz_bind_address;
+        let metrics = Arc::new(Metrics::new()?);
 
         // The programs are verified on another thread while the lists arrive on this one.
-        let workers = Workers(failures);
-        let (helpers, name, wired) = (workers.clone(), node_name.clone(), report.clone());
-        workers.spawn("tables", move || {
-            start_datapath(config, &name, &cgroup, &helpers, wired, health)?.run(&inputs)
+        let start = Start {
+            config: config.clone(),
+            cgroup,
+            workers: Workers(failures),
+            metrics: Arc::clone(&metrics),
+        };
+        let (name, wired) = (node_name.clone(), report.clone());
+        start.workers.clone().spawn("tables", move || {
+            start.datapath(&name, wired, health).map_err(|it| start.explain(it))?.run(&inputs)
         })?;
         // A send fails only once that thread has ended, which `failed` reports.
-        let watches =
-            api::watch_all(client, &node_name, |update| drop(report.send(Input::Api(update))));
         let serving = async {
             futures::join!(
-                watches,
-                health::serve_probes(address, probes.clone()),
-                health::serve_checks(probes)
+                api::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it)))),
+                servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
+                OptionFuture::from(config.healthz_bind_address.0.map(|address| {
+                    health::serve_probes(address, probes.clone(), Arc::clone(&metrics))
+                })),
+                OptionFuture::from(config.metrics_address().map(|address| {
+                    serve_metrics(address, Arc::clone(&metrics), Arc::clone(&servers))
+                })),
+                health::serve_checks(probes.clone())
             )
+        };
+        let file_changes = async {
+            while !config.file_differs_from(file_text.as_deref()) {
+                tokio::time::sleep(FILE_POLL).await;
+            }
         };
         tokio::select! {
             error = failed.recv() => return Err(error.context("every thread has stopped")?),
+            () = file_changes, if config.file.is_some() => {
+                bail!("the configuration file has changed: start again to use it (the datapath stays in place)")
+            }
             _ = serving => {}
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
         info!("stopping; the datapath stays in place");
         Ok(())
-    })
+    });
+    // A name lookup may be hanging.
+    runtime.shutdown_background();
+    outcome
 }
 
-fn start_datapath(
+struct Start {
     config: Config,
-    node_name: &str,
-    cgroup: &File,
-    workers: &Workers,
-    report: mpsc::Sender<Input>,
-    health: watch::Sender<Health>,
-) -> Result<Reconciler> {
-    let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
-    let maps = Arc::new(Maps::open(&config.pin_dir)?);
-    let reaper = Reaper::new(&mut programs)?;
-    let mut hooks = Hooks::new(programs, &config.pin_dir)?;
+    cgroup: File,
+    workers: Workers,
+    metrics: Arc<Metrics>,
+}
 
-    let (wake, wakes) = mpsc::channel();
-    let reconciler =
-        Reconciler::new(config.clone(), node_name, Arc::clone(&maps), wake.clone(), health)?;
-    hooks.attach_sockets(cgroup)?;
-    workers.spawn("netlink", Follower::subscribe(wake)?)?;
-    let follower = Follower::new(hooks, Arc::clone(&maps), config, reconciler.primary());
-    workers.spawn("devices", move || {
-        follower.run(&wakes, |wired| drop(report.send(Input::Wired(wired))))
-    })?;
-    workers.spawn("sweep", move || {
-        let mut keeper = Keeper::default();
-        loop {
-            let now = datapath::now()?;
-            keeper.begin(now);
-            let swept = reaper.sweep(&maps, |flow| keeper.consider(flow));
-            if let Err(error) = swept.and_then(|()| keeper.finish(now)) {
-                warn!("{error:#}");
+impl Start {
+    fn datapath(
+        &self,
+        node_name: &str,
+        report: mpsc::Sender<Input>,
+        health: watch::Sender<Health>,
+    ) -> Result<Reconciler> {
+        let config = &self.config;
+        datapath::resize(&config.pin_dir, config.sizes, |programs| {
+            let hooks = Hooks::new(programs, &config.pin_dir, config.tc)?;
+            self.follower(hooks, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
+        })?;
+        let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
+        let maps = Arc::new(Maps::open(&config.pin_dir)?);
+        let reaper = Reaper::new(&mut programs)?;
+        let hooks = Hooks::new(programs, &config.pin_dir, config.tc)?;
+        self.metrics.maps.get_or_init(|| Arc::clone(&maps));
+
+        let (wake, wakes) = mpsc::channel();
+        let (shared, metrics) = (Arc::clone(&maps), Arc::clone(&self.metrics));
+        let reconciler =
+            Reconciler::new(config.clone(), node_name, shared, wake.clone(), health, metrics)?;
+        self.workers.spawn("netlink", Follower::subscribe(wake)?)?;
+        let follower = self.follower(hooks, Arc::clone(&maps))?;
+        self.workers.spawn("devices", move || {
+            follower.run(&wakes, |wired| drop(report.send(Input::Wired(wired))))
+        })?;
+        let (sysctls, metrics) = (Sysctls(config.proc_sys_net.clone()), Arc::clone(&self.metrics));
+        self.workers.spawn("sweep", move || {
+            let mut keeper = Keeper::default();
+            loop {
+                if let Err(error) = sweep(&reaper, &maps, &mut keeper, &sysctls, &metrics) {
+                    warn!("{error:#}");
+                }
+                thread::sleep(SWEEP_INTERVAL);
             }
-            thread::sleep(SWEEP_INTERVAL);
+        })?;
+        Ok(reconciler)
+    }
+
+    /// Attaches the socket hooks, and returns what attaches the rest.
+    fn follower(&self, mut hooks: Hooks, maps: Arc<Maps>) -> Result<Follower> {
+        hooks.attach_sockets(&self.cgroup)?;
+        let primary = primary(&maps.read_settings()?);
+        Ok(Follower::new(hooks, maps, self.config.clone(), primary))
+    }
+
+    /// Whoever reads of a failed upgrade needs to know whether Services still work.
+    fn explain(&self, error: anyhow::Error) -> anyhow::Error {
+        let pins = datapath::pins::Pins::under(&self.config.pin_dir);
+        if pins.list().is_ok_and(|pins| pins.is_empty()) {
+            return error;
         }
+        anyhow!("{error:#}; the old datapath is left running, with the tables that it has")
+    }
+}
+
+fn sweep(
+    reaper: &Reaper,
+    maps: &Maps,
+    keeper: &mut Keeper,
+    sysctls: &Sysctls,
+    metrics: &Metrics,
+) -> Result<()> {
+    let (now, mut live) = (datapath::now()?, [0, 0]);
+    keeper.begin(now, sysctls);
+    reaper.sweep(maps, |flow| {
+        live[usize::from(flow.id.is_outside())] += 1;
+        keeper.consider(flow);
     })?;
-    Ok(reconciler)
+    metrics.set_entries("flows", live[0]);
+    metrics.set_entries("outside_flows", live[1]);
+    metrics.set_entries("affinity", maps.affinity.count()?);
+    keeper.finish(now)
 }

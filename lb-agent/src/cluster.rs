@@ -180,6 +180,12 @@ impl Cluster {
         self.slices.get(service).into_iter().flat_map(|slices| slices.values().map(Box::as_ref))
     }
 
+    /// The slice with this name.
+    pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
+        let owner = ObjectName::new(&name.namespace, self.owners.get(name)?);
+        self.slices.get(&owner)?.get(&name.name).map(Box::as_ref)
+    }
+
     /// This Node, if the API has ever had it.
     pub const fn node(&self) -> Option<&Node> {
         self.node.as_ref()

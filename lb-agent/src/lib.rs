@@ -4,18 +4,29 @@
 //! api (watch) -> model -> select (pure) -> tables (plan, diff) -> datapath (maps)
 //! ```
 //!
-//! Beside that, [`node`] follows the node's devices and addresses, [`health`] answers probes, and
-//! [`dump`] reads the maps back for `lbctl`.
+//! Beside that, `node` follows the node's devices and addresses, and `health` and `metrics` answer
+//! over HTTP. [`ctl`] holds the commands of `lbctl`.
 
 pub mod agent;
 pub mod api;
 pub mod cluster;
 pub mod config;
+pub mod ctl;
 pub mod datapath;
-pub mod dump;
 mod health;
+mod http;
+mod metrics;
 pub mod model;
+mod netlink;
 mod node;
 mod reconcile;
 pub mod select;
 pub mod tables;
+mod text;
+
+/// A shell's completion script for a command line.
+pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Vec<u8> {
+    let (name, mut script) = (command.get_name().to_owned(), Vec::new());
+    clap_complete::generate(shell, &mut command, name, &mut script);
+    script
+}

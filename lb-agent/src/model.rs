@@ -26,6 +26,17 @@ impl Family {
         }
     }
 
+    /// Both families.
+    pub const ALL: [Self; 2] = [Self::V4, Self::V6];
+
+    /// Its name in Kubernetes.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::V4 => "IPv4",
+            Self::V6 => "IPv6",
+        }
+    }
+
     /// `0.0.0.0` or `::`.
     pub fn unspecified(self) -> IpAddr {
         match self {
@@ -122,6 +133,8 @@ pub struct Slice {
     pub ports: Vec<SlicePort>,
     /// The endpoints, all of one family.
     pub endpoints: Vec<SliceEndpoint>,
+    /// Its family, and when the change that led to this version of it happened. Only metrics use it.
+    pub triggered: Option<(Family, jiff::Timestamp)>,
 }
 
 /// One port of a slice.

@@ -5,6 +5,7 @@ use std::{
     net::IpAddr,
     sync::{
         Arc,
+        atomic::Ordering,
         mpsc::{Receiver, RecvTimeoutError, Sender},
     },
     time::{Duration, Instant},
@@ -19,12 +20,16 @@ use tokio::sync::watch;
 use crate::{
     cluster::{Cluster, Update},
     config::{Config, DetectLocal, Switch},
-    datapath::Maps,
-    health::{Check, Health},
+    datapath::{Maps, now_seconds},
+    health::{Check, Health, load_checks, save_checks},
+    metrics::{Metrics, level},
     model::{Family, Node, ObjectName},
-    node::{Wake, Wired, conntrack, sockets, sysctl},
-    select::{is_local, select},
-    tables::{Tables, range_key},
+    node::{
+        Sysctls, Wake, Wired,
+        conntrack::{self, Inherited},
+        sockets,
+    },
+    tables::{Tables, UdpChanges, range_key},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -32,6 +37,8 @@ const RETRY: Duration = Duration::from_secs(1);
 pub enum Input {
     Api(Update),
     Wired(Wired),
+    /// The API server is there, and serves every watch.
+    Heartbeat,
 }
 
 pub struct Reconciler {
@@ -46,6 +53,10 @@ pub struct Reconciler {
     wired: Option<Wired>,
     follower: Sender<Wake>,
     health: watch::Sender<Health>,
+    metrics: Arc<Metrics>,
+    /// When the causes of the changes that are waiting happened.
+    causes: Vec<(Family, jiff::Timestamp)>,
+    inherited: Inherited,
 }
 
 impl Reconciler {
@@ -57,20 +68,28 @@ impl Reconciler {
         maps: Arc<Maps>,
         follower: Sender<Wake>,
         health: watch::Sender<Health>,
+        metrics: Arc<Metrics>,
     ) -> Result<Self> {
+        let sysctls = Sysctls(config.proc_sys_net.clone());
+        conntrack::tune(&sysctls, &config.conntrack);
         let mut settings = maps.read_settings()?;
         settings.netns_cookie = sockets::netns_cookie()?;
-        let ports = config.snat_ports.map_or_else(sysctl::free_ports, Ok)?;
+        let ports = config.snat_ports.map_or_else(|| sysctls.free_ports(), Ok)?;
         (settings.snat_first, settings.snat_count) = (ports.first, ports.last - ports.first + 1);
         let fast = config.fast_path == Switch::On;
         let fast_tcp = fast
-            && conntrack::accept_gaps()
+            && conntrack::accept_gaps(&sysctls)
                 .inspect_err(|error| warn!("TCP stays on the stack path: {error:#}"))
                 .is_ok();
         settings.flags.set(SettingsFlags::MASQUERADE_ALL, config.masquerade_all);
         settings.flags.set(SettingsFlags::SHORTCUT_UDP, fast);
         settings.flags.set(SettingsFlags::SHORTCUT_TCP, fast_tcp);
         maps.settings.put(&0, &settings)?;
+        if settings.flags.contains(SettingsFlags::COMPLETE) {
+            metrics.fresh_at.store(settings.fresh_at, Ordering::Relaxed);
+            let checks = load_checks(&maps)?;
+            health.send_modify(|health| health.checks = checks);
+        }
         let cluster = Cluster::new(node_name);
         Ok(Self {
             config,
@@ -82,13 +101,10 @@ impl Reconciler {
             wired: None,
             follower,
             health,
+            metrics,
+            causes: Vec::new(),
+            inherited: Inherited::default(),
         })
-    }
-
-    /// The Node's primary addresses, as last known.
-    pub fn primary(&self) -> Vec<IpAddr> {
-        let known = [self.settings.node_v4, self.settings.node_v6];
-        known.into_iter().filter(|addr| !addr.is_unspecified()).map(IpAddr::from).collect()
     }
 
     /// Whatever arrives during one sync is dealt with by the next, so there is no timer to wait for.
@@ -101,13 +117,19 @@ impl Reconciler {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 first => first.ok(),
             };
+            let mut is_fresh = false;
             for input in first.into_iter().chain(inputs.try_iter()) {
                 match input {
-                    Input::Api(update) => self.cluster.apply(update),
+                    Input::Api(update) => {
+                        self.causes.extend(self.metrics.proxy.arrived(&update, &self.cluster));
+                        self.cluster.apply(update);
+                        is_fresh = true;
+                    }
+                    Input::Heartbeat => is_fresh = true,
                     Input::Wired(wired) => self.wired = Some(wired),
                 }
             }
-            due = self.step().unwrap_or_else(|error| {
+            due = self.step(is_fresh).unwrap_or_else(|error| {
                 warn!("{error:#}; retrying from what the maps hold");
                 (self.tables, self.settled) = (None, None);
                 Some(Instant::now() + RETRY)
@@ -117,13 +139,13 @@ impl Reconciler {
     }
 
     /// Returns when there is work to do without further input.
-    fn step(&mut self) -> Result<Option<Instant>> {
+    fn step(&mut self, is_fresh: bool) -> Result<Option<Instant>> {
         if !self.cluster.is_complete() {
             return Ok(None);
         }
         self.follow_node()?;
         // No frontend is published before the hooks have had their chance to attach.
-        if self.wired.as_ref().is_none_or(|wired| wired.primary != self.primary()) {
+        if self.wired.as_ref().is_none_or(|wired| wired.primary != primary(&self.settings)) {
             return Ok(None);
         }
         // Nobody needs waking for this: probes look when they are asked.
@@ -131,34 +153,67 @@ impl Reconciler {
             health.waiting_since.get_or_insert_with(Instant::now);
             false
         });
-        let is_first = self.tables.is_none();
+        let (is_first, start) = (self.tables.is_none(), Instant::now());
         let mut tables = if let Some(tables) = self.tables.take() {
             tables
         } else {
             self.cluster.touch_all();
-            Tables::adopt(Arc::clone(&self.maps), Instant::now())?
+            self.inherit();
+            Tables::adopt(Arc::clone(&self.maps), start)?
         };
         let touched = self.cluster.take_touched();
-        self.update_checks(&touched);
+        let has_changes = is_first || !touched.is_empty();
+        self.update_checks(&touched, is_first)?;
         let udp = tables.sync(&self.cluster, touched, Instant::now())?;
-        if udp.any || is_first {
+        let before = self.settings;
+        if udp.any {
             self.settings.generation = self.settings.generation.wrapping_add(1);
-            self.settings.flags.insert(SettingsFlags::COMPLETE);
+        }
+        if is_fresh || is_first {
+            self.settings.fresh_at = now_seconds()?;
+            self.metrics.fresh_at.store(self.settings.fresh_at, Ordering::Relaxed);
+        }
+        self.settings.flags.insert(SettingsFlags::COMPLETE);
+        if self.settings != before {
             self.maps.settings.put(&0, &self.settings)?;
-            if let Err(error) = sockets::abort_stale(&self.maps, &udp.frontends) {
-                warn!(
-                    "the node's connected UDP sockets may keep a backend that has gone: {error:#}"
-                );
-            }
         }
         if is_first {
+            // kube-proxy may have opened more while the frontends were being written.
+            self.inherit();
             info!("the tables are complete, with {} Services", self.cluster.service_count());
         }
+        self.heal(udp)?;
+
         self.health.send_if_modified(|health| {
             (health.waiting_since, health.last_sync) = (None, jiff::Timestamp::now());
             false
         });
-        Ok(self.tables.insert(tables).next_due())
+        if has_changes {
+            self.metrics.proxy.synced(start.elapsed(), is_first);
+        }
+        self.metrics.proxy.caught_up(self.causes.drain(..));
+        self.metrics.set_entries("frontends", tables.used().frontends);
+        self.metrics.set_entries("backends", tables.used().backends);
+        self.metrics.left_out.set(level(tables.left_out()));
+        let due = [self.tables.insert(tables).next_due(), self.inherited.next_due()];
+        Ok(due.into_iter().flatten().min())
+    }
+
+    fn inherit(&mut self) {
+        if let Err(error) = self.inherited.adopt(&self.maps) {
+            warn!("any UDP flows that kube-proxy has open may change their backends: {error:#}");
+        }
+    }
+
+    /// Moves the UDP that the programs cannot: kube-proxy's flows, and the node's connected sockets.
+    fn heal(&mut self, mut udp: UdpChanges) -> Result<()> {
+        udp.frontends.extend(self.inherited.review(&self.maps, udp.any)?);
+        if (udp.any || !udp.frontends.is_empty())
+            && let Err(error) = sockets::abort_stale(&self.maps, &udp.frontends, &self.inherited)
+        {
+            warn!("the node's connected UDP sockets may keep a backend that has gone: {error:#}");
+        }
+        Ok(())
     }
 
     fn follow_node(&mut self) -> Result<()> {
@@ -172,7 +227,10 @@ impl Reconciler {
                 "there is no Node named {name}, so this node has no zone (check --hostname-override)"
             );
         }
-        let Node { addresses, pod_cidrs, eligible, .. } = node.clone();
+        let Node { zone, mut addresses, pod_cidrs, eligible } = node.clone();
+        if !self.config.bind_address.is_unspecified() {
+            addresses.insert(0, self.config.bind_address);
+        }
         let (ranges, by_device) = match self.config.detect_local_mode {
             DetectLocal::ClusterCidr => (self.config.cluster_cidr.0.clone(), false),
             DetectLocal::NodeCidr => (pod_cidrs, false),
@@ -180,14 +238,15 @@ impl Reconciler {
         };
         self.set_pod_ranges(&ranges)?;
         let detects = |family| by_device || ranges.iter().any(|it| Family::of(it.addr()) == family);
-        let primary =
+        let first =
             |family: Family| family.among(&addresses).next().map_or_else(Addr::default, Addr::from);
-        (self.settings.node_v4, self.settings.node_v6) = (primary(Family::V4), primary(Family::V6));
+        (self.settings.node_v4, self.settings.node_v6) = (first(Family::V4), first(Family::V6));
         self.settings.flags.set(SettingsFlags::DETECTS_V4, detects(Family::V4));
         self.settings.flags.set(SettingsFlags::DETECTS_V6, detects(Family::V6));
         self.settings.flags.set(SettingsFlags::ELIGIBLE, eligible);
+        self.settings.flags.set(SettingsFlags::HAS_ZONE, zone.is_some());
         self.maps.settings.put(&0, &self.settings)?;
-        self.follower.send(Wake::Primary(self.primary()))?;
+        self.follower.send(Wake::Primary(primary(&self.settings)))?;
         self.settled = Some(node);
         Ok(())
     }
@@ -201,38 +260,40 @@ impl Reconciler {
         stale.try_for_each(|key| self.maps.ranges.delete(&key))
     }
 
-    fn update_checks(&self, touched: &BTreeSet<ObjectName>) {
-        for name in touched {
-            let check = self.check(name);
-            self.health.send_if_modified(|health| match check {
+    /// At the first sync, checks that an earlier agent left may be for Services that have gone.
+    fn update_checks(&self, touched: &BTreeSet<ObjectName>, is_first: bool) -> Result<()> {
+        let left: Vec<_> = if is_first {
+            self.health.borrow().checks.keys().cloned().collect()
+        } else {
+            Vec::new()
+        };
+        let mut changed = is_first;
+        for name in touched.iter().chain(&left) {
+            let check = Check::of(&self.cluster, name);
+            changed |= self.health.send_if_modified(|health| match check {
                 Some(check) => health.checks.insert(name.clone(), check.clone()) != Some(check),
                 None => health.checks.remove(name).is_some(),
             });
         }
-    }
-
-    fn check(&self, name: &ObjectName) -> Option<Check> {
-        let service = self.cluster.service(name)?;
-        let (port, here) = (service.health_check_port?, self.cluster.viewpoint());
-        let count = |family| {
-            let ports = service.ports.iter();
-            let all =
-                ports.flat_map(|port| select(port, family, self.cluster.slices(name), here).all);
-            let ready = all.filter(|it| it.endpoint.ready && is_local(it.endpoint, here));
-            (family, ready.map(|it| it.endpoint.ip).collect::<HashSet<_>>().len())
-        };
-        let families = service.cluster_ips.iter().map(|ip| Family::of(*ip));
-        Some(Check { port, local_endpoints: families.map(count).collect() })
+        if changed { save_checks(&self.maps, &self.health.borrow().checks) } else { Ok(()) }
     }
 
     fn publish_health(&self) {
         let Some(wired) = &self.wired else { return };
+        self.metrics.unattached.set(level(wired.unattached));
         self.health.send_if_modified(|health| {
-            health.ready = wired.attached && self.settings.flags.contains(SettingsFlags::COMPLETE);
+            health.ready =
+                wired.unattached == 0 && self.settings.flags.contains(SettingsFlags::COMPLETE);
             health.eligible = self.settings.flags.contains(SettingsFlags::ELIGIBLE);
             let moved = health.node_port_addresses != wired.node_port_addresses;
             health.node_port_addresses.clone_from(&wired.node_port_addresses);
             moved
         });
     }
+}
+
+/// The Node's primary addresses, as last known.
+pub fn primary(settings: &Settings) -> Vec<IpAddr> {
+    let known = [settings.node_v4, settings.node_v6];
+    known.into_iter().filter(|addr| !addr.is_unspecified()).map(IpAddr::from).collect()
 }

@@ -57,7 +57,7 @@ prop_compose! {
     fn slice()(service in name(SERVICES), endpoints in vec(endpoint(), 0..5)) -> Slice {
         let ports = [("a", Protocol::TCP), ("b", Protocol::TCP), ("u", Protocol::UDP)];
         let ports = ports.map(|(name, protocol)| SlicePort { name: name.into(), protocol, port: 8080 });
-        Slice { service, ports: ports.into(), endpoints }
+        Slice { service, ports: ports.into(), endpoints, triggered: None }
     }
 }
 
@@ -291,7 +291,8 @@ fn one_endpoint_change_writes_the_same_among_any_number_of_services() {
             for_zones,
         };
         let ports = vec![SlicePort { name: "a".into(), protocol: Protocol::TCP, port: 8080 }];
-        let slice = Slice { service: "0".into(), ports, endpoints: vec![endpoint] };
+        let slice =
+            Slice { service: "0".into(), ports, endpoints: vec![endpoint], triggered: None };
         agent.cluster.apply(Update::Slice(set(&mut truth.slices, "slice", Some(slice))));
         store.steps_left.replace(100);
         agent.sync().unwrap();

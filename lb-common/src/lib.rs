@@ -24,8 +24,8 @@ pub use node::{
 };
 pub use service::{
     Affinity, AffinityKey, Backend, BackendKey, Client, Frontend, FrontendFlags, FrontendKey,
-    FrontendKind, Locality, Masquerade, MemberKey, Membership, Name, PortId, PortInfo, RangeKey,
-    Route, SetRef,
+    FrontendKind, HealthCheck, Locality, Masquerade, MemberKey, Membership, Name, PortId, PortInfo,
+    RangeKey, Route, SetRef,
 };
 
 /// Names the directory that maps are pinned in.
@@ -46,7 +46,7 @@ macro_rules! assert_sizes {
 assert_sizes! {
     Affinity = 32, AffinityKey = 24, Backend = 32, BackendKey = 8, Device = 48, Endpoint = 20,
     Flow = 232, FlowRef = 8, FragmentKey = 40, FragmentTarget = 40, Frontend = 48,
-    FrontendKey = 20, Leg = 48, MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
+    FrontendKey = 20, HealthCheck = 136, Leg = 48, MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
     SocketKey = 32, SocketPeer = 32, Tuple = 40,
 }
 

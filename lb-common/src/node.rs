@@ -21,6 +21,8 @@ flags! {
         const COMPLETE = 1 << 5;
         /// The Node was fit for load balancers' traffic when it was last seen.
         const ELIGIBLE = 1 << 6;
+        /// It had a zone label.
+        const HAS_ZONE = 1 << 7;
     }
 }
 
@@ -42,8 +44,10 @@ pub struct Settings {
     pub snat_first: u16,
     /// How many it may use.
     pub snat_count: u16,
+    /// When the tables were last known to match the API, in seconds on the datapath's clock.
+    pub fresh_at: u32,
     /// Zero.
-    pub spare: [u32; 11],
+    pub spare: [u32; 10],
 }
 
 impl Settings {

@@ -314,6 +314,19 @@ pub struct PortInfo {
     pub spare: [u8; 7],
 }
 
+/// What a health check node port says, kept for an agent that starts while the API is down. The
+/// datapath never reads it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct HealthCheck {
+    /// The Service's namespace.
+    pub namespace: Name,
+    /// The Service's name.
+    pub service: Name,
+    /// Its ready endpoints on this node in IPv4 and in IPv6, or -1 for a family that it lacks.
+    pub local_endpoints: [i32; 2],
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

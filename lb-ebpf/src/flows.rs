@@ -2,20 +2,23 @@
 
 use core::ops::ControlFlow;
 
-use aya_ebpf::maps::HashMap;
 use lb_common::{Direction, Flow, FlowId, FlowRef, FlowState, REAP_BATCH, Side, Tuple};
 
 use crate::{
     global::global,
-    kernel,
-    maps::{FLOW_INDEX, OUTSIDE_FLOWS, POD_FLOWS, Table},
+    kernel, maps,
     packet::{Packet, Skb},
     parse::ETHERNET,
+    resize::Pair,
 };
 
+const INDEX: Pair<Tuple, FlowRef> = Pair::new(&maps::FLOW_INDEX, &maps::OTHER_FLOW_INDEX);
+const POD: Pair<FlowId, Flow> = Pair::new(&maps::POD_FLOWS, &maps::OTHER_POD_FLOWS);
+const OUTSIDE: Pair<FlowId, Flow> = Pair::new(&maps::OUTSIDE_FLOWS, &maps::OTHER_OUTSIDE_FLOWS);
+
 #[inline(always)]
-pub fn table(id: FlowId) -> &'static HashMap<FlowId, Flow> {
-    if id.is_outside() { &OUTSIDE_FLOWS } else { &POD_FLOWS }
+pub fn table(id: FlowId) -> Pair<FlowId, Flow> {
+    if id.is_outside() { OUTSIDE } else { POD }
 }
 
 #[inline(always)]
@@ -33,7 +36,7 @@ pub struct Found {
 /// The flow that a packet belongs to.
 #[inline(always)]
 pub fn find(tuple: &Tuple) -> Option<Found> {
-    let found = *FLOW_INDEX.entry(tuple)?;
+    let found = *INDEX.entry(tuple)?;
     let flow = record(found.id())?;
     let now = kernel::now();
     (flow.expires_at > now).then_some(Found { flow, direction: found.direction(), now })
@@ -49,12 +52,12 @@ pub enum Evict {
 /// Makes `tuple` point at `claimant`, unless another flow has it.
 #[inline(always)]
 pub fn claim(tuple: &Tuple, claimant: FlowRef, evict: Evict) -> bool {
-    FLOW_INDEX.add(tuple, &claimant) || contest(tuple, claimant, evict)
+    INDEX.add(tuple, &claimant) || contest(tuple, claimant, evict)
 }
 
 #[inline(never)]
 fn contest(tuple: &Tuple, claimant: FlowRef, evict: Evict) -> bool {
-    if let Some(holder) = FLOW_INDEX.entry(tuple).copied() {
+    if let Some(holder) = INDEX.entry(tuple).copied() {
         if holder.id() == claimant.id() {
             return holder == claimant;
         }
@@ -65,18 +68,18 @@ fn contest(tuple: &Tuple, claimant: FlowRef, evict: Evict) -> bool {
             }
             remove(flow);
         } else {
-            FLOW_INDEX.delete(tuple);
+            INDEX.delete(tuple);
         }
     }
-    FLOW_INDEX.add(tuple, &claimant)
+    INDEX.add(tuple, &claimant)
 }
 
 /// Gives up one of a flow's tuples, if it is still that flow's.
 #[inline(always)]
 pub fn release(flow: &Flow, side: Side, direction: Direction) {
     let tuple = flow.before(side, direction);
-    if FLOW_INDEX.entry(&tuple).is_some_and(|holder| holder.id() == flow.id) {
-        FLOW_INDEX.delete(&tuple);
+    if INDEX.entry(&tuple).is_some_and(|holder| holder.id() == flow.id) {
+        INDEX.delete(&tuple);
     }
 }
 

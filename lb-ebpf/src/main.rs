@@ -23,6 +23,7 @@ mod open;
 mod packet;
 mod parse;
 mod reject;
+mod resize;
 mod rewrite;
 mod service;
 mod shortcut;

@@ -11,8 +11,8 @@ use aya_ebpf::{
 };
 use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Flow, FlowId,
-    FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, MemberKey, PortId, PortInfo,
-    RangeKey, Settings, SocketKey, SocketPeer, Tuple,
+    FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, HealthCheck, MemberKey, PortId,
+    PortInfo, RangeKey, Settings, SocketKey, SocketPeer, Tuple,
 };
 
 use crate::{parse::Headers, socket::Connection};
@@ -38,6 +38,8 @@ pub static BACKENDS: HashMap<BackendKey, Backend> = hash();
 pub static MEMBERS: HashMap<MemberKey, Backend> = hash();
 #[map(name = "ports")]
 static PORTS: HashMap<PortId, PortInfo> = hash();
+#[map(name = "checks")]
+static CHECKS: HashMap<u32, HealthCheck> = hash();
 #[map(name = "ranges")]
 pub static RANGES: Ranges = LpmTrie::with_max_entries(1, 0);
 #[map(name = "affinity")]
@@ -49,6 +51,13 @@ pub static FLOW_INDEX: HashMap<Tuple, FlowRef> = hash();
 pub static POD_FLOWS: HashMap<FlowId, Flow> = hash();
 #[map(name = "outside_flows")]
 pub static OUTSIDE_FLOWS: HashMap<FlowId, Flow> = hash();
+/// While the three above are resized, the set of them that is not being added to.
+#[map(name = "other_flow_index")]
+pub static OTHER_FLOW_INDEX: HashMap<Tuple, FlowRef> = hash();
+#[map(name = "other_pod_flows")]
+pub static OTHER_POD_FLOWS: HashMap<FlowId, Flow> = hash();
+#[map(name = "other_outside_flows")]
+pub static OTHER_OUTSIDE_FLOWS: HashMap<FlowId, Flow> = hash();
 #[map(name = "fragments")]
 pub static FRAGMENTS: LruHashMap<FragmentKey, FragmentTarget> = LruHashMap::with_max_entries(1, 0);
 /// Replies to expect for UDP that left from a frontend's address and port, and until when.

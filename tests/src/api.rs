@@ -1,5 +1,7 @@
 //! The API server, through `kubectl proxy`.
 
+use std::net::Ipv4Addr;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use ureq::{Agent, http::Request};
@@ -23,18 +25,23 @@ pub fn http_client() -> Agent {
 
 /// A client of the API server.
 #[derive(Clone)]
-pub struct Api(Agent);
+pub struct Api(Agent, Ipv4Addr);
 
 impl Default for Api {
     fn default() -> Self {
-        Self(http_client())
+        Self::at(Ipv4Addr::LOCALHOST)
     }
 }
 
 impl Api {
+    /// A client for whom the sandbox has this address.
+    pub fn at(sandbox: Ipv4Addr) -> Self {
+        Self(http_client(), sandbox)
+    }
+
     fn send(&self, method: &str, path: &str, content_type: &str, body: &str) -> Result<String> {
         let request =
-            Request::builder().method(method).uri(format!("http://127.0.0.1:{PROXY_PORT}{path}"));
+            Request::builder().method(method).uri(format!("http://{}:{PROXY_PORT}{path}", self.1));
         let mut response = self.0.run(request.header("content-type", content_type).body(body)?)?;
         let text = response.body_mut().read_to_string()?;
         ensure!(response.status().is_success(), "{method} {path}: {}: {text}", response.status());

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
     net::{Ipv6Addr, SocketAddr},
     process::Command,
     sync::{
@@ -119,11 +118,7 @@ impl Node {
     /// Kills the agent and removes its maps and hooks, as a reboot would.
     pub fn wipe_proxy(&self) -> Result<()> {
         self.kill_proxy();
-        let dir = pin_dir(&self.host);
-        if fs::exists(&dir)? {
-            fs::remove_dir_all(dir)?;
-        }
-        Ok(())
+        self.lbctl("uninstall").map(drop)
     }
 
     /// Replaces the proxy with one that has these flags too, and does not wait for it.
@@ -159,11 +154,34 @@ impl Node {
 
     /// Runs `lbctl` on this node's maps.
     pub fn lbctl(&self, arguments: &str) -> Result<String> {
-        output(
-            Command::new("lbctl")
-                .args(["--pin-dir", &pin_dir(&self.host)])
-                .args(arguments.split(' ')),
-        )
+        output(&mut self.lbctl_command(arguments))
+    }
+
+    /// The command that [`Self::lbctl`] runs.
+    pub fn lbctl_command(&self, arguments: &str) -> Command {
+        let mut command = self.host.command("lbctl");
+        command.args(["--pin-dir", &pin_dir(&self.host)]).args(arguments.split(' '));
+        command
+    }
+
+    /// The proxy's metrics, by their names and labels as they are printed.
+    pub fn metrics(&self) -> Result<BTreeMap<String, f64>> {
+        let page = http_get(&self.host, ([127, 0, 0, 1], 10249).into(), "/metrics")?;
+        let samples = page.body.lines().filter(|line| !line.starts_with('#'));
+        let sample = |line: &str| {
+            let (name, value) = line.rsplit_once(' ').context("not a sample")?;
+            Ok((name.into(), value.parse()?))
+        };
+        samples.map(sample).collect()
+    }
+
+    /// Waits until a metric is as wanted.
+    pub fn await_metric(&self, name: &str, is_wanted: impl Fn(f64) -> bool) -> Result<()> {
+        eventually(name, || {
+            let value = self.metrics()?.get(name).copied();
+            ensure!(value.is_some_and(&is_wanted), "it is {value:?}");
+            Ok(())
+        })
     }
 
     /// One table of `lbctl dump`, with any flags after its name.

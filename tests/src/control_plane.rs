@@ -12,21 +12,41 @@ use crate::{
 
 /// The kubeconfig of everything in the sandbox.
 pub const KUBECONFIG: &str = "/run/kubeconfig";
-const TOKEN: &str = "sandbox";
+/// Its administrator's token.
+pub const TOKEN: &str = "sandbox";
 
+/// etcd, the API server and `kubectl proxy`, in the sandbox's own network namespace.
 pub struct ControlPlane {
     api_server: Option<Daemon>,
+    flags: &'static str,
     _helpers: Vec<Daemon>,
 }
 
-fn start(line: &str) -> Result<Daemon> {
+/// Starts a command line, split at spaces.
+pub fn start(line: &str) -> Result<Daemon> {
     let words: Vec<_> = line.split_whitespace().collect();
     Daemon::start(words[0], Command::new(words[0]).args(&words[1..]).env("HOME", "/run"))
 }
 
+/// A kubeconfig for this server, whose user has these fields.
+pub fn kubeconfig(server: &str, user: &str) -> String {
+    format!(
+        "apiVersion: v1\nkind: Config\ncurrent-context: sandbox
+clusters: [{{name: sandbox, cluster: {{server: 'https://{server}', insecure-skip-tls-verify: true}}}}]
+users: [{{name: admin, user: {{{user}}}}}]
+contexts: [{{name: sandbox, context: {{cluster: sandbox, user: admin}}}}]\n"
+    )
+}
+
 impl ControlPlane {
-    /// Starts it, and returns while the API server is still coming up.
+    /// Starts it with no authorisation and no service accounts, and returns while the API server
+    /// is still coming up.
     pub fn start() -> Result<Self> {
+        Self::start_with("--disable-admission-plugins ServiceAccount")
+    }
+
+    /// [`Self::start`], with these flags for the API server instead.
+    pub fn start_with(flags: &'static str) -> Result<Self> {
         let server = lan_ips(0, 1).0[0];
         fs::write("/run/tokens", format!("{TOKEN},admin,admin,system:masters\n"))?;
         output(Command::new("openssl").args([
@@ -38,41 +58,36 @@ impl ControlPlane {
             "-out",
             "/run/accounts.key",
         ]))?;
-        fs::write(
-            KUBECONFIG,
-            format!(
-                "apiVersion: v1\nkind: Config\ncurrent-context: sandbox
-clusters: [{{name: sandbox, cluster: {{server: 'https://{server}:6443', insecure-skip-tls-verify: true}}}}]
-users: [{{name: admin, user: {{token: {TOKEN}}}}}]
-contexts: [{{name: sandbox, context: {{cluster: sandbox, user: admin}}}}]\n"
-            ),
-        )?;
+        fs::write(KUBECONFIG, kubeconfig(&format!("{server}:6443"), &format!("token: {TOKEN}")))?;
         let helpers = vec![
             start("etcd --data-dir /run/etcd --quota-backend-bytes 8000000000")?,
-            start(&format!("kubectl --kubeconfig {KUBECONFIG} proxy --port {PROXY_PORT}"))?,
+            start(&format!(
+                "kubectl --kubeconfig {KUBECONFIG} proxy --port {PROXY_PORT} --accept-hosts .*"
+            ))?,
         ];
-        let mut plane = Self { api_server: None, _helpers: helpers };
+        let mut plane = Self { api_server: None, flags, _helpers: helpers };
         plane.start_api_server()?;
         Ok(plane)
     }
 
-    pub fn start_api_server(&mut self) -> Result<()> {
+    pub(crate) fn start_api_server(&mut self) -> Result<()> {
         self.api_server = Some(start(&format!(
             "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address {}
              --cert-dir /run/certs --token-auth-file /run/tokens --service-cluster-ip-range {}
              --service-account-key-file /run/accounts.key --service-account-signing-key-file /run/accounts.key
-             --service-account-issuer https://kubernetes.default --disable-admission-plugins ServiceAccount
-             --enable-priority-and-fairness=false",
+             --service-account-issuer https://kubernetes.default --enable-priority-and-fairness=false {}",
             lan_ips(0, 1).0[0],
             SERVICE_CIDR.join(","),
+            self.flags,
         ))?);
         Ok(())
     }
 
-    pub fn stop_api_server(&mut self) {
+    pub(crate) fn stop_api_server(&mut self) {
         self.api_server = None;
     }
 
+    /// Waits until the API server is ready.
     pub fn wait(&mut self, api: &Api) -> Result<()> {
         let Some(server) = &mut self.api_server else { return Ok(()) };
         server.until("the API server is ready", || {
@@ -82,7 +97,7 @@ contexts: [{{name: sandbox, context: {{cluster: sandbox, user: admin}}}}]\n"
     }
 
     /// The controller does not notice a change of zone, so start it after the Nodes exist.
-    pub fn start_controller() -> Result<Daemon> {
+    pub(crate) fn start_controller() -> Result<Daemon> {
         start(&format!(
             "kube-controller-manager --kubeconfig {KUBECONFIG} --controllers endpointslice-controller
              --leader-elect=false --secure-port 0 --kube-api-qps 500 --kube-api-burst 500"

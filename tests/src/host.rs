@@ -64,21 +64,21 @@ impl Host {
     /// Creates the namespace. It has no link yet.
     pub fn create(name: &str, ips: Ips) -> Result<Self> {
         output(Command::new("ip").args(["netns", "add", name]))?;
-        let netns = Arc::new(File::open(format!("/run/netns/{name}"))?);
-        let host = Self { name: name.into(), ips, place: None, netns };
+        let host = Self::existing(name, ips)?;
         host.prepare()?;
         Ok(host)
+    }
+
+    /// A namespace in `/run/netns` that someone else has made.
+    pub fn existing(name: &str, ips: Ips) -> Result<Self> {
+        let netns = Arc::new(File::open(format!("/run/netns/{name}"))?);
+        Ok(Self { name: name.into(), ips, place: None, netns })
     }
 
     /// The sandbox's own namespace.
     pub fn current(name: &str, ips: Ips) -> Result<Self> {
         output(Command::new("ip").args(["netns", "attach", name, "1"]))?;
-        let host = Self {
-            name: name.into(),
-            ips,
-            place: None,
-            netns: Arc::new(File::open("/proc/1/ns/net")?),
-        };
+        let host = Self::existing(name, ips)?;
         host.prepare()?;
         Ok(host)
     }

@@ -2,9 +2,12 @@
 //! proxy on each. The tests, the demo and the benchmarks all run on it.
 
 pub mod api;
+pub mod cgroups;
 pub mod cluster;
-mod control_plane;
+pub mod control_plane;
 pub mod host;
+pub mod image;
+pub mod load;
 pub mod network;
 pub mod objects;
 pub mod packet;

@@ -4,7 +4,7 @@ use std::{
     fs::{self, File},
     io::Write,
     path::{Path, PathBuf},
-    process::{Child, Command, Stdio},
+    process::{Child, Command, ExitStatus, Stdio},
 };
 
 use anyhow::{Context, Result, bail, ensure};
@@ -64,6 +64,12 @@ impl Daemon {
         let log = self.log();
         let lines: Vec<_> = log.lines().collect();
         format!("{}:\n{}", self.log.display(), lines[lines.len().saturating_sub(15)..].join("\n"))
+    }
+
+    /// Waits until it has ended.
+    pub fn wait(&mut self) -> Result<ExitStatus> {
+        let status = crate::eventually("it ends", || self.child.try_wait()?.context("it runs"));
+        status.with_context(|| self.tail())
     }
 
     /// Waits for a condition, but not for a program that has ended.

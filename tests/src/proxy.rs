@@ -63,6 +63,8 @@ impl Proxy {
             Self::Zonelb(more) => {
                 usual.push(format!("--pin-dir={}", pin_dir(node)));
                 usual.push(format!("--cgroup-root={}", sandbox::cgroup()?.display()));
+                // That would change the machine.
+                usual.push("--conntrack-max-per-core=0".into());
                 usual.extend(more.iter().map(ToString::to_string));
                 "lb-agent"
             }

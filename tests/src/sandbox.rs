@@ -2,7 +2,7 @@
 //! out, and it all ends with its first process.
 
 use std::{
-    env,
+    env::{self, consts::ARCH},
     fs::{self, File},
     io::Write,
     os::{fd::AsRawFd, unix::process::CommandExt},
@@ -18,14 +18,15 @@ use nix::{
     sys::signal::{self, SigHandler, Signal},
     unistd::Uid,
 };
-use procfs::process::Process;
 
-use crate::{eventually, process::output};
+use crate::{
+    cgroups::{Cgroups, Hierarchies},
+    process::output,
+};
 
 const CGROUP: &str = "ZONELB_SANDBOX_CGROUP";
 const JOB: &str = "ZONELB_SANDBOX_JOB";
 const THROUGH_SUDO: &str = "ZONELB_THROUGH_SUDO";
-const PREFIX: &str = "zonelb-sandbox-";
 
 /// Where the sandbox keeps its files. It is a private tmpfs.
 pub const RUN: &str = "/run";
@@ -35,11 +36,25 @@ pub const BPFFS: &str = "/run/bpf";
 static CHILD: AtomicI32 = AtomicI32::new(0);
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
+/// The target that `cargo xtask` builds static binaries for, on a machine with this architecture.
+pub fn triple(arch: &str) -> String {
+    format!("{arch}-unknown-linux-gnu")
+}
+
 /// Cargo's target directory, which holds the running program.
 pub fn target_dir() -> Result<PathBuf> {
     let exe = env::current_exe()?;
-    let profile = exe.ancestors().find(|dir| dir.join("deps").is_dir());
-    Ok(profile.and_then(Path::parent).context("not running from a cargo target directory")?.into())
+    let mut above = exe.ancestors().skip_while(|dir| !dir.join("deps").is_dir()).skip(1);
+    let top = above.find(|dir| !dir.ends_with(triple(ARCH)));
+    Ok(top.context("not running from a cargo target directory")?.into())
+}
+
+/// Where `lb-agent` and `lbctl` are: beside a test, or else where `cargo xtask` builds them.
+pub fn binaries_dir() -> Result<PathBuf> {
+    match env::current_exe()?.parent().filter(|dir| dir.ends_with("deps")).and_then(Path::parent) {
+        Some(profile) => Ok(profile.into()),
+        None => Ok(target_dir()?.join(triple(ARCH)).join("release")),
+    }
 }
 
 /// Where `cargo xtask setup` puts the programs that it fetches.
@@ -49,7 +64,7 @@ pub fn tools_dir() -> Result<PathBuf> {
 
 /// `PATH`, with the release binaries and the fetched programs first, and the `sbin` folders last.
 pub fn search_path() -> Result<std::ffi::OsString> {
-    let first = [target_dir()?.join("release"), tools_dir()?.join("bin")];
+    let first = [binaries_dir()?, tools_dir()?.join("bin")];
     let inherited = env::var_os("PATH").unwrap_or_default();
     let last = ["/usr/sbin", "/sbin"].map(PathBuf::from);
     Ok(env::join_paths(first.into_iter().chain(env::split_paths(&inherited)).chain(last))?)
@@ -137,6 +152,11 @@ pub fn was_interrupted() -> bool {
 
 /// Runs this program, with the same arguments, in a new sandbox, and removes that afterwards.
 pub fn run(job: &str) -> Result<ExitStatus> {
+    run_with(job, Hierarchies::Unified)
+}
+
+/// [`run`], with cgroups in these hierarchies.
+pub fn run_with(job: &str, hierarchies: Hierarchies) -> Result<ExitStatus> {
     become_root()?;
     for stop in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
         // SAFETY: the handler only uses atomics and `kill`.
@@ -145,26 +165,27 @@ pub fn run(job: &str) -> Result<ExitStatus> {
     if was_interrupted() {
         bail!("interrupted");
     }
-    let cgroup = create_cgroup()?;
-    let status = run_in(&cgroup, job);
-    eventually("the sandbox's processes have gone", || Ok(fs::remove_dir(&cgroup)?))?;
+    let cgroups = Cgroups::create(hierarchies)?;
+    let status = run_in(&cgroups, job, hierarchies);
+    cgroups.remove()?;
     status
 }
 
-fn run_in(cgroup: &Path, job: &str) -> Result<ExitStatus> {
-    let mut members = File::options().write(true).open(cgroup.join("cgroup.procs"))?;
+fn run_in(cgroups: &Cgroups, job: &str, hierarchies: Hierarchies) -> Result<ExitStatus> {
+    let (cgroup, mut members) = (cgroups.unified(), cgroups.member_lists()?);
     let mut command = Command::new("unshare");
     command.args(["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    command.args((hierarchies == Hierarchies::All).then_some("--cgroup"));
     command.arg(env::current_exe()?).args(env::args_os().skip(1));
     command.env(CGROUP, cgroup).env(JOB, job).env("PATH", search_path()?).process_group(0);
     for proxy in ["http_proxy", "https_proxy", "all_proxy"] {
         command.env_remove(proxy).env_remove(proxy.to_uppercase());
     }
-    // SAFETY: between fork and exec this only makes two system calls.
+    // SAFETY: between fork and exec this only makes system calls.
     unsafe {
         command.pre_exec(move || {
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-            members.write_all(b"0")
+            members.iter_mut().try_for_each(|list| list.write_all(b"0"))
         });
     }
     let mut child = command.spawn().context("cannot run unshare")?;
@@ -175,22 +196,4 @@ fn run_in(cgroup: &Path, job: &str) -> Result<ExitStatus> {
     let status = child.wait();
     CHILD.store(0, Ordering::SeqCst);
     Ok(status?)
-}
-
-fn create_cgroup() -> Result<PathBuf> {
-    let me = Process::myself()?;
-    let mount = me.mountinfo()?.into_iter().find(|mount| mount.fs_type == "cgroup2");
-    let own = me.cgroups()?.into_iter().find(|cgroup| cgroup.hierarchy == 0);
-    let (mount, own) = mount.zip(own).context("the sandbox needs cgroup v2 to be mounted")?;
-    let parent = mount.mount_point.join(Path::new(&own.pathname).strip_prefix(&mount.root)?);
-    // A run that was killed outright has left its cgroup, empty.
-    for entry in parent.read_dir()?.flatten() {
-        let owner = entry.file_name().to_str().and_then(|it| it.strip_prefix(PREFIX)?.parse().ok());
-        if owner.is_some_and(|pid| Process::new(pid).is_err()) {
-            let _ = fs::remove_dir(entry.path());
-        }
-    }
-    let cgroup = parent.join(format!("{PREFIX}{}", std::process::id()));
-    fs::create_dir_all(&cgroup).with_context(|| format!("cannot create {}", cgroup.display()))?;
-    Ok(cgroup)
 }

@@ -1,8 +1,12 @@
 //! The Kubernetes API: watching it, and reducing its objects to the model.
 
+mod connect;
 mod lenient;
 mod objects;
+mod servers;
 mod watch;
 
+pub(crate) use connect::{client_config, describe, new_client};
 pub use objects::{Kind, Object};
-pub(crate) use watch::{connect, watch_all};
+pub(crate) use servers::Servers;
+pub(crate) use watch::watch_all;

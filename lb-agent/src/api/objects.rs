@@ -125,8 +125,12 @@ fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
 fields! {
     Metadata {
         labels: BTreeMap<String, String>,
+        annotations: Annotations,
         creation_timestamp: Box<str>,
         deletion_timestamp: Option<String>,
+    }
+    Annotations {
+        #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")] trigger_time: String,
     }
     PortFields { name: Option<Box<str>>, protocol: Option<String>, port: i64, node_port: i64 }
 
@@ -326,7 +330,8 @@ impl Kind for Slice {
                 for_zones: names(endpoint.hints.for_zones),
             });
         }
-        Ok(Some(Self { service, ports, endpoints }))
+        let triggered = fields.metadata.annotations.trigger_time.parse().ok();
+        Ok(Some(Self { service, ports, endpoints, triggered: triggered.map(|at| (family, at)) }))
     }
 }
 

@@ -1,18 +1,27 @@
 //! The agent that runs on every node.
 
-use std::process::ExitCode;
+use std::{io::Write, process::ExitCode};
 
-use clap::Parser;
-use lb_agent::{agent, config::Config};
+use anyhow::Result;
+use clap::CommandFactory;
+use lb_agent::{agent, completions, config::Config};
+
+fn run() -> Result<()> {
+    let loaded = Config::load(std::env::args_os())?;
+    if let Some(shell) = loaded.config.completions {
+        return Ok(std::io::stdout().write_all(&completions(shell, Config::command()))?);
+    }
+    let level = if loaded.config.verbosity < 4 { "info" } else { "debug" };
+    let filter = format!("error,lb_agent={level}");
+    env_logger::init_from_env(env_logger::Env::new().default_filter_or(filter));
+    agent::run(loaded)
+}
 
 fn main() -> ExitCode {
-    let config = Config::parse();
-    env_logger::init_from_env(env_logger::Env::new().default_filter_or("error,lb_agent=info"));
-    match agent::run(config) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("lb-agent: {error:#}");
-            ExitCode::FAILURE
-        }
+    let Err(error) = run() else { return ExitCode::SUCCESS };
+    if let Some(usage) = error.downcast_ref::<clap::Error>() {
+        usage.exit();
     }
+    eprintln!("lb-agent: {error:#}");
+    ExitCode::FAILURE
 }

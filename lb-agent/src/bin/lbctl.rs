@@ -1,4 +1,4 @@
-//! Shows what the datapath on this node holds.
+//! Inspects, checks and removes the datapath on this node.
 
 use std::{
     io::{self, BufWriter, Write},
@@ -7,14 +7,15 @@ use std::{
 };
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use lb_agent::{
+    completions,
     config::DEFAULT_PIN_DIR,
+    ctl::{check, dump, uninstall},
     datapath::Maps,
-    dump::{self, Dump},
 };
 
-/// Shows what zonelb's datapath on this node holds
+/// Inspects, checks and removes zonelb's datapath on this node
 #[derive(Parser)]
 #[command(name = "lbctl", version)]
 struct Cli {
@@ -28,26 +29,38 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Print the kernel's tables. The agent need not be running
-    Dump(Dump),
+    Dump(dump::Dump),
+    /// Find out whether zonelb can run here, and whether it does. Changes nothing
+    Check(check::Check),
+    /// Remove the datapath, once the agent has stopped
+    Uninstall(uninstall::Uninstall),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
-fn run(cli: &Cli) -> Result<()> {
-    let mut out = BufWriter::new(io::stdout().lock());
-    match &cli.command {
-        Command::Dump(request) => dump::write(&Maps::open(&cli.pin_dir)?, request, &mut out)?,
+fn run(Cli { pin_dir, command }: &Cli) -> Result<ExitCode> {
+    let (mut out, mut status) = (BufWriter::new(io::stdout().lock()), ExitCode::SUCCESS);
+    match command {
+        Command::Dump(request) => dump::write(&Maps::open(pin_dir)?, request, &mut out)?,
+        Command::Check(request) => {
+            if !check::run(pin_dir, request, &mut out)? {
+                status = ExitCode::FAILURE;
+            }
+        }
+        Command::Uninstall(request) => uninstall::run(pin_dir, request, &mut out)?,
+        Command::Completions { shell } => out.write_all(&completions(*shell, Cli::command()))?,
     }
-    Ok(out.flush()?)
+    out.flush()?;
+    Ok(status)
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(&Cli::parse()) else { return ExitCode::SUCCESS };
-    // A reader such as `head` has seen all that it wants.
-    if error
-        .downcast_ref()
-        .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
-    {
-        return ExitCode::SUCCESS;
-    }
-    eprintln!("lbctl: {error:#}");
-    ExitCode::FAILURE
+    run(&Cli::parse()).unwrap_or_else(|error| {
+        // A reader such as `head` has seen all that it wants.
+        if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        eprintln!("lbctl: {error:#}");
+        ExitCode::FAILURE
+    })
 }

@@ -8,9 +8,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use aya::maps::{Map, MapData, PerCpuArray};
 use lb_common::{
-    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Flow, FlowId,
-    FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, LAYOUT_VERSION, MemberKey, PortId,
-    PortInfo, RangeKey, Settings, SocketKey, SocketPeer, Tuple,
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Endpoint,
+    Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, HealthCheck,
+    LAYOUT_VERSION, MemberKey, PortId, PortInfo, Protocol, RangeKey, Settings, SocketKey,
+    SocketPeer, Tuple,
 };
 
 use super::Table;
@@ -21,7 +22,7 @@ fn size(range: std::ops::RangeInclusive<i64>) -> clap::builder::RangedI64ValuePa
 }
 
 /// The sizes of the tables that users can set.
-#[derive(Clone, Copy, Debug, clap::Args)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::Args)]
 #[command(next_help_heading = "Table sizes")]
 pub struct Sizes {
     /// Frontends: one for each address, port and protocol of each Service
@@ -53,8 +54,8 @@ impl Sizes {
 }
 
 /// Pinned too, but with values for each CPU or each socket, and so not a [`Table`].
-pub(super) const COUNTERS: &str = "counters";
-pub(super) const TCP_SOCKETS: &str = "tcp_sockets";
+const COUNTERS: &str = "counters";
+const TCP_SOCKETS: &str = "tcp_sockets";
 
 macro_rules! maps {
     ($sizes:ident; $($(#[$doc:meta])* $name:ident: $key:ty => $value:ty = $size:expr,)*) => {
@@ -78,6 +79,17 @@ macro_rules! maps {
                     (name, $size, pinned.transpose()?.map(|table| table.max_entries()))
                 }),*])
             }
+
+            /// Copies what the map `name` in `to` lacks, and returns how many entries found no room.
+            pub(super) fn copy(&self, name: &str, to: &Path) -> Result<usize> {
+                match name {
+                    $(stringify!($name) => self.$name.copy_to(&Table::open(to, stringify!($name))?),)*
+                    _ => bail!("there is no map named {name}"),
+                }
+            }
+
+            /// The names of all pinned maps.
+            pub(crate) const NAMES: &[&str] = &[COUNTERS, TCP_SOCKETS, $(stringify!($name)),*];
         }
     };
 }
@@ -98,6 +110,8 @@ maps! {
     members: MemberKey => Backend = 2 * sizes.max_backends,
     /// The names of the Service ports.
     ports: PortId => PortInfo = 2 * sizes.max_frontends,
+    /// What the health check node ports say, by port.
+    checks: u32 => HealthCheck = 16_384,
     /// Allowed sources, and the pods' ranges.
     ranges: RangeKey => u8 = 2 * sizes.max_frontends + 1024,
     /// Session affinity.
@@ -110,7 +124,7 @@ maps! {
     outside_flows: FlowId => Flow = sizes.max_outside_flows,
     /// Datagrams whose later fragments may still come.
     fragments: FragmentKey => FragmentTarget = 8192,
-    /// Replies that look like requests to a frontend.
+    /// UDP that looks like a request to a frontend and is not ours, and until when.
     bystanders: Tuple => u64 = 8192,
     /// The peers of the node's UDP sockets.
     udp_sockets: SocketKey => SocketPeer = 65_536,
@@ -118,7 +132,7 @@ maps! {
 
 impl Maps {
     /// The folder of this release's maps under `pin_dir`. Fails if another layout is pinned there.
-    pub(super) fn folder(pin_dir: &Path) -> Result<PathBuf> {
+    pub(crate) fn folder(pin_dir: &Path) -> Result<PathBuf> {
         let entries = pin_dir.read_dir().with_context(|| {
             format!(
                 "cannot read {} (has lb-agent run with this --pin-dir, and are you root?)",
@@ -132,7 +146,7 @@ impl Maps {
             if let Some(version) = version.filter(|version| *version != LAYOUT_VERSION) {
                 bail!(
                     "{} holds maps of layout {version}, and this release reads layout \
-                     {LAYOUT_VERSION}; they are left running (use the release that wrote them)",
+                     {LAYOUT_VERSION} (use the release that wrote them)",
                     pin_dir.display()
                 );
             }
@@ -152,6 +166,17 @@ impl Maps {
         Self::open_in(dir)
     }
 
+    /// The sizes that the maps were made with.
+    pub const fn sizes(&self) -> Sizes {
+        Sizes {
+            max_frontends: self.frontends.max_entries() / 2,
+            max_backends: self.backends.max_entries() / 2,
+            max_flows: self.pod_flows.max_entries(),
+            max_outside_flows: self.outside_flows.max_entries(),
+            max_affinity: self.affinity.max_entries(),
+        }
+    }
+
     /// The settings.
     pub fn read_settings(&self) -> Result<Settings> {
         self.settings.get(&0)?.context("the settings map is empty")
@@ -166,6 +191,19 @@ impl Maps {
             Ok((*counter, per_cpu.iter().fold(0, |sum: u64, count| sum.wrapping_add(*count))))
         };
         Counter::ALL.iter().map(sum).collect()
+    }
+
+    /// Whether `target` is a UDP frontend, and `backend` serves it.
+    pub(crate) fn serves_udp(&self, target: Endpoint, backend: Endpoint) -> Result<bool> {
+        let at = |addr| self.frontends.get(&FrontendKey::new(addr, target.port, Protocol::UDP));
+        let is_own = std::net::IpAddr::from(target.addr).is_loopback()
+            || self.addresses.get(&target.addr)?.is_some();
+        let frontend = match at(target.addr)? {
+            None if is_own => at(target.addr.unspecified())?,
+            frontend => frontend,
+        };
+        let member = frontend.map(|it| self.members.get(&MemberKey::new(it.port, backend)));
+        Ok(member.transpose()?.flatten().is_some())
     }
 
     /// Visits the flows of both tables, expired ones included.

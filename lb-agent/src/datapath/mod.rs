@@ -1,17 +1,20 @@
 //! The kernel's side of the agent: the programs, their maps and their hooks.
 
+pub(crate) mod clsact;
 mod hooks;
 mod maps;
-mod preflight;
+pub(crate) mod pins;
+pub(crate) mod preflight;
 mod programs;
+mod resize;
 mod sweep;
 mod sys;
 mod table;
 mod trace;
 
-pub(crate) use hooks::{Framing, Hooks, XdpAttachment};
+pub(crate) use hooks::{Framing, Hooks, SOCKET_HOOKS, XdpAttachment, has_tcx};
 pub use maps::{Maps, Sizes};
-pub(crate) use preflight::{cgroup_root, check_kernel, claim_pin_dir};
 pub use programs::Programs;
-pub use sweep::{Reaper, now};
+pub(crate) use resize::{STAGES as RESIZE_STAGES, resize};
+pub use sweep::{Reaper, now, now_seconds};
 pub use table::Table;

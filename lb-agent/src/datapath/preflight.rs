@@ -2,10 +2,11 @@
 
 use std::{
     fs::{self, File, TryLockError},
-    path::Path,
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use aya::util::KernelVersion;
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 use procfs::process::Process;
@@ -13,8 +14,10 @@ use procfs::process::Process;
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
 
-/// Checks the process's capabilities and the kernel's version.
-pub fn check_kernel() -> Result<()> {
+/// `lbctl check` holds the lock for an instant, to see whether an agent has it.
+const LOCK_PATIENCE: Duration = Duration::from_millis(200);
+
+pub fn check_capabilities() -> Result<()> {
     let held = Process::myself().and_then(|me| me.status()).context("cannot read /proc")?.capeff;
     // CAP_SYS_ADMIN includes CAP_BPF and CAP_PERFMON, and is needed to see others' programs.
     let missing: Vec<_> = [(CAP_NET_ADMIN, "CAP_NET_ADMIN"), (CAP_SYS_ADMIN, "CAP_SYS_ADMIN")]
@@ -26,16 +29,20 @@ pub fn check_kernel() -> Result<()> {
         "cannot load eBPF programs: missing {} (run as root, or add the capabilities to the container)",
         missing.join(" and ")
     );
-    let version = KernelVersion::current().context("cannot tell the kernel's version")?;
-    ensure!(
-        version >= KernelVersion::new(6, 6, 0),
-        "cannot attach to devices: Linux {version} has no TCX (use Linux 6.6 or later)"
-    );
     Ok(())
 }
 
-/// Creates the pin directory, and holds it against other agents for as long as the file is open.
-pub fn claim_pin_dir(dir: &Path) -> Result<File> {
+pub fn check_kernel() -> Result<KernelVersion> {
+    let version = KernelVersion::current().context("cannot tell the kernel's version")?;
+    ensure!(
+        version >= KernelVersion::new(6, 1, 0),
+        "cannot load eBPF programs: Linux {version} is too old (use Linux 6.1 or later)"
+    );
+    Ok(version)
+}
+
+/// Checks that `dir` is, or could be created, on a BPF filesystem.
+pub fn check_bpffs(dir: &Path) -> Result<()> {
     let failed = || format!("cannot pin maps in {}", dir.display());
     let absolute = std::path::absolute(dir).with_context(failed)?;
     let nearest = absolute.ancestors().find_map(|path| statfs(path).ok());
@@ -44,22 +51,39 @@ pub fn claim_pin_dir(dir: &Path) -> Result<File> {
         "{}: not a BPF filesystem (mount one with `mount -t bpf bpf /sys/fs/bpf`)",
         failed()
     );
-    fs::create_dir_all(dir).with_context(failed)?;
-    let file = File::open(dir).with_context(failed)?;
-    match file.try_lock() {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => {
-            bail!(
-                "{}: another lb-agent is using it (stop that one, or pass another --pin-dir)",
-                failed()
-            )
+    Ok(())
+}
+
+/// Holds the pin directory for as long as the file is open. Returns `None` if someone else does.
+pub fn lock(dir: &Path) -> Result<Option<File>> {
+    let failed = || format!("cannot lock {}", dir.display());
+    let (file, start) = (File::open(dir).with_context(failed)?, Instant::now());
+    loop {
+        match file.try_lock() {
+            Ok(()) => return Ok(Some(file)),
+            Err(TryLockError::WouldBlock) if start.elapsed() > LOCK_PATIENCE => return Ok(None),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(LOCK_PATIENCE / 10),
+            Err(TryLockError::Error(error)) => return Err(error).with_context(failed),
         }
-        Err(TryLockError::Error(error)) => Err(error).with_context(failed),
     }
 }
 
-/// Opens the cgroup for the socket hooks: the one given, or else the root of the cgroup v2 mount.
-pub fn cgroup_root(given: Option<&Path>) -> Result<File> {
+/// Creates the pin directory, and holds it against other agents.
+pub fn claim_pin_dir(dir: &Path) -> Result<File> {
+    let failed = || format!("cannot pin maps in {}", dir.display());
+    check_bpffs(dir)?;
+    fs::create_dir_all(dir).with_context(failed)?;
+    lock(dir)?.with_context(|| {
+        format!(
+            "{}: another lb-agent is using it, or lbctl uninstall is (stop that one, or pass \
+             another --pin-dir)",
+            failed()
+        )
+    })
+}
+
+/// The cgroup for the socket hooks: the one given, or else the root of the cgroup v2 mount.
+pub fn cgroup_root(given: Option<&Path>) -> Result<PathBuf> {
     const REMEDY: &str = "mount one with `mount -t cgroup2 none DIR`, and pass --cgroup-root DIR";
     let dir = if let Some(dir) = given {
         dir.to_owned()
@@ -70,11 +94,15 @@ pub fn cgroup_root(given: Option<&Path>) -> Result<File> {
         let missing = || format!("cannot attach the socket hooks: no cgroup v2 mount ({REMEDY})");
         mount.with_context(missing)?.mount_point
     };
-    let failed = || format!("cannot attach the socket hooks to {}", dir.display());
-    ensure!(
-        statfs(&dir).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC),
-        "{}: not a directory of a cgroup v2 filesystem ({REMEDY})",
-        failed()
-    );
-    File::open(&dir).with_context(failed)
+    let is_v2 = |dir: &PathBuf| {
+        statfs(dir).is_ok_and(|fs| fs.filesystem_type() == CGROUP2_SUPER_MAGIC) && dir.is_dir()
+    };
+    // A host that has both versions keeps the second there.
+    [dir.clone(), dir.join("unified")].into_iter().find(is_v2).with_context(|| {
+        format!(
+            "cannot attach the socket hooks to {}: not a directory of a cgroup v2 filesystem \
+             ({REMEDY})",
+            dir.display()
+        )
+    })
 }

@@ -13,6 +13,11 @@ pub fn now() -> Result<u64> {
     Ok(now.as_secs() * SECOND + u64::from(now.subsec_nanos()))
 }
 
+/// The same in whole seconds.
+pub fn now_seconds() -> Result<u32> {
+    Ok((now()? / SECOND).try_into()?)
+}
+
 /// Removes expired flows.
 pub struct Reaper(SchedClassifier);
 

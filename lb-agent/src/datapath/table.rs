@@ -2,6 +2,7 @@
 //! entries is too slow to read one system call at a time.
 
 use std::{
+    collections::BTreeMap,
     marker::PhantomData,
     os::fd::{AsFd, AsRawFd},
     path::Path,
@@ -19,6 +20,7 @@ const DELETE: i32 = 3;
 const NEXT_KEY: i32 = 4;
 const LOOKUP_BATCH: i32 = 24;
 const BATCH: u32 = 1024;
+const ONLY_IF_ABSENT: u64 = 1;
 
 /// `bpf_attr` for the commands on one entry.
 #[repr(C)]
@@ -119,6 +121,46 @@ impl<K: Pod, V: Pod> Table<K, V> {
         let mut entries = Vec::new();
         self.for_each(|key, value| entries.push((*key, *value)))?;
         Ok(entries)
+    }
+
+    /// How many entries it holds.
+    pub fn count(&self) -> Result<usize> {
+        let mut count = 0;
+        self.for_each(|_, _| count += 1)?;
+        Ok(count)
+    }
+
+    /// Copies the entries that `to` lacks, and returns how many found no room. Each is read again
+    /// just before it is written, as the programs may be changing it.
+    pub(super) fn copy_to(&self, to: &Self) -> Result<usize> {
+        let (mut keys, mut left) = (Vec::new(), 0);
+        self.for_each(|key, _| keys.push(*key))?;
+        for key in &keys {
+            let Some(value) = self.get(key)? else { continue };
+            let (key, value) = (readable(key), readable(&value));
+            let mut attr = EntryAttr { fd: to.fd(), pad: 0, key, value, flags: ONLY_IF_ABSENT };
+            // SAFETY: a key and a value, whose sizes `open` has checked.
+            let Err(error) = (unsafe { bpf(UPDATE, &mut attr) }) else { continue };
+            match error.raw_os_error() {
+                Some(libc::EEXIST) => {}
+                Some(libc::E2BIG) => left += 1,
+                _ => return Err(error).context(format!("cannot copy the {} map", self.name)),
+            }
+        }
+        Ok(left)
+    }
+
+    /// Makes a small table equal to `wanted`.
+    pub(crate) fn replace_all(&self, wanted: &BTreeMap<K, V>) -> Result<()>
+    where
+        K: Ord,
+        V: Eq,
+    {
+        let held: BTreeMap<_, _> = self.entries()?.into_iter().collect();
+        for (key, value) in wanted.iter().filter(|(key, value)| held.get(key) != Some(value)) {
+            self.put(key, value)?;
+        }
+        held.keys().filter(|key| !wanted.contains_key(key)).try_for_each(|key| self.delete(key))
     }
 
     /// Visits every entry that is there throughout, without holding them all.

@@ -1,31 +1,28 @@
 //! Port 10256 and the health check node ports, with kube-proxy's status codes, headers and JSON.
 
-mod http;
+mod checks;
 
 use std::{
     collections::{BTreeMap, HashMap},
     net::{IpAddr, SocketAddr},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use hyper::{Response, StatusCode};
+use hyper::StatusCode;
 use jiff::Timestamp;
 use serde_json::json;
 use tokio::{sync::watch::Receiver, task::JoinHandle};
 
-use self::http::{Reply, Stack, serve};
-use crate::model::{Family, ObjectName};
+pub use self::checks::{Check, load_checks, save_checks};
+use crate::{
+    http::{Reply, Stack, not_found, reply, serve},
+    metrics::Metrics,
+    model::{Family, ObjectName},
+};
 
 /// How long a change may wait before the agent counts as broken, as in kube-proxy.
 const PATIENCE: Duration = Duration::from_mins(1);
-
-/// What a load balancer is told about one Service.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Check {
-    pub port: u16,
-    /// For each of its families, how many ready endpoints it has on this node.
-    pub local_endpoints: Vec<(Family, usize)>,
-}
 
 #[derive(Debug, Default)]
 pub struct Health {
@@ -52,13 +49,7 @@ impl Health {
         let (healthy, eligible) = match path {
             "/healthz" => (self.is_healthy(), Some(self.eligible)),
             "/livez" => (self.is_live(), None),
-            _ => {
-                return reply(
-                    StatusCode::NOT_FOUND,
-                    "text/plain; charset=utf-8",
-                    "404 page not found\n".into(),
-                );
-            }
+            _ => return not_found(),
         };
         let ok = healthy && eligible != Some(false);
         let now = Timestamp::now();
@@ -110,19 +101,14 @@ fn json_reply(ok: bool, body: String) -> Reply {
     )
 }
 
-fn reply(status: StatusCode, content_type: &'static str, body: String) -> Reply {
-    use hyper::header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS};
-    let mut reply = Response::new(body.into());
-    *reply.status_mut() = status;
-    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    reply.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-    reply
-}
-
 /// Answers `/healthz` and `/livez`. It never returns.
-pub async fn serve_probes(address: SocketAddr, health: Receiver<Health>) {
-    let purpose = "the health probes".to_owned();
-    serve(address, Stack::Dual, purpose, move |path| health.borrow().probe(path)).await;
+pub async fn serve_probes(address: SocketAddr, health: Receiver<Health>, metrics: Arc<Metrics>) {
+    let answer = move |path: &str| {
+        let reply = health.borrow().probe(path);
+        metrics.count_probe(path, reply.status());
+        reply
+    };
+    serve(address, Stack::Dual, "the health probes".into(), answer).await;
 }
 
 /// Opens and closes health check node ports as Services come and go.

@@ -120,10 +120,11 @@ pub fn addresses(
     primary: &[IpAddr],
 ) -> BTreeMap<Addr, AddressFlags> {
     let flags = |ip: IpAddr| {
-        let ranges = config.nodeport_addresses.ranges(Family::of(ip), primary);
+        let ranges = config.node_port_ranges(Family::of(ip), primary);
         let listed = ranges.is_empty() || ranges.iter().any(|range| range.contains(&ip));
         match ip {
             _ if !listed => AddressFlags::empty(),
+            _ if ip.is_loopback() && !config.has_loopback_node_ports() => AddressFlags::empty(),
             IpAddr::V4(_) if ip.is_loopback() => AddressFlags::NODE_PORTS,
             IpAddr::V6(_) if ip.is_loopback() || is_link_local(ip) => AddressFlags::empty(),
             _ => AddressFlags::all(),

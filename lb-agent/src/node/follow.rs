@@ -10,8 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result};
-use bytemuck::Pod;
+use anyhow::{Context, Result, ensure};
 use lb_common::{AddressFlags, DeviceFlags};
 use log::{info, warn};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
@@ -23,7 +22,7 @@ use super::{
 };
 use crate::{
     config::{Config, Switch, XdpChoice},
-    datapath::{Framing, Hooks, Maps, Table, XdpAttachment},
+    datapath::{Framing, Hooks, Maps, XdpAttachment},
     model::Family,
 };
 
@@ -44,8 +43,8 @@ pub struct Wired {
     pub primary: Vec<IpAddr>,
     /// Where health check ports listen. The unspecified address stands for all of its family.
     pub node_port_addresses: Vec<IpAddr>,
-    /// Whether every device has its hooks.
-    pub attached: bool,
+    /// How many devices lack their hooks.
+    pub unattached: usize,
 }
 
 pub struct Follower {
@@ -57,12 +56,23 @@ pub struct Follower {
     /// What has been said about each device, so that it is said once.
     said: HashMap<(u32, &'static str), String>,
     without_xdp: HashSet<u32>,
+    knows_transmitters: bool,
 }
 
 impl Follower {
     pub fn new(hooks: Hooks, maps: Arc<Maps>, config: Config, primary: Vec<IpAddr>) -> Self {
         let (said, without_xdp) = Default::default();
-        Self { hooks, maps, config, primary, links: Links::new(), said, without_xdp }
+        let knows_transmitters = xdp_features::transmitters().is_ok();
+        Self {
+            hooks,
+            maps,
+            config,
+            primary,
+            links: Links::new(),
+            said,
+            without_xdp,
+            knows_transmitters,
+        }
     }
 
     /// Subscribes to the kernel's announcements, and returns the loop that passes them on. What
@@ -100,7 +110,7 @@ impl Follower {
             let next_poll = Instant::now() + POLL;
             match self.look(stale) {
                 Ok(wired) => {
-                    stale = !wired.attached;
+                    stale = wired.unattached > 0;
                     if last.replace(wired.clone()).as_ref() != Some(&wired) {
                         report(wired);
                     }
@@ -124,20 +134,26 @@ impl Follower {
         }
     }
 
+    /// Puts the programs on every device that there is now.
+    pub fn attach_all(mut self) -> Result<()> {
+        ensure!(self.look(true)?.unattached == 0, "some devices do not take the programs");
+        Ok(())
+    }
+
     fn look(&mut self, rescan: bool) -> Result<Wired> {
         let links = if rescan { links::scan()? } else { std::mem::take(&mut self.links) };
         let addresses = devices::addresses(&links, &self.config, &self.primary);
         let devices = devices::devices(&links, &self.config, &self.primary);
-        let mut attached = true;
+        let mut unattached = 0;
         if rescan {
-            reconcile(&self.maps.addresses, &addresses)?;
+            self.maps.addresses.replace_all(&addresses)?;
             // A new pod is waiting, so its hooks go in before anything slower is looked at.
             for (index, (device, framing)) in &devices {
                 if self.maps.devices.get(index)?.is_none() {
                     let flags = device.flags.difference(DeviceFlags::SHORTCUT);
                     self.maps.devices.put(index, &lb_common::Device { flags, ..*device })?;
                 }
-                attached &= self.attach(*index, &links[index], *framing);
+                unattached += usize::from(!self.attach(*index, &links[index], *framing));
             }
             self.hooks.retain(|index| devices.contains_key(&index))?;
             self.said.retain(|(index, _), _| devices.contains_key(index));
@@ -162,20 +178,20 @@ impl Follower {
             device.flags.set(DeviceFlags::XDP, can_transmit);
             table.insert(index, device);
         }
-        reconcile(&self.maps.devices, &table)?;
+        self.maps.devices.replace_all(&table)?;
         self.links = links;
 
         let open = addresses.iter().filter(|(_, flags)| flags.contains(AddressFlags::NODE_PORTS));
         let open: Vec<IpAddr> = open.map(|(addr, _)| (*addr).into()).collect();
         let mut node_port_addresses = Vec::new();
         for family in [Family::V4, Family::V6] {
-            if self.config.nodeport_addresses.ranges(family, &self.primary).is_empty() {
+            if self.config.node_port_ranges(family, &self.primary).is_empty() {
                 node_port_addresses.push(family.unspecified());
             } else {
                 node_port_addresses.extend(family.among(&open));
             }
         }
-        Ok(Wired { primary: self.primary.clone(), node_port_addresses, attached })
+        Ok(Wired { primary: self.primary.clone(), node_port_addresses, unattached })
     }
 
     fn attach(&mut self, index: u32, link: &Link, framing: Framing) -> bool {
@@ -206,6 +222,16 @@ impl Follower {
                 if self.is_news(index, "xdp", String::new()) {
                     info!(
                         "{:?} stays on TC: it is a veth, where XDP takes GSO from the peer",
+                        link.name
+                    );
+                }
+                None
+            }
+            XdpChoice::Auto if !self.knows_transmitters => {
+                if self.is_news(index, "xdp", String::new()) {
+                    info!(
+                        "{:?} stays on TC: before Linux 6.3 the kernel does not say which devices \
+                         can transmit from XDP",
                         link.name
                     );
                 }
@@ -242,16 +268,4 @@ impl Follower {
         self.said.insert((index, topic), text);
         is_news
     }
-}
-
-/// Makes a small table equal to `wanted`.
-fn reconcile<K: Pod + Ord, V: Pod + Eq>(
-    table: &Table<K, V>,
-    wanted: &BTreeMap<K, V>,
-) -> Result<()> {
-    let held: BTreeMap<_, _> = table.entries()?.into_iter().collect();
-    for (key, value) in wanted.iter().filter(|(key, value)| held.get(key) != Some(value)) {
-        table.put(key, value)?;
-    }
-    held.keys().filter(|key| !wanted.contains_key(key)).try_for_each(|key| table.delete(key))
 }

@@ -13,8 +13,10 @@ use netlink_packet_route::{
 };
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::netlink::Netlink;
-use crate::datapath::Framing;
+use crate::{
+    datapath::{Framing, clsact},
+    netlink::Netlink,
+};
 
 /// Queueing disciplines that only queue, as a NIC has by default.
 const PLAIN_QDISCS: [&str; 8] =
@@ -53,7 +55,7 @@ pub struct Link {
     pub addresses: Vec<IpNet>,
     /// Whether a route leads through it to a gateway.
     pub has_gateway: bool,
-    /// Whether it has a shaping qdisc or a classic TC filter.
+    /// Whether it has a shaping qdisc or another owner's classic TC filter.
     pub has_traffic_control: bool,
 }
 
@@ -168,14 +170,8 @@ fn add_route(links: &mut Links, attributes: &[RouteAttribute], mut device: u32) 
 fn add_qdisc(links: &mut Links, message: &TcMessage) -> Result<()> {
     let Some(link) = links.get_mut(&message.header.index.cast_unsigned()) else { return Ok(()) };
     if message.header.parent == TcHandle::CLSACT {
-        for minor in [TcHandle::MIN_INGRESS, TcHandle::MIN_EGRESS] {
-            let mut request = TcMessage::with_index(message.header.index);
-            request.header.parent = TcHandle { major: TcHandle::CLSACT.major, minor };
-            // A filter that cannot be decoded is a filter all the same. Its replies stay unread,
-            // so it gets a socket of its own.
-            let filters = Netlink::open(NETLINK_ROUTE)?.dump(&Message::GetTrafficFilter(request));
-            link.has_traffic_control |= filters.map_or(true, |filters| !filters.is_empty());
-        }
+        link.has_traffic_control |=
+            clsact::has_foreign_filters(message.header.index.cast_unsigned())?;
         return Ok(());
     }
     for attribute in &message.attributes {

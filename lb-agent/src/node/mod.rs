@@ -1,12 +1,13 @@
 //! The node's own network: its devices, addresses, settings and sockets.
 
 pub mod conntrack;
-mod devices;
+pub mod devices;
 mod follow;
-mod links;
-mod netlink;
+pub mod links;
+pub mod rules;
 pub mod sockets;
-pub mod sysctl;
+mod sysctl;
 mod xdp_features;
 
 pub use follow::{Follower, Wake, Wired};
+pub use sysctl::Sysctls;

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_common::{Endpoint, FrontendKey, FrontendKind, MemberKey, Protocol, SocketKey, SocketView};
+use lb_common::{Endpoint, FrontendKey, FrontendKind, Protocol, SocketKey, SocketView};
 use log::info;
 use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, IPPROTO_UDP, SockDiagDestroy, SockDiagMessage,
@@ -16,8 +16,11 @@ use netlink_packet_sock_diag::{
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
-use super::netlink::Netlink;
-use crate::datapath::Maps;
+use super::conntrack::Inherited;
+use crate::{
+    datapath::Maps,
+    netlink::{Netlink, errno},
+};
 
 /// The number by which the socket hooks know this network namespace.
 pub fn netns_cookie() -> Result<u64> {
@@ -34,8 +37,13 @@ pub fn netns_cookie() -> Result<u64> {
 }
 
 /// Aborts the connected UDP sockets whose backend has gone, and those that are connected straight
-/// to one of the frontends just `written`, which now has backends for them.
-pub fn abort_stale(maps: &Maps, written: &HashSet<FrontendKey>) -> Result<()> {
+/// to one of the frontends just `written`, which now has backends for them, unless
+/// kube-proxy is serving them.
+pub fn abort_stale(
+    maps: &Maps,
+    written: &HashSet<FrontendKey>,
+    inherited: &Inherited,
+) -> Result<()> {
     let netlink = Netlink::open(NETLINK_SOCK_DIAG)?;
     for (family, any) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
         let request = |socket_id| {
@@ -51,17 +59,19 @@ pub fn abort_stale(maps: &Maps, written: &HashSet<FrontendKey>) -> Result<()> {
             let SockDiagMessage::InetResponse(socket) = reply else { continue };
             let id = socket.header.socket_id;
             let peer = SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
-            if !is_stale(maps, u64::from_le_bytes(id.cookie), peer.into(), written)? {
+            let own = SocketAddr::new(id.source_address.to_canonical(), id.source_port);
+            if inherited.has(own.into(), peer.into())
+                || !is_stale(maps, u64::from_le_bytes(id.cookie), peer.into(), written)?
+            {
                 continue;
             }
             info!(
                 "aborting a UDP socket of the node that is connected to {peer}, so that it moves"
             );
-            if let Err(error) = netlink.request(SockDiagDestroy::new(request(id))) {
-                let errno = error.downcast_ref().and_then(std::io::Error::raw_os_error);
-                if !matches!(errno, Some(libc::ENOENT | libc::ESTALE)) {
-                    return Err(error.context("cannot abort it (is CONFIG_INET_DIAG_DESTROY set?)"));
-                }
+            if let Err(error) = netlink.request(SockDiagDestroy::new(request(id)))
+                && !matches!(errno(&error), Some(libc::ENOENT | libc::ESTALE))
+            {
+                return Err(error.context("cannot abort it (is CONFIG_INET_DIAG_DESTROY set?)"));
             }
         }
     }
@@ -84,17 +94,5 @@ fn is_stale(
             frontend.kind == FrontendKind::CLUSTER_IP && maps.addresses.get(&peer.addr)?.is_some();
         return Ok(!is_held && frontend.set(frontend.route(lb_common::Client::Node, false)).len > 0);
     };
-    let named = named.peer;
-    let is_own = std::net::IpAddr::from(named.addr).is_loopback()
-        || maps.addresses.get(&named.addr)?.is_some();
-    let frontend = match maps.frontends.get(&key(named))? {
-        None if is_own => {
-            maps.frontends.get(&key(Endpoint::new(named.addr.unspecified(), named.port)))?
-        }
-        frontend => frontend,
-    };
-    match frontend {
-        Some(frontend) => Ok(maps.members.get(&MemberKey::new(frontend.port, peer))?.is_none()),
-        None => Ok(true),
-    }
+    Ok(!maps.serves_udp(named.peer, peer)?)
 }

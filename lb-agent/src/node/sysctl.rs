@@ -1,6 +1,6 @@
-//! The kernel settings that the datapath depends on. All belong to the node's network namespace.
+//! The kernel settings that the datapath depends on.
 
-use std::fs;
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 
@@ -12,26 +12,40 @@ const UNPRIVILEGED: PortRange = PortRange { first: 1024, last: u16::MAX };
 /// With fewer ports than this, sharing the node's own is the lesser evil.
 const FEWEST_SNAT_PORTS: u32 = 4096;
 
-pub fn get(name: &str) -> Result<String> {
-    let path = format!("/proc/sys/net/{name}");
-    Ok(fs::read_to_string(&path).with_context(|| format!("cannot read {path}"))?.trim().to_owned())
-}
+/// The node's `/proc/sys/net`, wherever that is mounted.
+#[derive(Clone)]
+pub struct Sysctls(pub PathBuf);
 
-/// Succeeds where the setting is read-only, if it already has that value.
-pub fn set(name: &str, value: &str) -> Result<()> {
-    if get(name)? == value {
-        return Ok(());
+impl Sysctls {
+    fn get(&self, name: &str) -> Result<String> {
+        let path = self.0.join(name);
+        let text = fs::read_to_string(&path);
+        Ok(text.with_context(|| format!("cannot read {}", path.display()))?.trim().to_owned())
     }
-    let path = format!("/proc/sys/net/{name}");
-    fs::write(&path, value).with_context(|| format!("cannot set {path} to {value}"))
-}
 
-/// The source ports that are least likely to be wanted by anything else on the node.
-pub fn free_ports() -> Result<PortRange> {
-    let text = get(EPHEMERAL_PORTS)?;
-    let mut ends = text.split_whitespace().filter_map(|port| port.parse().ok());
-    let ephemeral = ends.next().zip(ends.next());
-    Ok(widest_gap(ephemeral.with_context(|| format!("cannot make sense of {EPHEMERAL_PORTS}"))?))
+    pub fn number(&self, name: &str) -> Result<u64> {
+        self.get(name)?.parse().with_context(|| format!("cannot make sense of {name}"))
+    }
+
+    /// Succeeds where the setting is read-only, if it already has that value.
+    pub fn set(&self, name: &str, value: u64) -> Result<()> {
+        if self.number(name)? == value {
+            return Ok(());
+        }
+        let path = self.0.join(name);
+        fs::write(&path, value.to_string())
+            .with_context(|| format!("cannot set {} to {value}", path.display()))
+    }
+
+    /// The source ports that are least likely to be wanted by anything else on the node.
+    pub fn free_ports(&self) -> Result<PortRange> {
+        let text = self.get(EPHEMERAL_PORTS)?;
+        let mut ends = text.split_whitespace().filter_map(|port| port.parse().ok());
+        let ephemeral = ends.next().zip(ends.next());
+        Ok(widest_gap(
+            ephemeral.with_context(|| format!("cannot make sense of {EPHEMERAL_PORTS}"))?,
+        ))
+    }
 }
 
 fn widest_gap(ephemeral: (u32, u32)) -> PortRange {

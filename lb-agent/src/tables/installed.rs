@@ -147,6 +147,10 @@ impl<S: Store> Installed<S> {
         &self.store
     }
 
+    pub const fn used(&self) -> Capacity {
+        self.used
+    }
+
     pub fn capacity(&self) -> Capacity {
         self.store.capacity()
     }

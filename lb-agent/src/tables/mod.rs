@@ -133,6 +133,16 @@ impl<S: Store> Tables<S> {
         self.installed.next_retirement().or_else(|| (!self.due.is_empty()).then(Instant::now))
     }
 
+    /// The space that is in use.
+    pub const fn used(&self) -> Capacity {
+        self.installed.used()
+    }
+
+    /// How many Services do not fit.
+    pub fn left_out(&self) -> usize {
+        self.reported.len()
+    }
+
     /// The store that it writes to.
     pub const fn store(&self) -> &S {
         self.installed.store()

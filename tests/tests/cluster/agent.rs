@@ -7,7 +7,7 @@ use std::{
     thread,
 };
 
-use lb_tests::{api::SLICES, cluster::http_get, objects::slice, proxy::pin_dir};
+use lb_tests::{api::SLICES, objects::slice, proxy::pin_dir};
 
 use crate::{clients::ask_unconnected, prelude::*};
 
@@ -17,20 +17,12 @@ scenarios! {
     a_bad_slice_is_named_and_stops_nothing[Ours, AnyNetwork],
     no_connection_notices_updates_or_restarts[Ours, Alone],
     the_trace_names_each_packet[Shortcut, AnyNetwork, Alone],
-    an_absent_api_server_is_waited_for[Shortcut, AnyNetwork, Alone],
-}
-
-fn expect_failure(command: &mut Command, words: &str) -> Result<()> {
-    let output = command.output()?;
-    let errors = String::from_utf8(output.stderr)?;
-    ensure!(output.status.code() == Some(1), "{command:?} ended with {}: {errors}", output.status);
-    ensure!(errors.lines().count() == 1 && errors.contains(words), "{command:?} said: {errors}");
-    Ok(())
+    both_programs_complete_their_flags[Shortcut, AnyNetwork],
 }
 
 fn each_missing_prerequisite_gets_its_remedy(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
-    let agent = |flags: &[&str]| a1.proxy.command(&a1.host, flags)?.context("no agent");
+    let agent = |flags: &[&str]| proxy_command(a1, flags);
     let spare = "--pin-dir=/run/bpf/spare";
     for (flags, words) in [
         (&["--pin-dir=/run/plain"][..], "not a BPF filesystem (mount one with"),
@@ -40,6 +32,7 @@ fn each_missing_prerequisite_gets_its_remedy(cluster: &Cluster) -> Result<()> {
         ),
         (&[spare, "--kubeconfig=/run/absent"], "cannot use the kubeconfig /run/absent"),
         (&[spare, "--kubeconfig=/run/tokens"], "cannot use the kubeconfig /run/tokens"),
+        (&[spare, "--cleanup"], "remove zonelb with `lbctl uninstall`"),
         (&[], "another lb-agent is using it"),
     ] {
         expect_failure(&mut agent(flags)?, words)?;
@@ -171,29 +164,11 @@ fn the_trace_names_each_packet(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn an_absent_api_server_is_waited_for(cluster: &Cluster) -> Result<()> {
-    let [a1, a2, ..] = cluster.nodes()?;
-    let web = cluster.service(&json!({}), &[(&a1.servers[0]).into()])?;
-    let status = |node: &Node, path| {
-        Ok::<_, anyhow::Error>(http_get(&node.host, ([127, 0, 0, 1], 10256).into(), path)?.status)
-    };
-    cluster.stop_api_server();
-    let meanwhile = (|| {
-        a1.wipe_proxy()?;
-        a1.spawn_proxy(&[])?;
-        expect_logged(a1, "cannot watch services on the API server, retrying")?;
-        ensure!((status(a1, "/healthz")?, status(a1, "/livez")?) == (503, 200));
-        // An agent that finds complete tables goes on from there.
-        a2.spawn_proxy(&[])?;
-        a2.await_proxy()?;
-        expect_reach(&a2.client, Tcp, web.at(Family::V4), &[&a1.servers[0]])
-    })();
-    cluster.start_api_server()?;
-    meanwhile?;
-    a1.await_proxy()?;
-    cluster.update(&web, &[(&a1.servers[1]).into()])?;
-    cluster
-        .nodes
-        .iter()
-        .try_for_each(|node| expect_reach(&node.client, Tcp, web.at(Family::V4), &[&a1.servers[1]]))
+fn both_programs_complete_their_flags(cluster: &Cluster) -> Result<()> {
+    for shell in ["bash", "zsh", "fish"] {
+        let host = &cluster.nodes[0].host;
+        ensure!(host.run(&format!("lb-agent --completions {shell}"))?.contains("api-server"));
+        ensure!(host.run(&format!("lbctl completions {shell}"))?.contains("dry-run"));
+    }
+    Ok(())
 }

@@ -4,16 +4,21 @@
 mod affinity;
 mod agent;
 mod clients;
+mod configuration;
 mod differential;
 mod external;
 mod flags;
 mod health;
 mod lifetime;
+mod metrics;
+mod migration;
 mod neighbours;
+mod outage;
 mod pressure;
 mod selection;
 mod shortcut;
 mod size;
+mod upgrade;
 
 use std::{
     process::ExitCode,
@@ -54,6 +59,51 @@ mod prelude {
     /// A Service's node port for a transport.
     pub fn node_port(service: &Service, transport: Transport) -> Result<u16> {
         service.allocated(if transport == Tcp { "/ports/0/nodePort" } else { "/ports/1/nodePort" })
+    }
+
+    /// A Service of type NodePort whose TCP and UDP have the same number, with a backend on the first
+    /// node and on two others. Each scenario that holds one at the same time needs its own number.
+    pub fn spread_out(cluster: &Cluster, node_port: u16) -> Result<Service> {
+        let [a1, _, b1, c1] = cluster.nodes()?;
+        let mut ports = ports(80);
+        for port in ports.as_array_mut().into_iter().flatten() {
+            port["nodePort"] = node_port.into();
+        }
+        let backends = [a1, b1, c1].map(|node| Endpoint::from(&node.servers[0]));
+        cluster.service(&json!({ "type": "NodePort", "ports": ports }), &backends)
+    }
+
+    /// Each way into the first node to a Service from [`spread_out`], in both families.
+    pub fn ways_to<'a>(
+        cluster: &'a Cluster,
+        web: &Service,
+    ) -> Result<Vec<(&'a Host, std::net::SocketAddr)>> {
+        let (a1, port) = (&cluster.nodes[0], node_port(web, Tcp)?);
+        let ways = |family| {
+            let outside = (&cluster.outside, a1.host.ips.at(family, port));
+            [(&a1.client, web.at(family)), (&a1.host, web.at(family)), outside]
+        };
+        Ok(FAMILIES.into_iter().flat_map(ways).collect())
+    }
+
+    /// Fails unless a command ends with status 1 and one line that has these words.
+    pub fn expect_failure(command: &mut std::process::Command, words: &str) -> Result<()> {
+        let output = command.output()?;
+        let errors = String::from_utf8(output.stderr)?;
+        let mut lines = errors.lines().filter(|line| !line.contains(" INFO "));
+        ensure!(
+            output.status.code() == Some(1),
+            "{command:?} ended with {}: {errors}",
+            output.status
+        );
+        let is_said = lines.next().is_some_and(|line| line.contains(words));
+        ensure!(is_said && lines.next().is_none(), "{command:?} said: {errors}");
+        Ok(())
+    }
+
+    /// The command for a node's proxy, with these flags too.
+    pub fn proxy_command(node: &Node, flags: &[&str]) -> Result<std::process::Command> {
+        node.proxy.command(&node.host, flags)?.context("the node has no proxy")
     }
 
     /// Waits until a node's proxy has logged some text.
@@ -110,11 +160,17 @@ const SCENARIOS: &[&[Scenario]] = &[
     flags::ALL,
     pressure::ALL,
     agent::ALL,
+    configuration::ALL,
+    metrics::ALL,
+    upgrade::ALL,
+    outage::ALL,
+    migration::ALL,
     differential::ALL,
 ];
 
 const FAST: Proxy = Proxy::Zonelb(&[]);
 const SLOW: Proxy = Proxy::Zonelb(&["--fast-path=off"]);
+const CLSACT: Proxy = Proxy::Zonelb(&["--tc=clsact"]);
 const XDP: Proxy = Proxy::Zonelb(&["--xdp=native"]);
 const KUBE_PROXY: Proxy = Proxy::KubeProxy("nftables");
 
@@ -129,9 +185,10 @@ const fn rig(name: &'static str, proxy: Proxy, pods: Pods, offload: bool) -> Rig
 }
 
 /// zonelb meets each pod network with the shortcut on and off, and with offload on and off.
+/// One rig attaches as a kernel without TCX would.
 const RIGS: &[Rig] = &[
     rig("fast-routed", FAST, Pods::Routed, true),
-    rig("fast-bridged", FAST, Pods::Bridged, false),
+    rig("fast-bridged", CLSACT, Pods::Bridged, false),
     rig("fast-vxlan", FAST, Pods::Vxlan, true),
     rig("slow-routed", SLOW, Pods::Routed, false),
     rig("slow-bridged", SLOW, Pods::Bridged, true),
@@ -146,7 +203,7 @@ impl Rig {
     fn meets(&self, need: Need) -> bool {
         match need {
             Need::Ours => self.proxy.is_zonelb(),
-            Need::Shortcut => [FAST, XDP].contains(&self.proxy),
+            Need::Shortcut => [FAST, CLSACT, XDP].contains(&self.proxy),
             Need::Xdp => self.proxy == XDP,
             Need::AnyNetwork => self.network.pods == Pods::Routed && self.proxy != XDP,
             Need::Alone => true,

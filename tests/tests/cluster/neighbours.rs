@@ -94,7 +94,7 @@ fn a_node_local_cache_gets_the_queries_for_its_address(cluster: &Cluster) -> Res
 
 /// Gives a pod's link a classic BPF filter in each direction that drops IPv4 packets of one size.
 pub fn add_size_filter(node: &Node, pod: &Host, payload: usize) -> Result<()> {
-    node.host.run(&format!("tc qdisc add dev {} clsact", pod.name))?;
+    node.host.run(&format!("tc qdisc replace dev {} clsact", pod.name))?;
     // Load the frame's length, and return "shot" if it matches, else "unspecified".
     let code = format!("4,128 0 0 0,21 0 1 {},6 0 0 2,6 0 0 0", 14 + 20 + 8 + payload);
     for side in ["ingress", "egress"] {

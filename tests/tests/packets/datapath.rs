@@ -139,6 +139,7 @@ impl Datapath {
                     .map(|protocol| SlicePort { name: "".into(), protocol, port: 8080 })
                     .into(),
                 endpoints: if name == "empty" { Vec::new() } else { endpoints(pod_ips(2, 3)) },
+                triggered: None,
             };
             cluster.apply(Update::Service(Change::Set(
                 ObjectName::new("default", name),

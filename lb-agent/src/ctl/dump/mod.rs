@@ -6,10 +6,9 @@ use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use comfy_table::{Table, presets::NOTHING};
-use serde::Serialize;
 
 use self::rows::{FlowRow, FrontendRow, Names};
+use super::output::{Format, json, table};
 use crate::datapath::Maps;
 
 /// What to print.
@@ -35,15 +34,6 @@ pub enum Subject {
     Flows,
     /// What the datapath has counted
     Counters,
-}
-
-/// An output format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Format {
-    /// For people
-    Table,
-    /// For scripts
-    Json,
 }
 
 /// Reads the maps and prints them.
@@ -78,22 +68,6 @@ pub fn write(maps: &Maps, request: &Dump, out: &mut impl Write) -> Result<()> {
         }
     };
     Ok(writeln!(out, "{text}")?)
-}
-
-/// An object at the top leaves room for more keys.
-fn json(key: &str, value: &impl Serialize) -> Result<String> {
-    Ok(serde_json::to_string_pretty(&BTreeMap::from([(key, value)]))?)
-}
-
-fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_style(NOTHING).set_header(header);
-    // Names come from the API, and must not be able to steer the terminal.
-    table.add_rows(rows.map(|row| row.map(|cell| cell.replace(char::is_control, "\u{fffd}"))));
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
-    }
-    table.trim_fmt()
 }
 
 fn frontend_table(frontends: &[FrontendRow]) -> String {

@@ -4,9 +4,9 @@ use std::io;
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_core::{
-    DecodeError, DefaultNla, Emitable, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST,
-    NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
-    NlasIterator,
+    DecodeError, DefaultNla, Emitable, NLA_F_NESTED, NLA_HEADER_SIZE, NLM_F_ACK, NLM_F_DUMP,
+    NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
+    NetlinkPayload, NetlinkSerializable, NlasIterator,
 };
 use netlink_sys::{Socket, SocketAddr};
 
@@ -27,6 +27,14 @@ impl Netlink {
     where
         M: NetlinkSerializable + NetlinkDeserializable + Clone,
     {
+        self.dump_as(request)
+    }
+
+    /// [`Self::dump`], with replies of another type.
+    pub fn dump_as<R: NetlinkDeserializable>(
+        &self,
+        request: &(impl NetlinkSerializable + Clone),
+    ) -> Result<Vec<R>> {
         for _ in 0..DUMP_ATTEMPTS {
             if let Some(replies) = self.exchange(request.clone(), NLM_F_DUMP)? {
                 return Ok(replies);
@@ -43,10 +51,16 @@ impl Netlink {
         Ok(self.exchange(request, NLM_F_ACK)?.unwrap_or_default())
     }
 
-    fn exchange<M>(&self, request: M, flags: u16) -> Result<Option<Vec<M>>>
-    where
-        M: NetlinkSerializable + NetlinkDeserializable,
-    {
+    /// Asks for a change, with these flags too.
+    pub fn change(&self, request: impl NetlinkSerializable, flags: u16) -> Result<()> {
+        self.exchange::<Raw>(request, NLM_F_ACK | flags).map(drop)
+    }
+
+    fn exchange<M: NetlinkDeserializable>(
+        &self,
+        request: impl NetlinkSerializable,
+        flags: u16,
+    ) -> Result<Option<Vec<M>>> {
         let mut header = NetlinkHeader::default();
         header.flags = NLM_F_REQUEST | flags;
         let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(request));
@@ -79,9 +93,14 @@ impl Netlink {
     }
 }
 
+/// The number of the kernel's refusal, if that is what `error` is.
+pub fn errno(error: &anyhow::Error) -> Option<i32> {
+    error.downcast_ref().and_then(io::Error::raw_os_error)
+}
+
 const HEADER_LEN: usize = 4;
 
-/// A generic or netfilter message, for the two requests that no crate knows.
+/// A generic or netfilter message, for the requests that no crate knows.
 #[derive(Clone)]
 pub struct Raw {
     pub kind: u16,
@@ -90,9 +109,18 @@ pub struct Raw {
 }
 
 impl Raw {
-    pub fn attribute<const N: usize>(&self, kind: u16) -> Option<[u8; N]> {
-        let mut attributes = NlasIterator::new(&self.attributes[..]).map_while(Result::ok);
-        attributes.find(|it| it.kind() == kind)?.value().try_into().ok()
+    /// The value at the end of a path of nested attributes.
+    pub fn value(&self, path: &[u16]) -> Option<&[u8]> {
+        path.iter().try_fold(&self.attributes[..], |bytes, kind| {
+            let mut attributes = NlasIterator::new(bytes).map_while(Result::ok);
+            let found = attributes.find(|it| it.kind() == kind & !NLA_F_NESTED)?;
+            let len = usize::from(found.length());
+            found.into_inner().get(NLA_HEADER_SIZE..len)
+        })
+    }
+
+    pub fn attribute<const N: usize>(&self, path: &[u16]) -> Option<[u8; N]> {
+        self.value(path)?.try_into().ok()
     }
 }
 

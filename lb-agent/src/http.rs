@@ -10,7 +10,12 @@ use std::{
 
 use bytes::Bytes;
 use http_body_util::Full;
-use hyper::{Request, Response, server::conn::http1, service::service_fn};
+use hyper::{
+    Request, Response, StatusCode,
+    header::{CONTENT_TYPE, HeaderValue, X_CONTENT_TYPE_OPTIONS},
+    server::conn::http1,
+    service::service_fn,
+};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use log::{info, warn};
 use socket2::{Domain, Socket, Type};
@@ -28,6 +33,22 @@ const MAX_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
 
 pub type Reply = Response<Full<Bytes>>;
+
+pub fn reply(status: StatusCode, content_type: &'static str, body: String) -> Reply {
+    let mut reply = Response::new(body.into());
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    reply.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    reply
+}
+
+pub fn text_reply(status: StatusCode, body: String) -> Reply {
+    reply(status, "text/plain; charset=utf-8", body)
+}
+
+pub fn not_found() -> Reply {
+    text_reply(StatusCode::NOT_FOUND, "404 page not found\n".into())
+}
 
 /// What the unspecified address stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,0 +1,251 @@
+//! The agent's command line.
+
+mod file;
+mod ignored;
+mod values;
+
+use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
+
+use anyhow::{Result, ensure};
+use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
+use hyper::Uri;
+use ipnet::IpNet;
+
+pub use self::values::{
+    DetectLocal, Listen, NodePortAddresses, PortRange, ProxyMode, Ranges, Switch, TcChoice,
+    XdpChoice, duration,
+};
+use crate::{datapath::Sizes, model::Family};
+
+/// Where maps and links are pinned unless `--pin-dir` says otherwise.
+pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/zonelb";
+
+/// A zone-aware kube-proxy replacement that forwards in eBPF
+#[derive(Clone, Debug, Parser)]
+#[command(name = "lb-agent", version)]
+pub struct Config {
+    /// A KubeProxyConfiguration file. It replaces the flags that kube-proxy has too
+    #[arg(long = "config", value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// API servers to fail over between [default: that of the kubeconfig or the pod]
+    #[arg(long, visible_alias = "master", value_name = "URL[,URL]", env = "ZONELB_API_SERVER", value_delimiter = ',', value_parser = values::api_server)]
+    pub api_server: Vec<Uri>,
+    /// How to reach the API server [default: the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The name of this Node [default: the host name]
+    #[arg(long, value_name = "NODE", env = "NODE_NAME")]
+    pub hostname_override: Option<String>,
+    /// Where to pin maps and links, on a BPF filesystem
+    #[arg(long, value_name = "DIR", default_value = DEFAULT_PIN_DIR)]
+    pub pin_dir: PathBuf,
+    /// The cgroup v2 directory that holds the node's own processes [default: the mount's root]
+    #[arg(long, value_name = "DIR")]
+    pub cgroup_root: Option<PathBuf>,
+    /// Where the node's /proc/sys/net can be written to
+    #[arg(long, value_name = "DIR", default_value = "/proc/sys/net")]
+    pub proc_sys_net: PathBuf,
+    /// Where to answer /healthz and /livez, or empty for nowhere
+    #[arg(long, value_name = "ADDRESS[:PORT]", default_value = "0.0.0.0:10256")]
+    pub healthz_bind_address: Listen<10256>,
+    /// Where to answer /metrics and /proxyMode, or empty for nowhere [default: 127.0.0.1:10249]
+    #[arg(long, value_name = "ADDRESS[:PORT]")]
+    pub metrics_bind_address: Option<Listen<10249>>,
+    /// The process's oom_score_adj [default: unchanged]
+    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i16).range(-1000..=1000))]
+    pub oom_score_adj: Option<i16>,
+    /// From 4 up, log details
+    #[arg(short, long = "v", value_name = "LEVEL", default_value_t = 0)]
+    pub verbosity: u8,
+    /// Print the completions for a shell, and exit
+    #[arg(long, value_name = "SHELL")]
+    pub completions: Option<clap_complete::Shell>,
+    /// Log every packet that the TC programs handle
+    #[arg(long)]
+    pub trace: bool,
+
+    /// The pods' ranges, to tell their traffic from outside traffic
+    #[arg(
+        long,
+        value_name = "CIDR[,CIDR]",
+        default_value = "",
+        hide_default_value = true,
+        env = "ZONELB_CLUSTER_CIDR",
+        help_heading = "Traffic"
+    )]
+    pub cluster_cidr: Ranges,
+    /// How to tell pods' traffic
+    #[arg(long, value_name = "MODE", default_value = "ClusterCIDR", help_heading = "Traffic")]
+    pub detect_local_mode: DetectLocal,
+    /// The pods' bridge, for BridgeInterface
+    #[arg(long, value_name = "NAME", required_if_eq("detect_local_mode", "BridgeInterface"), value_parser = clap::builder::NonEmptyStringValueParser::new(), help_heading = "Traffic")]
+    pub pod_bridge_interface: Option<String>,
+    /// How the names of the pods' devices begin, for InterfaceNamePrefix
+    #[arg(long, value_name = "PREFIX", required_if_eq("detect_local_mode", "InterfaceNamePrefix"), value_parser = clap::builder::NonEmptyStringValueParser::new(), help_heading = "Traffic")]
+    pub pod_interface_name_prefix: Option<String>,
+    /// Which of the node's addresses have NodePorts: ranges, or `primary` [default: all]
+    #[arg(
+        long,
+        value_name = "CIDR[,CIDR]|primary",
+        default_value = "",
+        hide_default_value = true,
+        help_heading = "Traffic"
+    )]
+    pub nodeport_addresses: NodePortAddresses,
+    /// Have NodePorts on the addresses that this mode of kube-proxy has them on by default
+    #[arg(long, value_name = "MODE", default_value = "iptables", help_heading = "Traffic")]
+    pub proxy_mode: ProxyMode,
+    /// Have NodePorts on 127.0.0.1, as iptables mode does
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true", help_heading = "Traffic")]
+    pub iptables_localhost_nodeports: bool,
+    /// The Node's primary address in its family [default: from the Node]
+    #[arg(
+        long,
+        value_name = "ADDRESS",
+        default_value = "0.0.0.0",
+        hide_default_value = true,
+        help_heading = "Traffic"
+    )]
+    pub bind_address: IpAddr,
+    /// Translate the source of all ClusterIP traffic
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", help_heading = "Traffic")]
+    pub masquerade_all: bool,
+    /// The source ports for translated sources [default: the most that lie outside the node's
+    /// ephemeral ports and the usual NodePorts]
+    #[arg(long, value_name = "FIRST-LAST", help_heading = "Traffic")]
+    pub snat_ports: Option<PortRange>,
+
+    /// Send established flows straight to their next hop
+    #[arg(long, default_value = "on", help_heading = "Speed")]
+    pub fast_path: Switch,
+    /// Forward between NICs in XDP
+    #[arg(long, default_value = "auto", help_heading = "Speed")]
+    pub xdp: XdpChoice,
+    /// How to attach the TC programs to a device that has none of ours yet
+    #[arg(long, default_value = "auto", help_heading = "Speed")]
+    pub tc: TcChoice,
+
+    /// The node's conntrack settings.
+    #[command(flatten)]
+    pub conntrack: Conntrack,
+    /// The sizes of the tables.
+    #[command(flatten)]
+    pub sizes: Sizes,
+}
+
+/// The conntrack settings that kube-proxy writes, with its defaults. Zero leaves one alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Args)]
+#[command(next_help_heading = "Conntrack (zero leaves a setting alone)")]
+pub struct Conntrack {
+    /// The table's size for each CPU
+    #[arg(
+        id = "conntrack_max_per_core",
+        long = "conntrack-max-per-core",
+        value_name = "N",
+        default_value_t = 32_768
+    )]
+    pub max_per_core: u32,
+    /// Its least size
+    #[arg(
+        id = "conntrack_min",
+        long = "conntrack-min",
+        value_name = "N",
+        default_value_t = 131_072
+    )]
+    pub min: u32,
+    /// How long an idle TCP connection is kept
+    #[arg(id = "conntrack_tcp_timeout_established", long = "conntrack-tcp-timeout-established", value_name = "TIME", default_value = "24h", value_parser = duration)]
+    pub tcp_established: Duration,
+    /// How long a half-closed one is
+    #[arg(id = "conntrack_tcp_timeout_close_wait", long = "conntrack-tcp-timeout-close-wait", value_name = "TIME", default_value = "1h", value_parser = duration)]
+    pub tcp_close_wait: Duration,
+    /// Accept TCP outside the window, even with --fast-path=off
+    #[arg(id = "conntrack_tcp_be_liberal", long = "conntrack-tcp-be-liberal", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true")]
+    pub tcp_be_liberal: bool,
+    /// How long unanswered UDP is kept
+    #[arg(id = "conntrack_udp_timeout", long = "conntrack-udp-timeout", value_name = "TIME", default_value = "0s", value_parser = duration)]
+    pub udp: Duration,
+    /// How long a UDP stream is
+    #[arg(id = "conntrack_udp_timeout_stream", long = "conntrack-udp-timeout-stream", value_name = "TIME", default_value = "0s", value_parser = duration)]
+    pub udp_stream: Duration,
+}
+
+/// A command line, and the file that it names, as read.
+pub struct Loaded {
+    /// The outcome.
+    pub config: Config,
+    /// The flags and fields that were given and have no effect.
+    pub unused: Vec<String>,
+    /// The text of the file.
+    pub file_text: Option<String>,
+}
+
+impl Config {
+    /// Reads a command line and any `--config` file. A bad command line is a [`clap::Error`].
+    pub fn load(arguments: impl IntoIterator<Item: Into<OsString> + Clone>) -> Result<Loaded> {
+        let command = Self::command().args_override_self(true).args(ignored::arguments());
+        let matches = command.try_get_matches_from(arguments)?;
+        let mut config = Self::from_arg_matches(&matches)?;
+        let mut unused = ignored::given(&matches)?;
+        let file_text = config.file.as_deref().map(file::read).transpose()?;
+        if let Some((path, text)) = config.file.clone().zip(file_text.as_deref()) {
+            let is_given = |id: &&str| matches.value_source(id) > Some(ValueSource::DefaultValue);
+            let replaced = file::REPLACED_FLAGS.into_iter().filter(is_given);
+            unused.extend(
+                replaced.map(|id| format!("--{} (--config replaces it)", id.replace('_', "-"))),
+            );
+            unused.extend(file::apply(&path, text, &mut config)?);
+        }
+        Ok(Loaded { config, unused, file_text })
+    }
+
+    /// Whether the `--config` file now has another text than `text`.
+    pub(crate) fn file_differs_from(&self, text: Option<&str>) -> bool {
+        let now = self.file.as_deref().and_then(|path| file::read(path).ok());
+        now.is_some() && now.as_deref() != text
+    }
+
+    /// The Node's name.
+    pub fn node_name(&self) -> Result<String> {
+        node_name(self.hostname_override.as_deref())
+    }
+
+    /// Where to serve metrics.
+    pub fn metrics_address(&self) -> Option<std::net::SocketAddr> {
+        let localhost: IpAddr = match self.bind_address {
+            IpAddr::V4(_) => std::net::Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(_) => std::net::Ipv6Addr::LOCALHOST.into(),
+        };
+        self.metrics_bind_address.map_or(Some((localhost, 10249).into()), |given| given.0)
+    }
+
+    /// The ranges that restrict a family's NodePorts. With none, all of its addresses have them.
+    pub fn node_port_ranges(&self, family: Family, primary: &[IpAddr]) -> Vec<IpNet> {
+        match (&self.nodeport_addresses, self.proxy_mode) {
+            (NodePortAddresses::Within(Ranges(listed)), ProxyMode::Nftables)
+                if listed.is_empty() =>
+            {
+                NodePortAddresses::Primary.ranges(family, primary)
+            }
+            (given, _) => given.ranges(family, primary),
+        }
+    }
+
+    /// Whether 127.0.0.1 may have NodePorts.
+    pub fn has_loopback_node_ports(&self) -> bool {
+        self.iptables_localhost_nodeports && self.proxy_mode == ProxyMode::Iptables
+    }
+}
+
+/// The name given, or else the host's, normalised as kube-proxy does it.
+pub(crate) fn node_name(given: Option<&str>) -> Result<String> {
+    let name = match given.map(str::trim) {
+        Some(name) if !name.is_empty() => name.to_lowercase(),
+        _ => nix::unistd::gethostname()?.to_string_lossy().trim().to_lowercase(),
+    };
+    ensure!(
+        !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it)),
+        "{name:?} cannot be the name of a Node (pass --hostname-override)"
+    );
+    Ok(name)
+}

@@ -1,0 +1,207 @@
+//! The values that flags and the configuration file take.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    str::FromStr,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+use hyper::Uri;
+use ipnet::IpNet;
+use jiff::SignedDuration;
+
+use crate::model::Family;
+
+/// On or off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[expect(missing_docs, reason = "clap would print them, and they would say nothing")]
+pub enum Switch {
+    On,
+    Off,
+}
+
+/// Where to use XDP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum XdpChoice {
+    /// In the driver, on real NICs that take it
+    Auto,
+    /// In the driver, on every uplink that takes it, veth included
+    Native,
+    /// In the kernel's generic layer, on every uplink
+    Generic,
+    /// Nowhere
+    Off,
+}
+
+/// kube-proxy's ways of telling pod traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "verbatim")]
+pub enum DetectLocal {
+    /// The source is in --cluster-cidr
+    #[value(name = "ClusterCIDR")]
+    ClusterCidr,
+    /// The source is in this Node's podCIDRs
+    #[value(name = "NodeCIDR")]
+    NodeCidr,
+    /// It arrives on --pod-bridge-interface
+    BridgeInterface,
+    /// It arrives on a device whose name begins with --pod-interface-name-prefix
+    InterfaceNamePrefix,
+}
+
+/// A list of ranges, which may be empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ranges(pub Vec<IpNet>);
+
+impl FromStr for Ranges {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let ranges = text.split(',').map(str::trim).filter(|it| !it.is_empty()).map(|range| {
+            let parsed = range.parse::<IpNet>().ok().map(|range| range.trunc());
+            parsed.with_context(|| format!("{range:?} is not a range such as 10.244.0.0/16"))
+        });
+        ranges.collect::<Result<_>>().map(Self)
+    }
+}
+
+/// Which of the node's addresses have NodePorts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NodePortAddresses {
+    /// The Node's primary address in each family.
+    Primary,
+    /// Those in these ranges.
+    Within(Ranges),
+}
+
+impl NodePortAddresses {
+    /// The ranges that restrict a family. With none, all of its addresses have NodePorts.
+    pub fn ranges(&self, family: Family, primary: &[IpAddr]) -> Vec<IpNet> {
+        let all = match self {
+            Self::Primary => primary.iter().copied().map(IpNet::from).collect(),
+            Self::Within(Ranges(ranges)) => ranges.clone(),
+        };
+        all.into_iter().filter(|range| Family::of(range.addr()) == family).collect()
+    }
+}
+
+impl FromStr for NodePortAddresses {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text.trim() == "primary" { Ok(Self::Primary) } else { text.parse().map(Self::Within) }
+    }
+}
+
+/// A range of ports that is not empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortRange {
+    /// The first port, which is not zero.
+    pub first: u16,
+    /// The last port.
+    pub last: u16,
+}
+
+impl FromStr for PortRange {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let ends = text.split_once('-').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+        let ends = ends.filter(|(first, last)| 0 < *first && first <= last);
+        let (first, last) = ends.context("expected two ports in order, such as 1024-29999")?;
+        Ok(Self { first, last })
+    }
+}
+
+/// How TC programs are attached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum TcChoice {
+    /// By TCX where the kernel has it, else by clsact
+    Auto,
+    /// By filters on a clsact qdisc
+    Clsact,
+}
+
+/// kube-proxy's modes, which differ in the addresses that have NodePorts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum ProxyMode {
+    /// All of them
+    #[value(alias = "")]
+    Iptables,
+    /// All but loopback
+    Ipvs,
+    /// The Node's primary ones
+    Nftables,
+}
+
+/// Where to listen, with this port unless another is given. Empty text stands for nowhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listen<const PORT: u16>(pub Option<SocketAddr>);
+
+impl<const PORT: u16> FromStr for Listen<PORT> {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text.is_empty() {
+            return Ok(Self(None));
+        }
+        let address = match text.parse::<IpAddr>() {
+            Ok(ip) => Ok(SocketAddr::new(ip, PORT)),
+            Err(_) if text.starts_with(':') => format!("0.0.0.0{text}").parse(),
+            Err(_) => text.parse(),
+        };
+        Ok(Self(Some(
+            address.ok().with_context(|| format!("expected an address such as 0.0.0.0:{PORT}"))?,
+        )))
+    }
+}
+
+/// A length of time as Go writes it, such as `1h0m0s`.
+pub fn duration(text: &str) -> Result<Duration> {
+    let signed = if text == "0" { Some(SignedDuration::ZERO) } else { text.parse().ok() };
+    signed.and_then(|it| it.try_into().ok()).context("expected a duration such as 90s or 1h30m")
+}
+
+/// The address of an API server. Without a scheme it is HTTPS.
+pub fn api_server(text: &str) -> Result<Uri> {
+    let text = text.trim();
+    let url = if text.contains("://") { text.parse() } else { format!("https://{text}").parse() };
+    let url: Uri = url.ok().context("expected an address such as https://192.0.2.1:6443")?;
+    ensure!(matches!(url.scheme_str(), Some("https" | "http")), "expected an https:// address");
+    let authority = url.authority().map_or("", |it| it.as_str());
+    ensure!(
+        url.host()
+            .is_some_and(|host| !host.is_empty() && (url.port().is_some() || host == authority)),
+        "expected a host and a port, such as 192.0.2.1:6443 or [2001:db8::1]:6443"
+    );
+    Ok(url)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_read_as_go_writes_them() {
+        for (text, millis) in [("24h0m0s", 86_400_000), ("0s", 0), ("0", 0), ("1.5s", 1500)] {
+            assert_eq!(duration(text).unwrap(), Duration::from_millis(millis), "{text}");
+        }
+        assert!(["", "5", "-1s", "soon"].iter().all(|text| duration(text).is_err()));
+    }
+
+    #[test]
+    fn an_api_server_is_a_host_with_or_without_a_scheme_and_a_port() {
+        for (text, url) in [
+            (" 10.0.0.1:6443", "https://10.0.0.1:6443/"),
+            ("https://[fd00::1]:6443", "https://[fd00::1]:6443/"),
+            ("api.example", "https://api.example/"),
+        ] {
+            assert_eq!(api_server(text).unwrap().to_string(), url);
+        }
+        for text in ["", "ftp://host", "host:port", "host:99999", "fd00::1", ":6443", "a b"] {
+            assert!(api_server(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The folder of attachments. Links are pinned there, and what cannot be pinned is marked by an
+//! empty directory, so that everything of ours can be found again without the agent.
+
+use std::{
+    fmt, fs, io,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use lb_common::Side;
+
+use super::{clsact, hooks::SOCKET_HOOKS, sys};
+
+/// What a device has of ours, in the order in which it is removed: first what opens flows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Hook {
+    NativeXdp,
+    GenericXdp,
+    Ingress,
+    /// The mark for a clsact filter on each side.
+    Filters,
+    Egress,
+    /// The mark for a clsact qdisc that we added.
+    Qdisc,
+}
+
+impl Hook {
+    const ALL: [Self; 6] = [
+        Self::NativeXdp,
+        Self::GenericXdp,
+        Self::Ingress,
+        Self::Filters,
+        Self::Egress,
+        Self::Qdisc,
+    ];
+
+    const fn name(self) -> &'static str {
+        match self {
+            Self::NativeXdp => "xdp",
+            Self::GenericXdp => "xdpgeneric",
+            Self::Ingress => "ingress",
+            Self::Filters => "clsact",
+            Self::Egress => "egress",
+            Self::Qdisc => "qdisc",
+        }
+    }
+}
+
+/// One entry of the folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pin {
+    /// A socket hook, on the cgroup with this id.
+    Socket(&'static str, u64),
+    /// On the device with this index.
+    Device(Hook, u32),
+}
+
+impl fmt::Display for Pin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Socket(name, cgroup) => write!(f, "{name}@{cgroup}"),
+            Self::Device(hook, index) => write!(f, "{index}-{}", hook.name()),
+        }
+    }
+}
+
+impl Pin {
+    fn parse(name: &str) -> Option<Self> {
+        if let Some((name, cgroup)) = name.split_once('@') {
+            let name = SOCKET_HOOKS.into_iter().find(|it| *it == name)?;
+            return Some(Self::Socket(name, cgroup.parse().ok()?));
+        }
+        let (index, name) = name.split_once('-')?;
+        Some(Self::Device(Hook::ALL.into_iter().find(|it| it.name() == name)?, index.parse().ok()?))
+    }
+
+    /// Whether it stands for something that only the device's own network namespace can reach.
+    pub const fn is_mark(self) -> bool {
+        matches!(self, Self::Device(Hook::Filters | Hook::Qdisc, _))
+    }
+}
+
+pub struct Pins(PathBuf);
+
+impl Pins {
+    pub fn under(pin_dir: &Path) -> Self {
+        Self(pin_dir.join("links"))
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn path(&self, pin: Pin) -> PathBuf {
+        self.0.join(pin.to_string())
+    }
+
+    /// All of them, in the order in which to remove them.
+    pub fn list(&self) -> Result<Vec<Pin>> {
+        let mut pins = Vec::new();
+        if self.0.exists() {
+            let failed = || format!("cannot read {}", self.0.display());
+            for entry in self.0.read_dir().with_context(failed)? {
+                pins.extend(entry.with_context(failed)?.file_name().to_str().and_then(Pin::parse));
+            }
+        }
+        pins.sort();
+        Ok(pins)
+    }
+
+    pub fn mark(&self, pin: Pin) -> Result<()> {
+        let path = self.path(pin);
+        fs::create_dir_all(&path).with_context(|| format!("cannot create {}", path.display()))
+    }
+
+    /// Whether the link is pinned, and what it was attached to is still there.
+    pub fn is_live(&self, pin: Pin) -> Result<bool> {
+        let path = self.path(pin);
+        sys::is_attached(&path).with_context(|| format!("cannot inspect {}", path.display()))
+    }
+
+    /// Whether a device has our TC program on both sides, in either way.
+    pub fn has_tc(&self, index: u32) -> Result<bool> {
+        let has = |hook, side| {
+            anyhow::Ok(self.is_live(Pin::Device(hook, index))? || clsact::is_attached(index, side)?)
+        };
+        Ok(has(Hook::Ingress, Side::INGRESS)? && has(Hook::Egress, Side::EGRESS)?)
+    }
+
+    /// Detaches it at once, if it is there. A link that is only unpinned lingers for a while.
+    pub fn remove(&self, pin: Pin) -> Result<()> {
+        let path = self.path(pin);
+        if !path.exists() {
+            return Ok(());
+        }
+        match pin {
+            Pin::Device(Hook::Filters, index) => clsact::detach(index)?,
+            Pin::Device(Hook::Qdisc, index) => clsact::remove_qdisc(index)?,
+            _ => sys::detach(&path).with_context(|| format!("cannot detach {}", path.display()))?,
+        }
+        match if pin.is_mark() { fs::remove_dir(&path) } else { fs::remove_file(&path) } {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                Err(error).with_context(|| format!("cannot remove {}", path.display()))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The node's connection tracker, which sees our flows as client and backend.
+
+mod entries;
+mod inherited;
+mod keeper;
+mod settings;
+
+pub use inherited::Inherited;
+pub use keeper::Keeper;
+pub use settings::{accept_gaps, tune};

@@ -1,0 +1,167 @@
+//! The rendered manifests under a real kubelet and containerd, with RBAC on and no kube-proxy.
+
+mod node;
+
+use std::{
+    fs,
+    net::Ipv6Addr,
+    process::{Command, ExitCode},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use lb_tests::{
+    api::{Api, PODS},
+    cgroups::Hierarchies,
+    cluster::KUBECONFIG,
+    control_plane::{self, ControlPlane},
+    eventually,
+    host::{FAMILIES, Family, Host, Ips},
+    load,
+    network::{CLUSTER_CIDR, Network, node_ips},
+    objects::{Service, selecting},
+    process::{Daemon, output},
+    sandbox,
+    traffic::{self, Client, SERVER_PORT, Transport},
+    within,
+};
+use libtest_mimic::{Arguments, Trial};
+use serde_json::{Value, json};
+
+const MANIFESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../manifests");
+
+fn kubectl(line: &str) -> Result<String> {
+    let mut command = Command::new("kubectl");
+    command.env("HOME", "/run").current_dir(MANIFESTS);
+    output(command.args(["--kubeconfig", KUBECONFIG]).args(line.split_whitespace()))
+}
+
+fn in_agent(line: &str) -> Result<String> {
+    kubectl(&format!("-n kube-system exec daemonset/zonelb -- {line}"))
+}
+
+fn await_rollout(name: &str) -> Result<()> {
+    kubectl(&format!("-n kube-system rollout status daemonset/{name} --timeout=90s")).map(drop)
+}
+
+/// Starts a real pod, and returns its network namespace with a test server in it.
+fn run_pod(api: &Api, node: &Host, name: &str) -> Result<Host> {
+    let spec =
+        json!({ "nodeName": node.name, "containers": [{ "name": "main", "image": node::PAUSE }] });
+    let pod = json!({ "metadata": { "name": name, "labels": { "app": name } }, "spec": spec });
+    eventually("the namespace has its service account", || api.create(PODS, &pod))?;
+    let ips = within(Duration::from_secs(90), "the pod runs", || {
+        let status = api.get(&format!("{PODS}/{name}"))?["status"].take();
+        ensure!(status["phase"] == "Running", "{status}");
+        Ok(Ips(serde_json::from_value(json!([
+            status["podIPs"][0]["ip"],
+            status["podIPs"][1]["ip"]
+        ]))?))
+    })?;
+    for entry in fs::read_dir("/run/netns")? {
+        let host = Host::existing(&entry?.file_name().to_string_lossy(), ips)?;
+        if host.run("ip -4 address")?.contains(&format!(" {}/", ips.0[0])) {
+            traffic::serve(&host, name, (Ipv6Addr::UNSPECIFIED, SERVER_PORT).into())?;
+            return Ok(host);
+        }
+    }
+    anyhow::bail!("no network namespace has the address of {name}")
+}
+
+fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
+    // The node has no CNI yet, and nothing serves the API's ClusterIP.
+    kubectl(&format!(
+        "-n kube-system create configmap zonelb --from-literal=ZONELB_API_SERVER={} --from-literal=ZONELB_CLUSTER_CIDR={}",
+        switch.ips.at(Family::V4, 6443),
+        CLUSTER_CIDR.join(","),
+    ))?;
+    kubectl("apply --validate=strict -f zonelb.yaml")?;
+    eventually("the agent is ready", || in_agent("lbctl dump --service kubernetes"))?;
+    await_rollout("zonelb")?;
+    let account = "--as=system:serviceaccount:kube-system:zonelb";
+    ensure!(kubectl(&format!("get secrets {account}")).is_err(), "RBAC is off");
+
+    node::install_cni()?;
+    let (client, _server) = (run_pod(api, node, "client")?, run_pod(api, node, "server")?);
+    let web = Service::named(api, "web", &selecting("server", &json!({})))?;
+    let ways = FAMILIES.map(|family| [(&client, web.at(family)), (node, web.at(family))]).concat();
+    for (from, to) in &ways {
+        let answer = eventually("the Service works", || traffic::ask(from, Transport::Tcp, *to))?;
+        assert_eq!(answer.server, "server");
+    }
+    let fetched = kubectl("exec client -- busybox wget -T 9 -O - http://10.96.0.1:443/");
+    ensure!(format!("{fetched:?}").contains("400 Bad Request"), "the API's ClusterIP: {fetched:?}");
+    ensure!(in_agent("lbctl dump")?.contains("default/web"));
+    let report = in_agent("lbctl check")?;
+    ensure!(report.lines().all(|line| line.starts_with("ok")), "{report}");
+
+    // No UDP has been sent yet.
+    let open = Client::connect(&client, Transport::Tcp, web.at(Family::V4))?;
+    (0..200).try_for_each(|_| open.ask().map(drop))?;
+    let counters: Value = serde_json::from_str(&in_agent("lbctl dump counters -o json")?)?;
+    ensure!(counters["counters"]["shortcut_packets"].as_u64() > Some(300), "{counters}");
+
+    let agent = || kubectl("-n kube-system get pods -o name");
+    let before = agent()?;
+    load::during(&ways, || {
+        let add = r#"[{"op":"add","path":"/spec/template/spec/containers/0/args/-","value":"--max-flows=300000"}]"#;
+        kubectl(&format!("-n kube-system patch daemonset/zonelb --type=json -p {add}"))?;
+        await_rollout("zonelb")
+    })?;
+    assert_ne!(agent()?, before);
+    ensure!(
+        kubectl("-n kube-system logs daemonset/zonelb")?.contains("the maps have their new sizes")
+    );
+    open.ask()?;
+
+    kubectl("apply --validate=strict --dry-run=server -f examples -f netperf.yaml")?;
+    kubectl("delete -f zonelb.yaml")?;
+    eventually("the agent has gone", || agent()?.is_empty().then_some(()).context("it is there"))?;
+    let draining = fs::read_to_string(format!("{MANIFESTS}/uninstall.yaml"))?;
+    fs::write("/run/uninstall.yaml", draining.replace("--drain=10m", "--drain=1s"))?;
+    kubectl("apply --validate=strict -f /run/uninstall.yaml")?;
+    await_rollout("zonelb-uninstall")?;
+    ensure!(!fs::exists("/sys/fs/bpf/zonelb")?);
+    traffic::expect_dropped(&client, Transport::Tcp, web.at(Family::V4))
+}
+
+fn install_upgrade_and_uninstall() -> Result<()> {
+    node::isolate()?;
+    let (switch, api) = (Network::switch()?, Api::default());
+    let mut plane = ControlPlane::start_with(
+        "--authorization-mode RBAC --kubelet-preferred-address-types InternalIP",
+    )?;
+    let node = Host::create("node", node_ips(1))?;
+    Network::KIND.plug_in(&switch, &node)?;
+    Network::KIND.install(&node, 1, 1)?;
+    let containerd = node::start_containerd(&node)?;
+    plane.wait(&api)?;
+    let alone = format!("--kubeconfig {KUBECONFIG} --leader-elect=false --secure-port 0");
+    let daemons = [
+        containerd,
+        node::start_kubelet(&node)?,
+        control_plane::start(&format!("kube-scheduler {alone}"))?,
+        control_plane::start(&format!(
+            "kube-controller-manager {alone} --root-ca-file /run/certs/apiserver.crt --controllers \
+             daemonset,endpointslice,garbagecollector,root-ca-cert-publisher,serviceaccount"
+        ))?,
+    ];
+    operate(&api, &switch, &node).map_err(|error| {
+        let seen = ["get events -A", "-n kube-system logs daemonset/zonelb"].map(kubectl);
+        let seen = seen.map(|it| it.unwrap_or_else(|error| error.to_string()));
+        let logs = daemons.each_ref().map(Daemon::tail);
+        anyhow::anyhow!("{error:#}\n{}\n{}", seen.join("\n"), logs.join("\n"))
+    })
+}
+
+fn main() -> Result<ExitCode> {
+    let arguments = Arguments::from_args();
+    let trial = Trial::test("kubelet::install_upgrade_and_uninstall", || {
+        Ok(install_upgrade_and_uninstall().map_err(|error| format!("{error:#}"))?)
+    });
+    if sandbox::job()?.is_some() || arguments.list || arguments.is_filtered_out(&trial) {
+        return Ok(libtest_mimic::run(&arguments, vec![trial]).exit_code());
+    }
+    ensure!(sandbox::run_with("kubelet", Hierarchies::All)?.success(), "the kubelet test failed");
+    Ok(ExitCode::SUCCESS)
+}

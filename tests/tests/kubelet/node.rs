@@ -1,0 +1,112 @@
+//! A real kubelet and containerd in a node's network namespace, kept off the machine.
+
+use std::{env::consts::ARCH, fs, path::Path, process::Command};
+
+use anyhow::{Context, Result};
+use lb_tests::{
+    cgroups,
+    cluster::{KUBECONFIG, ZONE_LABEL},
+    host::Host,
+    image::{self, Image},
+    network::pod_cidrs,
+    process::{Daemon, output},
+    sandbox::{self, mount_fresh},
+};
+use nix::mount::{MsFlags, mount};
+use serde_json::json;
+
+/// The name that the manifests know a sleeping image by. Here it is BusyBox.
+pub const PAUSE: &str = "registry.k8s.io/pause:3.10";
+const SOCKET: &str = "/run/containerd/containerd.sock";
+
+/// The kubelet refuses to start unless it finds these, or may change them.
+const MACHINE_SETTINGS: [(&str, &str); 6] = [
+    ("vm/overcommit_memory", "1"),
+    ("vm/panic_on_oom", "0"),
+    ("kernel/panic", "10"),
+    ("kernel/panic_on_oops", "1"),
+    ("kernel/keys/root_maxkeys", "1000000"),
+    ("kernel/keys/root_maxbytes", "25000000"),
+];
+
+/// Covers all that a kubelet or its pods would write to.
+pub fn isolate() -> Result<()> {
+    cgroups::hide_the_machines()?;
+    for (kind, at) in [("tmpfs", "/var/lib"), ("tmpfs", "/var/log"), ("bpf", "/sys/fs/bpf")] {
+        mount_fresh(kind, at.as_ref())?;
+    }
+    for (name, value) in MACHINE_SETTINGS {
+        let file = format!("/run/{}", name.replace('/', "."));
+        fs::write(&file, value)?;
+        mount(
+            Some(&*file),
+            &*format!("/proc/sys/{name}"),
+            None::<&str>,
+            MsFlags::MS_BIND,
+            None::<&str>,
+        )
+        .with_context(|| format!("cannot cover {name}"))?;
+    }
+    Ok(())
+}
+
+pub fn start_containerd(node: &Host) -> Result<Daemon> {
+    let tools = sandbox::tools_dir()?;
+    let cri = r#"plugins."io.containerd.grpc.v1.cri""#;
+    fs::create_dir_all("/run/cni")?;
+    fs::write(
+        "/run/containerd.toml",
+        format!(
+            "version = 2\ndisabled_plugins = ['io.containerd.internal.v1.opt']
+             [{cri}]\nsandbox_image = '{PAUSE}'\nrestrict_oom_score_adj = true\ndisable_apparmor = true
+             [{cri}.containerd]\nsnapshotter = 'native'
+             [{cri}.cni]\nbin_dir = '{}'\nconf_dir = '/run/cni'\n",
+            tools.join("cni").display()
+        ),
+    )?;
+    let mut command = node.command("containerd");
+    let mut containerd =
+        Daemon::start("containerd", command.args(["--config", "/run/containerd.toml"]))?;
+
+    let (ours, pause) = (Path::new("/run/zonelb.tar"), Path::new("/run/pause.tar"));
+    image::write_zonelb(&sandbox::binaries_dir()?, ARCH, ours)?;
+    let (programs, entrypoint) = (&[tools.join("bin/busybox")], &["busybox", "sleep", "3600"]);
+    Image { name: PAUSE, arch: ARCH, programs, entrypoint }.write(pause)?;
+    containerd.until("containerd listens", || Ok(fs::metadata(SOCKET)?))?;
+    for archive in [ours, pause] {
+        let import = ["--namespace=k8s.io", "images", "import", "--snapshotter=native"];
+        output(Command::new("ctr").args(import).arg(archive))?;
+    }
+    Ok(containerd)
+}
+
+pub fn start_kubelet(node: &Host) -> Result<Daemon> {
+    let config = json!({
+        "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
+        "containerRuntimeEndpoint": format!("unix://{SOCKET}"),
+        "authentication": { "anonymous": { "enabled": true }, "webhook": { "enabled": false } },
+        "authorization": { "mode": "AlwaysAllow" },
+        "cgroupsPerQOS": false, "enforceNodeAllocatable": [], "failSwapOn": false,
+        "localStorageCapacityIsolation": false, "protectKernelDefaults": true,
+        "makeIPTablesUtilChains": false, "oomScoreAdj": 0, "resolvConf": "",
+        "volumePluginDir": "/run/volume-plugins", "evictionHard": { "memory.available": "0%" },
+        "featureGates": { "KubeletInUserNamespace": true },
+    });
+    fs::write("/run/kubelet.json", config.to_string())?;
+    let mut command = node.command("kubelet");
+    command.args(["--config=/run/kubelet.json", "--kubeconfig", KUBECONFIG]);
+    command.args(["--hostname-override", &node.name, "--node-ip", &node.ips.0[0].to_string()]);
+    Daemon::start("kubelet", command.arg(format!("--node-labels={ZONE_LABEL}=a")))
+}
+
+/// Routed veths, as kindnet has them.
+pub fn install_cni() -> Result<()> {
+    let ipam = json!({
+        "type": "host-local",
+        "ranges": pod_cidrs(1).map(|subnet| json!([{ "subnet": subnet }])),
+        "routes": [{ "dst": "0.0.0.0/0" }, { "dst": "::/0" }],
+    });
+    let list = json!({ "cniVersion": "0.4.0", "name": "pods", "plugins": [{ "type": "ptp", "ipam": ipam }] });
+    fs::write("/run/pods.conflist", list.to_string())?;
+    Ok(fs::rename("/run/pods.conflist", "/run/cni/pods.conflist")?)
+}

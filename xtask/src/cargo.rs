@@ -1,6 +1,10 @@
 //! The cargo commands behind the tasks.
 
-use std::{env, process::Command};
+use std::{
+    env::{self, consts::ARCH},
+    path::PathBuf,
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use lb_tests::sandbox;
@@ -15,9 +19,12 @@ pub fn run(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
+/// The top of the checkout.
+pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
 pub fn cargo(arguments: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
-    command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/..")).args(arguments.split(' '));
+    command.current_dir(ROOT).args(arguments.split(' '));
     // These describe xtask. Build scripts that watch them would rerun after every plain build.
     for (name, _) in env::vars_os() {
         if name
@@ -30,9 +37,34 @@ pub fn cargo(arguments: &str) -> Command {
     command
 }
 
+/// A cargo command that builds static programs for an architecture. The tests run on such builds
+/// too, so what they try is what is shipped.
+pub fn static_cargo(arguments: &str, arch: &str) -> Result<Command> {
+    let (mut command, triple) = (cargo(arguments), sandbox::triple(arch));
+    let flags = env::var("RUSTFLAGS").unwrap_or_default() + " -Ctarget-feature=+crt-static";
+    command.args(["--locked", "--target", &triple]).env("RUSTFLAGS", flags);
+    if arch != ARCH {
+        command.arg("--config").arg(format!("target.{triple}.linker = '{arch}-linux-gnu-gcc'"));
+        // The standard library's source is here for the eBPF programs anyway.
+        command.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
+        command.arg("--target-dir").arg(build_dir(arch)?);
+    }
+    Ok(command)
+}
+
+/// Build scripts watch `RUSTC_BOOTSTRAP`, so a cross build in the usual place would undo the others.
+fn build_dir(arch: &str) -> Result<PathBuf> {
+    Ok(sandbox::target_dir()?.join(if arch == ARCH { "" } else { "cross" }))
+}
+
+/// Where [`static_cargo`] puts release binaries.
+pub fn release_dir(arch: &str) -> Result<PathBuf> {
+    Ok(build_dir(arch)?.join(sandbox::triple(arch)).join("release"))
+}
+
 /// A cargo command that builds as the user, and runs what it has built as root.
 pub fn cargo_running_as_root(arguments: &str) -> Result<Command> {
-    let mut command = cargo(arguments);
+    let mut command = static_cargo(arguments, ARCH)?;
     if !Uid::effective().is_root() {
         eprintln!("Network namespaces and eBPF need root: asking sudo.");
         let path = format!("PATH={}", sandbox::search_path()?.display());
@@ -47,26 +79,30 @@ pub fn cargo_running_as_root(arguments: &str) -> Result<Command> {
     Ok(command)
 }
 
+/// One selection of packages for every command, so that cargo builds their dependencies once.
+pub const TESTED: &str = "-p lb-common -p lb-agent -p lb-tests";
+
+/// Builds the two binaries. Naming a test brings in the features that the tests' build has.
 pub fn build() -> Result<()> {
     eprintln!("Building lb-agent and lbctl.");
-    run(&mut cargo("build --locked --release"))
+    run(&mut static_cargo(&format!("build --release {TESTED} --bins --test selection"), ARCH)?)
 }
 
-/// One selection of packages for both commands, so that cargo builds their dependencies once.
-pub const TESTED: &str = "--locked --release -p lb-common -p lb-agent -p lb-tests";
-
 pub fn test(filter: &[String]) -> Result<()> {
-    let unprivileged = "--lib --test selection --test properties";
-    let pure = run(cargo(&format!("test {TESTED} --no-fail-fast {unprivileged} --")).args(filter));
-    let mut privileged = cargo_running_as_root(&format!(
-        "test {TESTED} --no-fail-fast --test packets --test cluster"
-    ))?;
+    let test = format!("test --release {TESTED}");
+    let pure = "--lib --test selection --test properties --test configuration";
+    let privileged = "--test packets --test cluster --test kubelet";
+    run(&mut static_cargo(&format!("{test} --no-run {pure} {privileged}"), ARCH)?)?;
+    let pure =
+        run(static_cargo(&format!("{test} --no-fail-fast {pure}"), ARCH)?.arg("--").args(filter));
+    let mut privileged = cargo_running_as_root(&format!("{test} --no-fail-fast {privileged}"))?;
     run(privileged.arg("--").args(filter)).and(pure)
 }
 
 pub fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("clippy --locked --workspace --exclude lb-ebpf --all-targets -- -D warnings"))?;
+    run(&mut cargo("clippy --locked --workspace --exclude lb-ebpf --test smoke -- -D warnings"))?;
     let mut ebpf = cargo(
         "clippy --locked -p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf",
     );

@@ -3,7 +3,10 @@
 mod bench;
 mod cargo;
 mod demo;
+mod dist;
+mod manifests;
 mod setup;
+mod vm;
 
 use std::process::ExitCode;
 
@@ -29,8 +32,18 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         filter: Vec<String>,
     },
-    /// Run rustfmt and clippy, on the eBPF crate too
+    /// Run the packet tests and a smoke test on arm64 Linux 6.1 and 6.12, under QEMU
+    Vm,
+    /// Run rustfmt and clippy, on the eBPF crate too, and compare the manifests with the chart
     Lint,
+    /// Render the one-file manifests from the chart
+    Manifests,
+    /// Build tarballs and container images into target/dist
+    Dist {
+        /// For which architectures
+        #[arg(default_values = dist::ARCHITECTURES, value_parser = dist::ARCHITECTURES)]
+        architectures: Vec<String>,
+    },
     /// Measure zonelb beside kube-proxy
     Bench(bench::Options),
 }
@@ -40,6 +53,7 @@ fn inside(task: &Task) -> Result<()> {
     match task {
         Task::Demo { keep } => demo::run(*keep),
         Task::Bench(options) => bench::measure(options),
+        Task::Vm => vm::run(),
         _ => anyhow::bail!("this task does not run in a sandbox"),
     }
 }
@@ -59,16 +73,21 @@ fn run(task: &Task) -> Result<()> {
         return in_sandbox();
     }
     match task {
-        Task::Setup => setup::everything(),
-        Task::Lint => setup::compilers().and_then(|()| cargo::lint()),
-        Task::Test { filter } => setup::everything().and_then(|()| cargo::test(filter)),
+        Task::Setup => setup::cluster().and_then(|()| setup::containers()),
+        Task::Manifests => manifests::write(),
+        Task::Dist { architectures } => dist::build(architectures),
+        Task::Vm => setup::cluster().and_then(|()| vm::prepare()).and_then(|()| in_sandbox()),
+        Task::Lint => {
+            setup::compilers().and_then(|()| cargo::lint()).and_then(|()| manifests::check())
+        }
+        Task::Test { filter } => run(&Task::Setup).and_then(|()| cargo::test(filter)),
         Task::Demo { .. } => {
-            setup::everything()?;
+            setup::cluster()?;
             cargo::build()?;
             in_sandbox()
         }
         Task::Bench(options) => {
-            setup::everything()?;
+            setup::cluster()?;
             setup::benchmarks()?;
             bench::prepare(options)?;
             in_sandbox()

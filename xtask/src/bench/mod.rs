@@ -78,19 +78,13 @@ fn results_dir() -> Result<PathBuf> {
 /// Builds everything, and runs the part that needs cargo and no cluster.
 pub fn prepare(options: &Options) -> Result<()> {
     fs::create_dir_all(results_dir()?)?;
-    let mut command = cargo::cargo_running_as_root(&format!(
-        "bench {} --bench programs",
-        cargo::TESTED.replace("--release ", "")
-    ))?;
+    cargo::build()?;
+    let mut command =
+        cargo::cargo_running_as_root(&format!("bench {} --bench programs", cargo::TESTED))?;
     let figures = if options.has(Part::Programs) { &mut command } else { command.arg("--no-run") };
     let figures = figures.stderr(Stdio::inherit()).output()?;
     anyhow::ensure!(figures.status.success(), "the programs' benchmark failed");
-    fs::write(results_dir()?.join("programs.tsv"), figures.stdout)?;
-    // This builds the two binaries too, from the dependencies that are built already.
-    cargo::run(&mut cargo::cargo(&format!(
-        "test {} --quiet --no-run --test selection",
-        cargo::TESTED
-    )))
+    Ok(fs::write(results_dir()?.join("programs.tsv"), figures.stdout)?)
 }
 
 fn versions() -> Result<Vec<String>> {

@@ -1,0 +1,38 @@
+{{- define "zonelb.pod" -}}
+hostNetwork: true
+dnsPolicy: Default
+enableServiceLinks: false
+priorityClassName: system-node-critical
+tolerations:
+  - operator: Exists
+{{- with .Values.imagePullSecrets }}
+imagePullSecrets: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "zonelb.container" -}}
+image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  runAsUser: 0
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    add: [NET_ADMIN, SYS_ADMIN]
+  seccompProfile:
+    type: RuntimeDefault
+  # The default profiles forbid writing under /sys/fs/bpf.
+  appArmorProfile:
+    type: Unconfined
+  seLinuxOptions:
+    type: spc_t
+{{- end }}
+
+{{- define "zonelb.nodeSelector" -}}
+nodeSelector:
+  kubernetes.io/os: linux
+  {{- range $key, $value := omit . "kubernetes.io/os" }}
+  {{ $key }}: {{ $value | quote }}
+  {{- end }}
+{{- end }}

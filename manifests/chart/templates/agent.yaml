@@ -1,0 +1,77 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: zonelb
+  namespace: {{ .Release.Namespace }}
+  labels:
+    app.kubernetes.io/name: zonelb
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: zonelb
+  # The old pod has to go first: one agent at a time holds a node's datapath.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: {{ .Values.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: zonelb
+    spec:
+      serviceAccountName: zonelb
+      {{- include "zonelb.pod" . | nindent 6 }}
+      {{- include "zonelb.nodeSelector" .Values.nodeSelector | nindent 6 }}
+      containers:
+        - name: agent
+          {{- include "zonelb.container" . | nindent 10 }}
+          args:
+            - --cgroup-root=/host/cgroup
+            - --proc-sys-net=/host/net
+            {{- with .Values.apiServers }}
+            - {{ printf "--api-server=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- with .Values.clusterCIDR }}
+            - {{ printf "--cluster-cidr=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- if .Values.kubeProxyConfigMap }}
+            - --config=/var/lib/kube-proxy/config.conf
+            {{- end }}
+            {{- range .Values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          {{- if not (or .Values.apiServers .Values.kubeProxyConfigMap) }}
+          envFrom:
+            - configMapRef:
+                name: zonelb
+          {{- end }}
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 10256, path: /livez}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 10256, path: /healthz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          volumeMounts:
+            - {name: bpffs, mountPath: /sys/fs/bpf}
+            - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
+            # A container's own /proc/sys is read-only.
+            - {name: net, mountPath: /host/net}
+            {{- if .Values.kubeProxyConfigMap }}
+            - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
+            {{- end }}
+      volumes:
+        - {name: bpffs, hostPath: {path: {{ .Values.hostPaths.bpffs }}, type: Directory}}
+        - {name: cgroup, hostPath: {path: {{ .Values.hostPaths.cgroup }}, type: Directory}}
+        - {name: net, hostPath: {path: /proc/sys/net, type: Directory}}
+        {{- with .Values.kubeProxyConfigMap }}
+        - {name: kube-proxy, configMap: {name: {{ quote . }}}}
+        {{- end }}

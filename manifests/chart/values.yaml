@@ -1,0 +1,41 @@
+# The API servers' own addresses, such as 192.0.2.1:6443. The agent fails over between them.
+# With neither this nor kubeProxyConfigMap, the pods wait for a ConfigMap named zonelb that has
+# the key ZONELB_API_SERVER, and may have ZONELB_CLUSTER_CIDR.
+apiServers: []
+# The pods' ranges. They go with apiServers.
+clusterCIDR: []
+# The name of kubeadm's ConfigMap for kube-proxy, to take the API server and all settings from it.
+kubeProxyConfigMap: ""
+
+# For a rollout node by node.
+nodeSelector: {}
+# More flags for lb-agent.
+extraArgs: []
+
+image:
+  repository: localhost/zonelb
+  # The chart's appVersion unless set.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# There is no memory limit, as the kernel charges the maps to the container that made them.
+resources:
+  requests:
+    cpu: 100m
+    memory: 192Mi
+
+maxUnavailable: 10%
+
+hostPaths:
+  bpffs: /sys/fs/bpf
+  cgroup: /sys/fs/cgroup
+
+# A second DaemonSet, which runs `lbctl uninstall` on the nodes that the agent has left.
+uninstall:
+  enabled: false
+  nodeSelector: {}
+  # How long to wait for zonelb's flows to end.
+  drain: 10m
+  # What sleeps once that is done.
+  pauseImage: registry.k8s.io/pause:3.10

@@ -1,0 +1,114 @@
+# Rendered from the chart by `cargo xtask manifests`. docs/operations.md has the steps.
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: zonelb
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: zonelb
+rules:
+  - apiGroups: [""]
+    resources: [nodes, services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: zonelb
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: zonelb
+subjects:
+  - kind: ServiceAccount
+    name: zonelb
+    namespace: kube-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: zonelb
+  namespace: kube-system
+  labels:
+    app.kubernetes.io/name: zonelb
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: zonelb
+  # The old pod has to go first: one agent at a time holds a node's datapath.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: zonelb
+    spec:
+      serviceAccountName: zonelb
+      hostNetwork: true
+      dnsPolicy: Default
+      enableServiceLinks: false
+      priorityClassName: system-node-critical
+      tolerations:
+        - operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
+      containers:
+        - name: agent
+          image: "localhost/zonelb:0.1.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [NET_ADMIN, SYS_ADMIN]
+            seccompProfile:
+              type: RuntimeDefault
+            # The default profiles forbid writing under /sys/fs/bpf.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          args:
+            - --cgroup-root=/host/cgroup
+            - --proc-sys-net=/host/net
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          envFrom:
+            - configMapRef:
+                name: zonelb
+          resources:
+            requests:
+              cpu: 100m
+              memory: 192Mi
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 10256, path: /livez}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 10256, path: /healthz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          volumeMounts:
+            - {name: bpffs, mountPath: /sys/fs/bpf}
+            - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
+            # A container's own /proc/sys is read-only.
+            - {name: net, mountPath: /host/net}
+      volumes:
+        - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
+        - {name: net, hostPath: {path: /proc/sys/net, type: Directory}}

@@ -1,0 +1,106 @@
+//! Unpacks distribution packages without installing them. apt gets package lists of its own, so this
+//! needs no root and can ask for other components and architectures than the machine has.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result};
+use lb_tests::{process::output, sandbox::tools_dir};
+
+use crate::cargo::run;
+
+/// One of the machine's own sources of packages.
+pub struct Source {
+    pub origin: String,
+    pub url: String,
+    pub suite: String,
+}
+
+pub fn sources() -> Result<Vec<Source>> {
+    let list = || {
+        let format = "$(ORIGIN) $(REPO_URI) $(RELEASE)";
+        output(Command::new("apt-get").args([
+            "indextargets",
+            "--format",
+            format,
+            "Component: main",
+        ]))
+    };
+    // apt names only the sources whose lists it has fetched.
+    if list()?.is_empty() {
+        super::apt_as_root("update")?;
+    }
+    let source = |line: &str| {
+        let [origin, url, suite] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+        Some(Source { origin: origin.into(), url: url.into(), suite: suite.into() })
+    };
+    Ok(list()?.lines().filter_map(source).collect())
+}
+
+pub struct Apt {
+    dir: PathBuf,
+    arch: Option<&'static str>,
+}
+
+impl Apt {
+    /// Fetches the package lists of these `deb` lines.
+    pub fn new(name: &str, arch: Option<&'static str>, lines: &[String]) -> Result<Self> {
+        let apt = Self { dir: tools_dir()?.join("apt").join(name), arch };
+        fs::create_dir_all(apt.dir.join("lists/partial"))?;
+        fs::write(apt.dir.join("sources.list"), lines.join("\n"))?;
+        fs::write(apt.dir.join("status"), "")?;
+        apt.run("apt-get", &["update"]).map(|_| apt)
+    }
+
+    pub fn run(&self, program: &str, arguments: &[&str]) -> Result<String> {
+        let mut command = Command::new(program);
+        for (option, value) in [
+            ("Etc::SourceList", "sources.list"),
+            ("Etc::SourceParts", "none"),
+            ("State::Lists", "lists"),
+            ("State::Status", "status"),
+            ("Cache", ""),
+        ] {
+            command.arg(format!("-oDir::{option}={}", self.dir.join(value).display()));
+        }
+        for option in ["Architecture", "Architectures"] {
+            command.args(self.arch.map(|arch| format!("-oAPT::{option}={arch}")));
+        }
+        output(command.args(arguments).current_dir(&self.dir))
+    }
+
+    /// The folder `into` appears only when it is whole.
+    pub fn unpack(&self, packages: &[&str], into: &Path) -> Result<()> {
+        eprintln!("Unpacking into {}: {}", into.display(), packages.join(" "));
+        let partial = into.with_added_extension("partial");
+        fs::create_dir_all(&partial)?;
+        self.run("apt-get", &[&["download"], packages].concat())?;
+        for file in self.dir.read_dir()?.flatten().map(|it| it.path()) {
+            if file.extension().is_some_and(|it| it == "deb") {
+                run(Command::new("dpkg-deb").arg("--extract").arg(&file).arg(&partial))?;
+                fs::remove_file(file)?;
+            }
+        }
+        Ok(fs::rename(partial, into)?)
+    }
+}
+
+/// Unpacks packages of the machine's own release, from any component, and returns the folder.
+pub fn unpack_own(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let into = tools_dir()?.join(name);
+    if into.exists() {
+        return Ok(into);
+    }
+    let line = |Source { origin, url, suite }| match origin.as_str() {
+        "Debian" => Some(format!("deb {url} {suite} main non-free")),
+        "Ubuntu" => Some(format!("deb {url} {suite} main universe multiverse")),
+        _ => None,
+    };
+    let mut lines: Vec<_> = sources()?.into_iter().filter_map(line).collect();
+    lines.dedup();
+    lines.first().context("apt knows no Debian or Ubuntu source")?;
+    Apt::new("own", None, &lines)?.unpack(packages, &into).map(|()| into)
+}

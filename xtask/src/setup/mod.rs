@@ -1,0 +1,181 @@
+//! Installs what is missing, and says so first. Only the system's package manager is run as root.
+
+pub mod debian;
+mod kubernetes;
+
+use std::{
+    env::consts::ARCH,
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::{Context, Result, ensure};
+use lb_tests::{
+    image::go_arch,
+    process::output,
+    sandbox::{search_path, tools_dir},
+};
+use nix::unistd::Uid;
+
+pub use self::kubernetes::helm;
+use crate::cargo::{cargo, run};
+
+const BPF_LINKER: &str = "0.10.4";
+/// Programs, and the Debian packages that have them.
+const SYSTEM: [(&str, &str); 8] = [
+    ("ip", "iproute2"),
+    ("tc", "iproute2"),
+    ("unshare", "util-linux"),
+    ("setpriv", "util-linux"),
+    ("openssl", "openssl"),
+    ("nft", "nftables"),
+    ("ethtool", "ethtool"),
+    ("conntrack", "conntrack"),
+];
+
+fn find(program: &str) -> Option<PathBuf> {
+    which::which_in(program, search_path().ok(), "/").ok()
+}
+
+fn bin_dir() -> Result<PathBuf> {
+    let dir = tools_dir()?.join("bin");
+    fs::create_dir_all(&dir)?;
+    Ok(dir)
+}
+
+fn link(target: &Path, name: &str) -> Result<()> {
+    let link = bin_dir()?.join(name);
+    if link.is_symlink() {
+        fs::remove_file(&link)?;
+    }
+    symlink(target, &link).with_context(|| format!("cannot create {}", link.display()))
+}
+
+/// What the demo, the tests and the benchmarks all need.
+pub fn cluster() -> Result<()> {
+    system_packages(&SYSTEM)?;
+    compilers()?;
+    kubernetes::control_plane()
+}
+
+fn apt_as_root(arguments: &str) -> Result<()> {
+    let sudo = if Uid::effective().is_root() { "" } else { "sudo " };
+    let line = format!("{sudo}env DEBIAN_FRONTEND=noninteractive apt-get -qq {arguments}");
+    let words: Vec<_> = line.split(' ').collect();
+    run(Command::new(words[0]).args(&words[1..]))
+}
+
+/// Installs the package of each program, or file, that is missing.
+fn system_packages(needed: &[(&str, &str)]) -> Result<()> {
+    let mut missing: Vec<_> = needed
+        .iter()
+        .filter(|(it, _)| find(it).is_none() && !(it.starts_with('/') && Path::new(it).exists()))
+        .map(|(_, package)| *package)
+        .collect();
+    missing.dedup();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let list = missing.join(" ");
+    ensure!(
+        find("apt-get").is_some(),
+        "there is no apt-get: install these with your package manager: {list}"
+    );
+    eprintln!("Installing with apt-get, as root: {list}");
+    // One unreachable source fails the update, and may have nothing to do with these packages.
+    let updated = apt_as_root("update");
+    apt_as_root(&format!("install -y --no-install-recommends {list}"))
+        .map_err(|error| updated.err().unwrap_or(error))
+}
+
+fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let prefix = tools_dir()?.join(name);
+    eprintln!("Installing with micromamba, into {}: {}", prefix.display(), packages.join(" "));
+    let arguments = ["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"];
+    run(Command::new("micromamba").args(arguments).arg(&prefix).args(packages))?;
+    Ok(prefix)
+}
+
+/// What building the eBPF programs takes.
+pub fn compilers() -> Result<()> {
+    let sysroot = PathBuf::from(output(Command::new("rustc").args(["--print", "sysroot"]))?.trim());
+    let source = sysroot.join("lib/rustlib/src");
+    if !source.join("rust/library").exists() {
+        eprintln!("Installing with rustup: rust-src");
+        if let Err(error) = run(Command::new("rustup").args(["component", "add", "rust-src"])) {
+            find("micromamba").ok_or(error).context("cannot install rust-src")?;
+            let version = output(Command::new("rustc").arg("--version"))?;
+            let version = version.split(' ').nth(1).context("rustc has no version")?;
+            let prefix = conda("rust-src", &[&format!("rust-src={version}")])?;
+            run(Command::new("cp").arg("-rT").arg(prefix.join("lib/rustlib/src")).arg(source))?;
+        }
+    }
+    if which::which("bpf-linker").is_err() {
+        eprintln!("Installing with cargo, which takes a few minutes: bpf-linker {BPF_LINKER}");
+        run(&mut cargo(&format!("install bpf-linker --locked --version {BPF_LINKER}")))?;
+    }
+    Ok(())
+}
+
+/// What only the benchmarks need.
+pub fn benchmarks() -> Result<()> {
+    system_packages(&[("iptables-legacy", "iptables")])?;
+    // With thousands of Services, kube-proxy's iptables mode is fastest on the legacy tools.
+    let legacy = find("xtables-legacy-multi").context("the legacy iptables tools are missing")?;
+    for name in ["iptables", "ip6tables"] {
+        ["", "-save", "-restore"]
+            .iter()
+            .try_for_each(|suffix| link(&legacy, &format!("{name}{suffix}")))?;
+    }
+    if find("netperf").is_none() || find("netserver").is_none() {
+        // Installing the package would start a server on this machine.
+        let failed = "cannot fetch netperf: install it with your package manager";
+        let dir = debian::unpack_own("netperf", &["netperf"]).context(failed)?;
+        ["netperf", "netserver"]
+            .iter()
+            .try_for_each(|it| link(&dir.join("usr/bin").join(it), it))?;
+    }
+    Ok(())
+}
+
+/// What the kubelet test needs. It is unpacked and not installed, which would start containerd.
+pub fn containers() -> Result<()> {
+    let cni = tools_dir()?.join("cni");
+    if cni.exists() {
+        return Ok(());
+    }
+    let packages = ["containerd", "runc", "containernetworking-plugins", "busybox-static"];
+    let dir = debian::unpack_own("containers", &packages)?;
+    for name in ["containerd", "containerd-shim-runc-v2", "ctr", "runc", "busybox"] {
+        let mut places =
+            ["usr/bin", "usr/sbin", "bin"].map(|it| dir.join(it).join(name)).into_iter();
+        link(
+            &places.find(|it| it.exists()).with_context(|| format!("no package has {name}"))?,
+            name,
+        )?;
+    }
+    Ok(symlink(dir.join("usr/lib/cni"), cni)?)
+}
+
+/// What building for an architecture takes.
+pub fn target(arch: &str) -> Result<()> {
+    compilers()?;
+    if arch == ARCH {
+        return Ok(());
+    }
+    let gcc = format!("{arch}-linux-gnu-gcc");
+    let package = format!("gcc-{}-linux-gnu", arch.replace('_', "-"));
+    let libc = format!("/usr/{arch}-linux-gnu/lib/libc.a");
+    system_packages(&[(&gcc, &package), (&libc, &format!("libc6-dev-{}-cross", go_arch(arch)))])
+}
+
+/// What running a machine of another architecture takes.
+pub fn emulator() -> Result<()> {
+    system_packages(&[
+        ("qemu-system-aarch64", "qemu-system-arm"),
+        ("cpio", "cpio"),
+        ("xz", "xz-utils"),
+    ])
+}

@@ -107,6 +107,6 @@ pub fn install_cni() -> Result<()> {
         "routes": [{ "dst": "0.0.0.0/0" }, { "dst": "::/0" }],
     });
     let list = json!({ "cniVersion": "0.4.0", "name": "pods", "plugins": [{ "type": "ptp", "ipam": ipam }] });
-    fs::write("/run/pods.conflist", list.to_string())?;
-    Ok(fs::rename("/run/pods.conflist", "/run/cni/pods.conflist")?)
+    // containerd notices a write, but not a file that is moved into place.
+    Ok(fs::write("/run/cni/pods.conflist", list.to_string())?)
 }

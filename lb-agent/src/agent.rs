@@ -90,6 +90,10 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
             workers: Workers(failures),
             metrics: Arc::clone(&metrics),
         };
+        if let Some(address) = config.metrics_address() {
+            let (metrics, servers) = (Arc::clone(&metrics), Arc::clone(&servers));
+            start.workers.spawn("metrics", move || serve_metrics(address, metrics, servers))?;
+        }
         let (name, wired) = (node_name.clone(), report.clone());
         start.workers.clone().spawn("tables", move || {
             start.datapath(&name, wired, health).map_err(|it| start.explain(it))?.run(&inputs)
@@ -101,9 +105,6 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
                 servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
                 OptionFuture::from(config.healthz_bind_address.0.map(|address| {
                     health::serve_probes(address, probes.clone(), Arc::clone(&metrics))
-                })),
-                OptionFuture::from(config.metrics_address().map(|address| {
-                    serve_metrics(address, Arc::clone(&metrics), Arc::clone(&servers))
                 })),
                 health::serve_checks(probes.clone())
             )

@@ -8,6 +8,8 @@ use std::{
 use ipnet::IpNet;
 use lb_common::Protocol;
 
+use crate::overload::Overload;
+
 /// An address family. Each is proxied on its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Family {
@@ -86,6 +88,52 @@ pub enum Policy {
     Local,
 }
 
+/// Where a Service asks for its traffic to stay. The controller turns that into hints, and routing
+/// goes by those alone. The codes are pinned in the port table.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Preference {
+    /// Nowhere in particular
+    #[default]
+    #[value(name = "None")]
+    None = 0,
+    /// In the client's zone
+    #[value(name = "PreferSameZone", alias = "PreferClose")]
+    SameZone = 1,
+    /// On the client's node, else in its zone
+    #[value(name = "PreferSameNode")]
+    SameNode = 2,
+    /// Where the topology-mode annotation has the controller send it
+    #[value(name = "Auto")]
+    Auto = 3,
+}
+
+impl Preference {
+    /// What the controller makes of the topology annotation in force and `spec.trafficDistribution`.
+    pub fn of(annotation: Option<&str>, distribution: &str) -> Self {
+        match (annotation, distribution) {
+            (Some("Auto" | "auto"), _) => Self::Auto,
+            (_, "PreferSameZone" | "PreferClose") => Self::SameZone,
+            (_, "PreferSameNode") => Self::SameNode,
+            _ => Self::None,
+        }
+    }
+
+    /// The preference with this code.
+    pub fn from_code(code: u8) -> Option<Self> {
+        [Self::None, Self::SameZone, Self::SameNode, Self::Auto].get(usize::from(code)).copied()
+    }
+
+    /// The name that scripts see.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::None => "None",
+            Self::SameZone => "PreferSameZone",
+            Self::SameNode => "PreferSameNode",
+            Self::Auto => "Auto",
+        }
+    }
+}
+
 /// A Service that is ours to proxy.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
@@ -109,6 +157,10 @@ pub struct Service {
     pub affinity_seconds: u32,
     /// Where load balancers ask about local endpoints.
     pub health_check_port: Option<u16>,
+    /// What it asks for. Only reports use this.
+    pub preference: Preference,
+    /// Its cap on the load of an endpoint.
+    pub max_overload: Option<Overload>,
 }
 
 /// One port of a Service.

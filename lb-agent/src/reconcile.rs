@@ -13,14 +13,14 @@ use std::{
 
 use anyhow::Result;
 use ipnet::IpNet;
-use lb_common::{Addr, PortId, Settings, SettingsFlags};
+use lb_common::{Addr, PortId, ServiceId, Settings, SettingsFlags};
 use log::{info, warn};
 use tokio::sync::watch;
 
 use crate::{
     cluster::{Cluster, Update},
     config::{Config, DetectLocal, Switch},
-    datapath::{Maps, now_seconds},
+    datapath::{Maps, TrafficMap, now_seconds},
     health::{Check, Health, load_checks, save_checks},
     metrics::{Metrics, level},
     model::{Family, Node, ObjectName},
@@ -29,7 +29,7 @@ use crate::{
         conntrack::{self, Inherited},
         sockets,
     },
-    tables::{Tables, UdpChanges, range_key},
+    tables::{Tables, UdpChanges, range_key, service_id},
 };
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -44,6 +44,7 @@ pub enum Input {
 pub struct Reconciler {
     config: Config,
     maps: Arc<Maps>,
+    traffic: TrafficMap,
     cluster: Cluster,
     /// None until the first sync, and after a failed one.
     tables: Option<Tables<Arc<Maps>>>,
@@ -82,6 +83,7 @@ impl Reconciler {
                 .inspect_err(|error| warn!("TCP stays on the stack path: {error:#}"))
                 .is_ok();
         settings.flags.set(SettingsFlags::MASQUERADE_ALL, config.masquerade_all);
+        settings.flags.set(SettingsFlags::FAILOVER, config.failover_on_retry);
         settings.flags.set(SettingsFlags::SHORTCUT_UDP, fast);
         settings.flags.set(SettingsFlags::SHORTCUT_TCP, fast_tcp);
         maps.settings.put(&0, &settings)?;
@@ -93,6 +95,7 @@ impl Reconciler {
         let cluster = Cluster::new(node_name);
         Ok(Self {
             config,
+            traffic: maps.traffic()?,
             maps,
             cluster,
             tables: None,
@@ -160,11 +163,14 @@ impl Reconciler {
             self.cluster.touch_all();
             self.inherit();
             Tables::adopt(Arc::clone(&self.maps), start)?
+                .with_failover(self.config.failover_on_retry)
         };
         let touched = self.cluster.take_touched();
         let has_changes = is_first || !touched.is_empty();
         self.update_checks(&touched, is_first)?;
+        let gone = self.counted_and_gone(&touched, is_first)?;
         let udp = tables.sync(&self.cluster, touched, Instant::now())?;
+        gone.into_iter().try_for_each(|service| self.traffic.forget(service))?;
         let before = self.settings;
         if udp.any {
             self.settings.generation = self.settings.generation.wrapping_add(1);
@@ -197,6 +203,24 @@ impl Reconciler {
         self.metrics.left_out.set(level(tables.left_out()));
         let due = [self.tables.insert(tables).next_due(), self.inherited.next_due()];
         Ok(due.into_iter().flatten().min())
+    }
+
+    /// The Services whose counts are to go. At the first sync, `touched` has all that there are.
+    fn counted_and_gone(
+        &self,
+        touched: &BTreeSet<ObjectName>,
+        is_first: bool,
+    ) -> Result<Vec<ServiceId>> {
+        let (kept, gone): (Vec<_>, Vec<_>) =
+            touched.iter().partition(|name| self.cluster.service(name).is_some());
+        if !is_first {
+            return Ok(gone.into_iter().map(service_id).collect());
+        }
+        let mut counted = self.traffic.read()?;
+        for name in kept {
+            counted.remove(&service_id(name));
+        }
+        Ok(counted.into_keys().collect())
     }
 
     fn inherit(&mut self) {

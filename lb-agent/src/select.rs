@@ -1,11 +1,14 @@
 //! Which endpoints get a Service port's new connections, and why: kube-proxy's rules as one pure
 //! function.
 
-use std::{cmp::Reverse, net::SocketAddr};
+use std::{cmp::Reverse, collections::BTreeMap, net::SocketAddr};
 
 use lb_common::Locality;
 
-use crate::model::{Candidate, Family, ServicePort, Slice, SliceEndpoint, Viewpoint};
+use crate::{
+    model::{Candidate, Family, ServicePort, Slice, SliceEndpoint, Viewpoint},
+    overload::{Overload, real},
+};
 
 /// Why a port's new connections go where they do, under the Cluster policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +17,8 @@ pub enum Scope {
     SameNode,
     /// To the ready endpoints hinted for this zone.
     SameZone,
+    /// As one of those two, but this zone's endpoints cannot take it all, and the rest goes to others.
+    Capped,
     /// To all ready endpoints.
     Everywhere(Fallback),
     /// To the terminating endpoints that still serve, as none is ready.
@@ -39,7 +44,7 @@ pub enum Fallback {
 
 impl Scope {
     /// In the order of the codes that are pinned in the port table, so new ones go at the end.
-    const BY_CODE: [Self; 9] = [
+    const BY_CODE: [Self; 10] = [
         Self::NoEndpoints,
         Self::SameNode,
         Self::SameZone,
@@ -49,6 +54,7 @@ impl Scope {
         Self::Everywhere(Fallback::NodeWithoutZone),
         Self::Everywhere(Fallback::NoneForZone),
         Self::Everywhere(Fallback::NoneForNode),
+        Self::Capped,
     ];
 
     /// Its code in the port table.
@@ -69,6 +75,7 @@ impl Scope {
         match self {
             Self::SameNode => "same_node",
             Self::SameZone => "same_zone",
+            Self::Capped => "capped",
             Self::Everywhere(_) => "everywhere",
             Self::Draining => "draining",
             Self::NoEndpoints => "none",
@@ -80,6 +87,7 @@ impl Scope {
         match self {
             Self::SameNode => ("node_hints", "hints name this node"),
             Self::SameZone => ("zone_hints", "hints name this zone"),
+            Self::Capped => ("max_overload", "this zone is at its cap"),
             Self::Draining => ("only_terminating", "no endpoint is ready"),
             Self::NoEndpoints => ("no_endpoints", "no endpoints: refused"),
             Self::Everywhere(fallback) => match fallback {
@@ -94,10 +102,12 @@ impl Scope {
 }
 
 /// The backends of one Service port in one family, each list in address order.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Selection<'a> {
     /// Under the Cluster policy. It is empty only if no endpoint anywhere can be used.
     pub cluster: Vec<Candidate<'a>>,
+    /// The share of new connections that each of `cluster` gets, unless all get the same.
+    pub shares: Option<Vec<f64>>,
     /// Why `cluster` is what it is.
     pub scope: Scope,
     /// Under the Local policy, which ignores hints.
@@ -106,12 +116,20 @@ pub struct Selection<'a> {
     pub all: Vec<Candidate<'a>>,
 }
 
-/// Chooses the backends that kube-proxy would on the node `here`.
+impl Selection<'_> {
+    /// The share of new connections of the backend at this place of `cluster`.
+    pub fn share(&self, place: usize) -> f64 {
+        self.shares.as_ref().map_or(1.0 / real(self.cluster.len()), |shares| shares[place])
+    }
+}
+
+/// Chooses the backends that kube-proxy would on the node `here`, and then applies any `cap`.
 pub fn select<'a>(
     port: &ServicePort,
     family: Family,
     slices: impl IntoIterator<Item = &'a Slice>,
     here: Viewpoint<'_>,
+    cap: Option<Overload>,
 ) -> Selection<'a> {
     let all = candidates(port, family, slices, here);
     let ready = filter(&all, |endpoint| endpoint.ready);
@@ -126,7 +144,42 @@ pub fn select<'a>(
         (true, false) => (draining, Scope::Draining),
         (true, true) => (Vec::new(), Scope::NoEndpoints),
     };
-    Selection { cluster, scope, local, all }
+    let mut selection = Selection { cluster, shares: None, scope, local, all };
+    if let (Some(cap), Some(zone), Scope::SameNode | Scope::SameZone) = (cap, here.zone, scope)
+        && let Some((cluster, shares)) = spill(&selection, cap, zone)
+    {
+        (selection.cluster, selection.shares) = (cluster, Some(shares));
+        selection.scope = Scope::Capped;
+    }
+    selection
+}
+
+/// The zone that an endpoint takes the traffic of, if its hints name exactly one.
+pub fn served_zone(endpoint: &SliceEndpoint) -> Option<&str> {
+    if let [zone] = &*endpoint.for_zones { Some(zone) } else { None }
+}
+
+/// The backends and their shares, if `zone` has more traffic than its endpoints may take.
+fn spill<'a>(
+    near: &Selection<'a>,
+    cap: Overload,
+    zone: &str,
+) -> Option<(Vec<Candidate<'a>>, Vec<f64>)> {
+    let ready = filter(&near.all, |endpoint| endpoint.ready);
+    let mut counts = BTreeMap::new();
+    for candidate in &ready {
+        *counts.entry(served_zone(candidate.endpoint)?).or_default() += 1;
+    }
+    let split = cap.split(&counts, zone)?;
+    let share = |candidate: Candidate<'a>| {
+        let is_near =
+            near.cluster.binary_search_by_key(&candidate.address, |it| it.address).is_ok();
+        let other = served_zone(candidate.endpoint).filter(|other| *other != zone);
+        let kept = if is_near { split[zone] / real(near.cluster.len()) } else { 0.0 };
+        let spilt = other.and_then(|other| Some(split.get(other)? / real(counts[other])));
+        Some((candidate, kept + spilt.unwrap_or(0.0))).filter(|(_, share)| *share > 0.0)
+    };
+    Some(ready.into_iter().filter_map(share).unzip())
 }
 
 /// Where an endpoint really is, whatever its hints say.

@@ -32,5 +32,6 @@ pub fn read(from: impl Read, mebibytes: u64) -> Result<String> {
 
 /// The text with nothing in it that could steer a terminal or begin another line of a log.
 pub fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
+    let reorders = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.replace(|it: char| it.is_control() || reorders(it), "\u{fffd}")
 }

@@ -68,6 +68,7 @@ prop_compose! {
         (tcp, udp, node_port) in (one_of(&["a", "b"]), any::<bool>(), option::of(30_000..30_002_u16)),
         policies in [one_of(&[Policy::Cluster, Policy::Local]), one_of(&[Policy::Cluster, Policy::Local])],
         (created, affinity_seconds, ranges) in (name(&["1", "2"]), 0..2_u32, vec(ip(1, 3), 0..3)),
+        cap in option::of(Just("1.1")),
     ) -> Service {
         let ports = [Some(port(tcp, Protocol::TCP, node_port)), udp.then(|| port("u", Protocol::UDP, None))];
         Service {
@@ -80,7 +81,8 @@ prop_compose! {
             internal_policy: policies[0],
             external_policy: policies[1],
             affinity_seconds,
-            health_check_port: None,
+            max_overload: cap.map(|it| it.parse().unwrap()),
+            ..Service::default()
         }
     }
 }
@@ -151,7 +153,7 @@ impl Agent {
     fn start(truth: &Truth, store: ModelStore) -> Self {
         let (mut cluster, now) = (Cluster::new("a1"), Instant::now());
         truth.list_into(&mut cluster);
-        Self { cluster, tables: Tables::adopt(store, now).unwrap(), now }
+        Self { cluster, tables: Tables::adopt(store, now).unwrap().with_failover(true), now }
     }
 
     fn sync(&mut self) -> anyhow::Result<()> {
@@ -171,7 +173,7 @@ impl Agent {
             entries.partition(|it| matches!(it, Entry::Backend(..)));
         let without_ids = rest.into_iter().map(|mut entry| {
             if let Entry::Frontend(_, frontend) = &mut entry {
-                (frontend.cluster.id, frontend.local.id) = (0, 0);
+                (frontend.cluster.id, frontend.local.id, frontend.wider.id) = (0, 0, 0);
             }
             entry
         });
@@ -250,7 +252,7 @@ proptest! {
         zone in option::of(name(ZONES)),
     ) {
         let here = Viewpoint { name: "a1", zone: zone.as_deref() };
-        let chosen = select(&port("a", Protocol::TCP, None), Family::V4, &slices, here);
+        let chosen = select(&port("a", Protocol::TCP, None), Family::V4, &slices, here, None);
         let ready = chosen.all.iter().filter(|it| it.endpoint.ready).count();
         let is_usable = |it: &SliceEndpoint| it.ready || it.serving && it.terminating;
         prop_assert_eq!(chosen.cluster.is_empty(), !chosen.all.iter().any(|it| is_usable(it.endpoint)));

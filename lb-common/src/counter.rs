@@ -47,6 +47,7 @@ counters! {
     UdpHealed "udp_flows_healed" "UDP flows ended because their backend or Service went",
     IcmpErrors "icmp_errors_translated" "ICMP errors translated, counted at each hook",
     Fragments "fragments_translated" "Fragments after the first translated, counted at each hook",
+    Failovers "failovers" "Retransmitted SYNs that were given another backend",
 }
 
 impl Counter {

@@ -2,7 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Endpoint, Locality, Port, PortId, Protocol, SECOND, Side, Tuple, code, flags};
+use crate::{
+    Addr, Domain, Endpoint, Locality, Port, PortId, Protocol, SECOND, ServiceId, Side, Tuple, code,
+    flags,
+};
 
 /// Which way a packet travels in its flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -213,6 +216,8 @@ pub struct Flow {
     pub id: FlowId,
     /// Its Service port, or none for other traffic whose source port had to change.
     pub port: PortId,
+    /// The Service that it is counted for.
+    pub service: ServiceId,
     /// From the client.
     pub request: Leg,
     /// From the backend.
@@ -242,8 +247,12 @@ pub struct Flow {
     /// Nonzero once any FIN or reset, or the loss of a UDP backend, has sent the flow back to the
     /// stack path for good.
     pub stack_only: u8,
+    /// What the backend may fail with.
+    pub domain: Domain,
+    /// Nonzero if an earlier backend has left the client's SYN unanswered.
+    pub failed_over: u8,
     /// Zero.
-    pub spare: [u32; 3],
+    pub spare: [u8; 17],
 }
 
 /// How far a reset's sequence number may lie outside the data in flight.
@@ -317,6 +326,14 @@ impl Flow {
             FlowState::Established => false,
             FlowState::Closing | FlowState::Closed => true,
         }
+    }
+
+    /// Whether this is TCP to a Service, of which the backend has sent nothing.
+    #[inline]
+    pub fn is_unanswered(&self) -> bool {
+        self.protocol == Protocol::TCP
+            && self.port != PortId::NONE
+            && self.reply.confirmed | self.reset == 0
     }
 
     /// Whether this is UDP, and the Service tables have changed since it last checked its backend.
@@ -422,6 +439,12 @@ pub struct FragmentTarget {
     pub src: Addr,
     /// The new destination.
     pub dst: Addr,
+    /// The Service that its bytes count for at this hook.
+    pub service: ServiceId,
+    /// Where the backend is.
+    pub locality: Locality,
+    /// Zero.
+    pub spare: [u8; 7],
 }
 
 #[cfg(test)]

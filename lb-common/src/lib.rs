@@ -12,6 +12,7 @@ mod flow;
 mod net;
 mod node;
 mod service;
+mod traffic;
 
 pub use counter::Counter;
 pub use flow::{
@@ -23,10 +24,12 @@ pub use node::{
     AddressFlags, Device, DeviceFlags, Settings, SettingsFlags, SocketKey, SocketPeer, SocketView,
 };
 pub use service::{
-    Affinity, AffinityKey, Backend, BackendKey, Client, Frontend, FrontendFlags, FrontendKey,
-    FrontendKind, HealthCheck, Locality, Masquerade, MemberKey, Membership, Name, PortId, PortInfo,
-    RangeKey, Route, SetRef,
+    Affinity, AffinityKey, Backend, BackendKey, Client, Domain, Frontend, FrontendFlags,
+    FrontendKey, FrontendKind, HealthCheck, Locality, Masquerade, MemberKey, Membership, Name,
+    PortId, PortInfo, RangeKey, Route, SetRef,
 };
+
+pub use traffic::{ServiceId, Tally, Traffic};
 
 /// Names the directory that maps are pinned in.
 pub const LAYOUT_VERSION: u32 = 1;
@@ -45,9 +48,9 @@ macro_rules! assert_sizes {
 
 assert_sizes! {
     Affinity = 32, AffinityKey = 24, Backend = 32, BackendKey = 8, Device = 48, Endpoint = 20,
-    Flow = 232, FlowRef = 8, FragmentKey = 40, FragmentTarget = 40, Frontend = 48,
+    Flow = 248, FlowRef = 8, FragmentKey = 40, FragmentTarget = 56, Frontend = 64,
     FrontendKey = 20, HealthCheck = 136, Leg = 48, MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
-    SocketKey = 32, SocketPeer = 32, Tuple = 40,
+    SocketKey = 32, SocketPeer = 32, Traffic = 96, Tuple = 40,
 }
 
 /// Declares a one-byte code with named values. An enum would be undefined behaviour on the first

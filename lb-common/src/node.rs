@@ -23,6 +23,8 @@ flags! {
         const ELIGIBLE = 1 << 6;
         /// It had a zone label.
         const HAS_ZONE = 1 << 7;
+        /// A SYN that is sent again with no answer gets another backend.
+        const FAILOVER = 1 << 8;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Endpoint, Port, Protocol, code, flags};
+use crate::{Addr, Endpoint, Port, Protocol, ServiceId, code, flags};
 
 /// Identifies one port of one Service in one family. It is a hash of their names, so it is the
 /// same after a restart. Zero stands for no Service.
@@ -84,10 +84,14 @@ pub struct SetRef {
 pub struct Frontend {
     /// The Service port that it belongs to.
     pub port: PortId,
+    /// The Service that its traffic is counted for.
+    pub service: ServiceId,
     /// The backends under the Cluster policy, narrowed by hints.
     pub cluster: SetRef,
     /// The backends under the Local policy.
     pub local: SetRef,
+    /// All ready backends, for failover. Empty if that is off, or `cluster` has them all.
+    pub wider: SetRef,
     /// The session affinity timeout, or zero for none.
     pub affinity_seconds: u32,
     /// Which field of the Service it comes from.
@@ -179,6 +183,11 @@ code! {
     }
 }
 
+impl Locality {
+    /// Each of them, in the order of their codes.
+    pub const ALL: [Self; 4] = [Self::UNKNOWN, Self::SAME_NODE, Self::SAME_ZONE, Self::CROSS_ZONE];
+}
+
 flags! {
     /// What a backend is to its Service port.
     Membership: u8 {
@@ -191,6 +200,12 @@ flags! {
     }
 }
 
+/// What could go dark and take a backend with it, as a hash: its zone if that is another, else its
+/// node if that is another, else the backend alone.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Domain(pub u16);
+
 /// An endpoint that can be given traffic.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -201,8 +216,13 @@ pub struct Backend {
     pub locality: Locality,
     /// In a set, only [`Membership::TERMINATING`] is kept. The member table has all of it.
     pub membership: Membership,
-    /// Zero.
-    pub spare: [u16; 5],
+    /// What it may fail with.
+    pub domain: Domain,
+    /// Every place of a set is drawn equally often. This many draws in 2^32 go to `alias` instead,
+    /// which is enough to give each backend any share.
+    pub diverted: u32,
+    /// Another place in the same set.
+    pub alias: u32,
 }
 
 /// Asks whether an endpoint still serves a Service port. Only ports with UDP or session affinity
@@ -310,8 +330,10 @@ pub struct PortInfo {
     pub port: Name,
     /// The agent's code for why the Cluster set is what it is.
     pub scope: u8,
+    /// The agent's code for what the Service asks for.
+    pub preference: u8,
     /// Zero.
-    pub spare: [u8; 7],
+    pub spare: [u8; 6],
 }
 
 /// What a health check node port says, kept for an agent that starts while the API is down. The

@@ -1,11 +1,12 @@
 //! Fragments after the first have no ports, so they follow their first.
 
-use lb_common::{Counter, FragmentKey, FragmentTarget, SECOND, Tuple};
+use lb_common::{Counter, FragmentKey, FragmentTarget, Locality, SECOND, ServiceId, Tuple};
 
 use crate::{
     global::global,
     kernel,
     maps::{FRAGMENTS, Table},
+    meter,
     packet::{Skb, Verdict},
     parse::Headers,
     rewrite,
@@ -21,8 +22,15 @@ const fn key(headers: &Headers) -> FragmentKey {
 }
 
 #[inline(never)]
-pub fn remember(first: &Headers, to: &Tuple) {
-    let target = FragmentTarget { expires_at: kernel::now() + TIMEOUT, src: to.src, dst: to.dst };
+pub fn remember(first: &Headers, to: &Tuple, service: ServiceId, locality: Locality) {
+    let target = FragmentTarget {
+        expires_at: kernel::now() + TIMEOUT,
+        src: to.src,
+        dst: to.dst,
+        service,
+        locality,
+        spare: [0; 7],
+    };
     FRAGMENTS.put(&key(first), &target);
 }
 
@@ -39,6 +47,7 @@ global! {
             return Verdict::Next;
         };
         note(Counter::Fragments, &later.tuple);
+        meter::packet(&to.service, to.locality, meter::direction_at(later.tuple.side), later);
         match rewrite::addresses(&mut skb, later, &to.src, &to.dst, later.ttl) {
             Some(_) => Verdict::Next,
             None => refuse(Counter::Failed, &later.tuple),

@@ -13,12 +13,14 @@
 #![expect(clippy::needless_pass_by_value, reason = "aya fixes the entry points' signatures")]
 
 mod checksum;
+mod failover;
 mod flows;
 mod fragment;
 mod global;
 mod icmp;
 mod kernel;
 mod maps;
+mod meter;
 mod open;
 mod packet;
 mod parse;

@@ -7,12 +7,13 @@ use aya_ebpf::{
     btf_maps::SkStorage,
     helpers::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem},
     macros::{btf_map, map},
-    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray},
+    maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap},
 };
 use lb_common::{
-    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Flow, FlowId,
-    FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, HealthCheck, MemberKey, PortId,
-    PortInfo, RangeKey, Settings, SocketKey, SocketPeer, Tuple,
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Endpoint,
+    Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, HealthCheck,
+    MemberKey, PortId, PortInfo, RangeKey, ServiceId, Settings, SocketKey, SocketPeer, Traffic,
+    Tuple,
 };
 
 use crate::{parse::Headers, socket::Connection};
@@ -25,6 +26,9 @@ const fn hash<K, V>() -> HashMap<K, V> {
 static SETTINGS: Array<Settings> = Array::with_max_entries(1, 0);
 #[map(name = "counters")]
 static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Counter::SLOTS, 0);
+#[map(name = "traffic")]
+pub static TRAFFIC: PerCpuHashMap<ServiceId, Traffic> =
+    PerCpuHashMap::with_max_entries(Traffic::SERVICES, BPF_F_NO_PREALLOC);
 #[map(name = "devices")]
 pub static DEVICES: HashMap<u32, Device> = hash();
 #[map(name = "addresses")]
@@ -63,6 +67,9 @@ pub static FRAGMENTS: LruHashMap<FragmentKey, FragmentTarget> = LruHashMap::with
 /// Replies to expect for UDP that left from a frontend's address and port, and until when.
 #[map(name = "bystanders")]
 pub static BYSTANDERS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(1, 0);
+/// Backends that have left a SYN unanswered, and until when that counts against them.
+#[map(name = "suspects")]
+pub static SUSPECTS: LruHashMap<Endpoint, u64> = LruHashMap::with_max_entries(1, 0);
 #[map(name = "udp_sockets")]
 pub static UDP_SOCKETS: LruHashMap<SocketKey, SocketPeer> = LruHashMap::with_max_entries(1, 0);
 #[btf_map(name = "tcp_sockets")]
@@ -143,6 +150,7 @@ macro_rules! tables {
 tables! {
     <K, V> HashMap<K, V>: K => V;
     <K, V> LruHashMap<K, V>: K => V;
+    <K, V> PerCpuHashMap<K, V>: K => V;
     <V> Array<V>: u32 => V;
     <V> PerCpuArray<V>: u32 => V;
     <> Ranges: RangeKey => u8;

@@ -3,18 +3,21 @@
 use core::ops::ControlFlow;
 
 use lb_common::{
-    AddressFlags, Client, Counter, Device, DeviceFlags, Direction, Endpoint, Flow, FlowId, FlowRef,
-    FlowState, Frontend, Leg, Locality, Masquerade, PortId, Protocol, SECOND, Settings,
-    SettingsFlags, Side, Tuple,
+    AddressFlags, Backend, Client, Counter, Device, DeviceFlags, Direction, Endpoint, Flow, FlowId,
+    FlowRef, FlowState, Frontend, Leg, Locality, Masquerade, PortId, Protocol, Route, SECOND,
+    Settings, SettingsFlags, Side, Tuple,
 };
 
 use crate::{
+    failover,
     flows::{self, Evict, Found},
     global::global,
     kernel::{self, OWN_NETNS, Receiver},
     maps::{self, ADDRESSES, BYSTANDERS, DEVICES, Table, count},
+    meter,
     packet::{PACKET_HOST, Skb},
     service,
+    trace::note,
 };
 
 /// With nine ports in ten taken, one flow in a thousand finds none.
@@ -56,6 +59,35 @@ pub fn arriving(skb: Skb, tuple: &Tuple, settings: &Settings, old: Option<&mut F
             publish(skb, draft, settings)
         }
         Outcome::Refused(_) => outcome,
+    }
+}
+
+/// Decides on a SYN that is sent again, as the backend of `failed` has not answered it.
+#[inline(always)]
+pub fn retrying(skb: Skb, tuple: &Tuple, settings: &Settings, failed: &Flow) -> Outcome {
+    let (true, Some(draft)) = (draft_elsewhere(skb, tuple, settings, failed), maps::draft()) else {
+        return Outcome::Opened;
+    };
+    flows::remove(failed);
+    note(Counter::Failovers, tuple);
+    publish(skb, draft, settings)
+}
+
+global! {
+    /// Drafts the same connection to another backend, if there is one.
+    fn draft_elsewhere[draft_failover](skb: Skb, tuple: &Tuple, settings: &Settings, failed: &Flow) -> bool {
+        let frontend = service::find(&failed.frontend, tuple.protocol, AddressFlags::NODE_PORTS_FROM_WIRE);
+        let (Some(frontend), Some(device), Some(draft)) = (frontend, DEVICES.entry(&skb.ifindex()), maps::draft()) else {
+            return false;
+        };
+        let Ok(route) = service::admit(frontend, client(tuple, device, settings), &tuple.src, settings) else {
+            return false;
+        };
+        let Some(backend) = failover::pick(frontend, route, failed) else { return false };
+        begin(draft, tuple, !is_pod(device));
+        assign(draft, frontend, route, backend);
+        draft.failed_over = 1;
+        true
     }
 }
 
@@ -179,7 +211,14 @@ fn choose(
 ) -> Result<(), Counter> {
     let route = service::admit(frontend, client, &draft.client.addr, settings)?;
     let backend = service::pick(frontend, route, &draft.client.addr).ok_or(Counter::Failed)?;
-    draft.port = frontend.port;
+    assign(draft, frontend, route, backend);
+    Ok(())
+}
+
+#[inline(always)]
+fn assign(draft: &mut Flow, frontend: &Frontend, route: Route, backend: &Backend) {
+    (draft.port, draft.service) = (frontend.port, frontend.service);
+    draft.domain = backend.domain;
     draft.backend = backend.endpoint;
     draft.locality = backend.locality;
     let hairpin = draft.backend.addr == draft.client.addr;
@@ -188,7 +227,6 @@ fn choose(
         Masquerade::IfRemote => hairpin || backend.locality != Locality::SAME_NODE,
         Masquerade::Always => true,
     });
-    Ok(())
 }
 
 /// Starts the draft of a flow that changes nothing.
@@ -215,7 +253,9 @@ fn reopen(old: &mut Flow, draft: &Flow) -> bool {
     (old.request, old.reply) = (Leg::default(), Leg::default());
     (old.reset, old.stack_only) = (0, 0);
     (old.port, old.locality, old.opened_at) = (draft.port, draft.locality, draft.opened_at);
+    (old.service, old.domain, old.failed_over) = (draft.service, draft.domain, 0);
     count(Counter::FlowsOpened);
+    meter::connection(old.service, old.locality);
     true
 }
 
@@ -253,6 +293,7 @@ global! {
         }
         if flow.port != PortId::NONE {
             count(Counter::FlowsOpened);
+            meter::connection(flow.service, flow.locality);
         }
         if flow.port == PortId::NONE || flow.stack_port != flow.client.port {
             count(Counter::PortsRemapped);

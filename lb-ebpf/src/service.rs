@@ -91,9 +91,20 @@ pub fn pick(frontend: &Frontend, route: Route, source: &Addr) -> Option<&'static
     Some(backend)
 }
 
+/// Moves a client's session affinity to another backend.
+#[inline(never)]
+pub fn stick(frontend: &Frontend, source: &Addr, backend: &Backend) {
+    let affinity = Affinity { used_at: kernel::now(), backend: backend.endpoint, spare: 0 };
+    AFFINITY.put(&AffinityKey { port: frontend.port, client: *source }, &affinity);
+}
+
 #[inline(always)]
 fn pick_at_random(frontend: &Frontend, route: Route) -> Option<&'static Backend> {
     let set = frontend.set(route);
     let index = ((u64::from(kernel::random()) * u64::from(set.len)) >> 32) as u32;
-    BACKENDS.entry(&BackendKey { set: set.id, index }).map(|backend| &*backend)
+    let drawn = BACKENDS.entry(&BackendKey { set: set.id, index })?;
+    if drawn.diverted == 0 || kernel::random() >= drawn.diverted {
+        return Some(drawn);
+    }
+    BACKENDS.entry(&BackendKey { set: set.id, index: drawn.alias }).map(|backend| &*backend)
 }

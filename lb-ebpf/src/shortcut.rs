@@ -11,6 +11,7 @@ use crate::{
     flows::{self, Found},
     global::global,
     maps::{self, DEVICES, Table, count},
+    meter,
     packet::{Frame, Packet, Skb, Verdict},
     parse::{ETHERNET, Family, Headers},
     rewrite::{TCP_CHECKSUM, UDP_CHECKSUM, rewrite},
@@ -63,6 +64,7 @@ fn replay<P: Packet>(
     flow: &mut Flow,
     direction: Direction,
 ) -> Option<()> {
+    meter::packet(&flow.service, flow.locality, direction, headers);
     let to = flow.after(Side::EGRESS, direction);
     let leg = flow.leg(direction);
     rewrite(packet, headers, &to, headers.ttl - leg.ttl_cost)?;

@@ -13,7 +13,7 @@ use lb_common::{
 use crate::{
     kernel,
     maps::{self, TCP_SOCKETS, Table, UDP_SOCKETS, count},
-    service,
+    meter, service,
 };
 
 pub const ALLOW: i32 = 1;
@@ -164,7 +164,11 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
         Some(backend) => *backend,
         None => match service::admit(frontend, Client::Node, &tuple.src, settings) {
             Ok(route) => match service::pick(frontend, route, &tuple.src) {
-                Some(backend) => backend.endpoint,
+                Some(backend) => {
+                    count(Counter::SocketsTranslated);
+                    meter::connection(frontend.service, backend.locality);
+                    backend.endpoint
+                }
                 None => return refuse(Counter::Failed),
             },
             Err(Counter::NoEndpoints) => return refuse(Counter::NoEndpoints),
@@ -172,9 +176,6 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
             Err(_) => return ALLOW,
         },
     };
-    if kept.is_none() {
-        count(Counter::SocketsTranslated);
-    }
     if protocol == Protocol::UDP {
         remember(&udp_key(ctx, &backend, SocketView::REVERSE), &target);
         if call == Call::Send {

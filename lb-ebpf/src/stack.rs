@@ -1,6 +1,8 @@
 //! The stack path: translate at the edges, and let the node's stack do everything between.
 
-use lb_common::{AddressFlags, Counter, Direction, Flow, PortId, Settings, Side};
+use lb_common::{
+    AddressFlags, Counter, Direction, Flow, PortId, ServiceId, Settings, SettingsFlags, Side,
+};
 
 use crate::{
     flows::{self, Found},
@@ -8,6 +10,7 @@ use crate::{
     global::global,
     icmp,
     maps::{self, count},
+    meter,
     open::{self, Outcome},
     packet::{Skb, Verdict},
     parse::{Family, Headers, Part},
@@ -48,20 +51,35 @@ global! {
     }
 }
 
+/// Why a packet needs a backend picked.
+enum Attempt {
+    New,
+    /// It is a SYN that its backend has not answered.
+    Retry,
+}
+
 /// Picks a backend and translates the destination, or undoes a translated source.
 #[inline(always)]
 fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     let mut found = current_flow(headers, settings);
-    let opens = match &found {
-        None => headers.may_open(),
-        Some(Found { flow, direction, .. }) => {
-            *direction == Direction::Request
-                && headers.segment.opens()
-                && flow.is_superseded_by(&headers.segment)
+    let attempt = match &found {
+        Some(Found { flow, direction: Direction::Request, .. }) if headers.segment.opens() => {
+            if flow.is_superseded_by(&headers.segment) {
+                Some(Attempt::New)
+            } else {
+                (settings.flags.contains(SettingsFlags::FAILOVER) && flow.is_unanswered())
+                    .then_some(Attempt::Retry)
+            }
         }
+        Some(_) => None,
+        None => headers.may_open().then_some(Attempt::New),
     };
-    if opens {
-        found = match open::arriving(skb, &headers.tuple, settings, found.map(|old| old.flow)) {
+    if let Some(attempt) = attempt {
+        let outcome = match (attempt, found.map(|old| old.flow)) {
+            (Attempt::Retry, Some(old)) => open::retrying(skb, &headers.tuple, settings, old),
+            (_, old) => open::arriving(skb, &headers.tuple, settings, old),
+        };
+        found = match outcome {
             Outcome::NotOurs => None,
             Outcome::Opened => match flows::find(&headers.tuple) {
                 None => return refuse(Counter::Failed, &headers.tuple),
@@ -164,8 +182,13 @@ global! {
     fn apply[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> Verdict {
         let mut skb = skb;
         let to = flow.after(headers.tuple.side, direction);
+        let is_counted = direction == meter::direction_at(headers.tuple.side);
+        if is_counted {
+            meter::packet(&flow.service, flow.locality, direction, headers);
+        }
         if headers.part == Part::First {
-            fragment::remember(headers, &to);
+            let service = if is_counted { flow.service } else { ServiceId::NONE };
+            fragment::remember(headers, &to, service, flow.locality);
         }
         match rewrite_any(&mut skb, headers, &to) {
             Some(()) => Verdict::Next,

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    os::fd::AsRawFd,
     thread,
     time::Duration,
 };
@@ -159,6 +160,18 @@ impl Client {
     /// Its own address.
     pub fn local(&self) -> Result<SocketAddr> {
         self.socket.local_addr()?.as_socket().context("not an IP socket")
+    }
+
+    /// How many segments TCP has sent again, the SYN included.
+    pub fn retransmissions(&self) -> Result<u32> {
+        // `tcpi_total_retrans` ends the oldest form of `tcp_info`.
+        let (mut info, mut len) = ([0_u32; 26], 104);
+        let (fd, to) = (self.socket.as_raw_fd(), info.as_mut_ptr().cast());
+        // SAFETY: `to` has room for `len` bytes.
+        nix::errno::Errno::result(unsafe {
+            libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_INFO, to, &raw mut len)
+        })?;
+        Ok(info[25])
     }
 
     /// Asks the server who it is.

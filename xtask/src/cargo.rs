@@ -15,7 +15,7 @@ pub fn run(command: &mut Command) -> Result<()> {
     let status = command
         .status()
         .with_context(|| format!("cannot run {}", command.get_program().display()))?;
-    ensure!(status.success(), "{command:?} ended with {status}");
+    ensure!(status.success(), "{} ended with {status}", command.get_program().display());
     Ok(())
 }
 
@@ -90,7 +90,7 @@ pub fn build() -> Result<()> {
 
 pub fn test(filter: &[String]) -> Result<()> {
     let test = format!("test --release {TESTED}");
-    let pure = "--lib --test selection --test properties --test configuration";
+    let pure = "--lib --test selection --test properties --test configuration --test overload --test explain";
     let privileged = "--test packets --test cluster --test kubelet";
     run(&mut static_cargo(&format!("{test} --no-run {pure} {privileged}"), ARCH)?)?;
     let pure =

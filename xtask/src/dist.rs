@@ -32,6 +32,7 @@ pub fn build(architectures: &[String]) -> Result<()> {
         let programs = ["lb-agent", "lbctl"].map(|it| binaries.join(it));
         let documents = DOCUMENTS.map(|it| Path::new(ROOT).join(it));
         run(Command::new("cp").arg("-r").args(programs).args(documents).arg(&folder))?;
+        std::os::unix::fs::symlink("lbctl", folder.join("kubectl-zonelb"))?;
         image::tar(&out, &[&name], &out.join(&tarball))?;
         fs::remove_dir_all(folder)?;
 

@@ -15,29 +15,53 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The settings of a kubeconfig file, or else of the pod that we run in.
 pub async fn client_config(kubeconfig: Option<&Path>) -> Result<kube::Config> {
-    let complete = |mut config: kube::Config| {
-        config.connect_timeout = Some(CONNECT_TIMEOUT);
-        config.read_timeout = Some(READ_TIMEOUT);
-        config.reset_reader_on_write = true;
-        // Retrying is our business: another server may be the better place for it.
-        config.default_retry = false;
-        new_client(config.clone()).map(|_| config)
-    };
-    let Some(path) = kubeconfig else {
-        return kube::Config::incluster()
-            .or_else(|_| kube::Config::incluster_dns())
-            .map_err(without_causes)
-            .and_then(complete)
-            .context("cannot use the pod's service account (outside a pod, pass --kubeconfig)");
-    };
+    if kubeconfig.is_some() {
+        return user_config(kubeconfig, None).await;
+    }
+    in_pod().context("cannot use the pod's service account (outside a pod, pass --kubeconfig)")
+}
+
+/// The settings that kubectl would use: a file's, else `$KUBECONFIG`'s or the user's, else the pod's.
+pub async fn user_config(
+    kubeconfig: Option<&Path>,
+    context: Option<String>,
+) -> Result<kube::Config> {
+    let (file, which) =
+        match (kubeconfig.map_or_else(Kubeconfig::read, Kubeconfig::read_from), kubeconfig) {
+            (file, Some(path)) => (file, path.display().to_string()),
+            (Err(_), None)
+                if context.is_none()
+                    && let Ok(config) = in_pod() =>
+            {
+                return Ok(config);
+            }
+            (file, None) => (file, "of this user (pass --kubeconfig, or -f to read files)".into()),
+        };
     async {
-        let file = Kubeconfig::read_from(path).map_err(without_causes)?;
+        let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
         let config =
-            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+            kube::Config::from_custom_kubeconfig(file.map_err(without_causes)?, &options).await;
         complete(config.map_err(without_causes)?)
     }
     .await
-    .with_context(|| format!("cannot use the kubeconfig {}", path.display()))
+    .with_context(|| format!("cannot use the kubeconfig {which}"))
+}
+
+fn in_pod() -> Result<kube::Config> {
+    complete(
+        kube::Config::incluster()
+            .or_else(|_| kube::Config::incluster_dns())
+            .map_err(without_causes)?,
+    )
+}
+
+fn complete(mut config: kube::Config) -> Result<kube::Config> {
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    config.read_timeout = Some(READ_TIMEOUT);
+    config.reset_reader_on_write = true;
+    // Retrying is our business: another server may be the better place for it.
+    config.default_retry = false;
+    new_client(config.clone()).map(|_| config)
 }
 
 /// Reads the token and the certificates afresh.

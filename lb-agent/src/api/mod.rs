@@ -6,7 +6,8 @@ mod objects;
 mod servers;
 mod watch;
 
-pub(crate) use connect::{client_config, describe, new_client};
+pub(crate) use connect::{client_config, describe, new_client, user_config};
 pub use objects::{Kind, Object};
+pub(crate) use objects::{SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL};
 pub(crate) use servers::Servers;
 pub(crate) use watch::watch_all;

@@ -12,14 +12,15 @@ use serde_json::value::RawValue;
 
 use super::lenient;
 use crate::model::{
-    Family, Node, ObjectName, Policy, Service, ServicePort, Slice, SliceEndpoint, SlicePort,
+    Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
+    SlicePort,
 };
 
 /// An object with one of these labels is not kube-proxy's, whatever the value.
 pub const SKIP_LABELS: [&str; 2] =
     ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
-const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
-const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
 const DELETION_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
@@ -131,6 +132,9 @@ fields! {
     }
     Annotations {
         #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")] trigger_time: String,
+        #[serde(rename = "service.kubernetes.io/topology-mode")] topology_mode: Option<String>,
+        #[serde(rename = "service.kubernetes.io/topology-aware-hints")] old_topology_mode: Option<String>,
+        #[serde(rename = "zonelb/max-overload")] max_overload: Option<String>,
     }
     PortFields { name: Option<Box<str>>, protocol: Option<String>, port: i64, node_port: i64 }
 
@@ -143,6 +147,7 @@ fields! {
         ports: Vec<PortFields>,
         internal_traffic_policy: String,
         external_traffic_policy: String,
+        traffic_distribution: String,
         session_affinity: String,
         session_affinity_config: AffinityConfig,
         load_balancer_source_ranges: Vec<String>,
@@ -264,7 +269,18 @@ impl Kind for Service {
         let external_policy = policy(&spec.external_traffic_policy);
         let is_checked = spec.r#type == "LoadBalancer" && external_policy == Policy::Local;
         let timeout = spec.session_affinity_config.client_ip.timeout_seconds;
+        let Annotations { topology_mode, old_topology_mode, max_overload, .. } =
+            metadata.annotations;
+        let report = |text: &str, error: &anyhow::Error| {
+            warn!("Service {name}: ignoring {} {text:?}: {error}", crate::overload::ANNOTATION);
+        };
         Ok(Some(Self {
+            preference: Preference::of(
+                old_topology_mode.or(topology_mode).as_deref(),
+                &spec.traffic_distribution,
+            ),
+            max_overload: max_overload
+                .and_then(|text| text.parse().inspect_err(|it| report(&text, it)).ok()),
             created: metadata.creation_timestamp,
             cluster_ips,
             external_ips: each(name, "external IP", spec.external_ips, usable_ip),

@@ -23,6 +23,7 @@ pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/zonelb";
 /// A zone-aware kube-proxy replacement that forwards in eBPF
 #[derive(Clone, Debug, Parser)]
 #[command(name = "lb-agent", version)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
 pub struct Config {
     /// A KubeProxyConfiguration file. It replaces the flags that kube-proxy has too
     #[arg(long = "config", value_name = "FILE")]
@@ -110,6 +111,9 @@ pub struct Config {
     /// Translate the source of all ClusterIP traffic
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", help_heading = "Traffic")]
     pub masquerade_all: bool,
+    /// Give a SYN that is sent again with no answer to another backend
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", help_heading = "Traffic")]
+    pub failover_on_retry: bool,
     /// The source ports for translated sources [default: the most that lie outside the node's
     /// ephemeral ports and the usual NodePorts]
     #[arg(long, value_name = "FIRST-LAST", help_heading = "Traffic")]

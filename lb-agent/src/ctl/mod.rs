@@ -2,7 +2,9 @@
 
 pub mod check;
 pub mod dump;
+pub mod explain;
 mod output;
+pub mod top;
 pub mod uninstall;
 
 pub use output::Format;

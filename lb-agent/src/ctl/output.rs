@@ -27,12 +27,27 @@ pub(super) fn table<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
 ) -> String {
+    table_of(&header, rows.map(Vec::from))
+}
+
+pub(super) fn table_of(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(NOTHING).set_header(header);
     // Names come from the API, and must not be able to steer the terminal.
-    table.add_rows(rows.map(|row| row.map(|cell| printable(&cell))));
+    table.add_rows(rows.map(|row| row.into_iter().map(|cell| printable(&cell))));
     for column in table.column_iter_mut() {
         column.set_padding((0, 2));
     }
     table.trim_fmt()
+}
+
+/// Without the noise of floating point.
+pub(super) fn rounded(value: f64) -> f64 {
+    (value * 1e6).round() / 1e6 + 0.0
+}
+
+/// A share, with a decimal where that keeps it from looking like none or all.
+pub(super) fn percent(share: f64) -> String {
+    let is_marginal = [0.0, 1.0].iter().any(|end| (1e-6..0.01).contains(&(share - end).abs()));
+    format!("{:.*}%", usize::from(is_marginal), 100.0 * share)
 }

@@ -14,7 +14,7 @@ use lb_common::{
     SocketPeer, Tuple,
 };
 
-use super::Table;
+use super::{Table, TrafficMap, traffic};
 use crate::tables::{Capacity, Entry, Key, Store};
 
 fn size(range: std::ops::RangeInclusive<i64>) -> clap::builder::RangedI64ValueParser<u32> {
@@ -89,7 +89,7 @@ macro_rules! maps {
             }
 
             /// The names of all pinned maps.
-            pub(crate) const NAMES: &[&str] = &[COUNTERS, TCP_SOCKETS, $(stringify!($name)),*];
+            pub(crate) const NAMES: &[&str] = &[COUNTERS, TCP_SOCKETS, traffic::NAME, $(stringify!($name)),*];
         }
     };
 }
@@ -126,6 +126,8 @@ maps! {
     fragments: FragmentKey => FragmentTarget = 8192,
     /// UDP that looks like a request to a frontend and is not ours, and until when.
     bystanders: Tuple => u64 = 8192,
+    /// Backends that have left a SYN unanswered, and until when that counts against them.
+    suspects: Endpoint => u64 = 4096,
     /// The peers of the node's UDP sockets.
     udp_sockets: SocketKey => SocketPeer = 65_536,
 }
@@ -191,6 +193,11 @@ impl Maps {
             Ok((*counter, per_cpu.iter().fold(0, |sum: u64, count| sum.wrapping_add(*count))))
         };
         Counter::ALL.iter().map(sum).collect()
+    }
+
+    /// The map of each Service's traffic.
+    pub fn traffic(&self) -> Result<TrafficMap> {
+        TrafficMap::open(&self.dir)
     }
 
     /// Whether `target` is a UDP frontend, and `backend` serves it.

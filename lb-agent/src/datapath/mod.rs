@@ -11,6 +11,7 @@ mod sweep;
 mod sys;
 mod table;
 mod trace;
+mod traffic;
 
 pub(crate) use hooks::{Framing, Hooks, SOCKET_HOOKS, XdpAttachment, has_tcx};
 pub use maps::{Maps, Sizes};
@@ -18,3 +19,4 @@ pub use programs::Programs;
 pub(crate) use resize::{STAGES as RESIZE_STAGES, resize};
 pub use sweep::{Reaper, now, now_seconds};
 pub use table::Table;
+pub use traffic::TrafficMap;

@@ -28,7 +28,8 @@ impl Check {
         let (port, here) = (service.health_check_port?, cluster.viewpoint());
         let count = |family| {
             let ports = service.ports.iter();
-            let all = ports.flat_map(|port| select(port, family, cluster.slices(name), here).all);
+            let all =
+                ports.flat_map(|port| select(port, family, cluster.slices(name), here, None).all);
             let ready = all.filter(|it| it.endpoint.ready && is_local(it.endpoint, here));
             (family, ready.map(|it| it.endpoint.ip).collect::<HashSet<_>>().len())
         };

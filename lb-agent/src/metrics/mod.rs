@@ -2,6 +2,7 @@
 
 mod datapath;
 mod proxy;
+mod services;
 
 use std::{
     net::SocketAddr,
@@ -111,8 +112,11 @@ impl Metrics {
         .set(if is_watching { 0 } else { age.into() });
         if let Some(maps) = self.maps.get() {
             datapath::read(maps, &now)?;
+            services::read(maps, &now)?;
         }
-        Ok(TextEncoder::new().encode_to_string(&[self.registry.gather(), now.gather()].concat())?)
+        Ok(TextEncoder::new().encode_to_string(
+            &self.registry.gather().into_iter().chain(now.gather()).collect::<Vec<_>>(),
+        )?)
     }
 
     fn answer(&self, path: &str, servers: &Servers) -> Reply {
@@ -128,8 +132,15 @@ impl Metrics {
     }
 }
 
-/// Answers `/metrics` and `/proxyMode`. It never returns.
-pub async fn serve_metrics(address: SocketAddr, metrics: Arc<Metrics>, servers: Arc<Servers>) {
+/// Answers `/metrics` and `/proxyMode`, and never returns. A scrape of many Services takes a while,
+/// so this wants a thread of its own.
+pub fn serve_metrics(
+    address: SocketAddr,
+    metrics: Arc<Metrics>,
+    servers: Arc<Servers>,
+) -> Result<()> {
     let answer = move |path: &str| metrics.answer(path, &servers);
-    serve(address, Stack::Dual, "the metrics".into(), answer).await;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(serve(address, Stack::Dual, "the metrics".into(), answer));
+    Ok(())
 }

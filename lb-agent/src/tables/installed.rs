@@ -118,7 +118,7 @@ impl<S: Store> Installed<S> {
         let mut used = Capacity::default();
         for (id, mut port) in ports {
             for frontend in port.frontends.iter().filter_map(|key| frontends.get(key)) {
-                for id in [frontend.cluster.id, frontend.local.id] {
+                for id in [frontend.cluster.id, frontend.local.id, frontend.wider.id] {
                     let Some(places) = sets.remove(&id) else { continue };
                     port.sets.push((extent(id, &places), places.into_values().collect()));
                 }
@@ -215,8 +215,7 @@ impl<S: Store> Installed<S> {
         }
         let new_places = plan.iter().map(|(id, port)| {
             let is_new = |set: &&Vec<_>| old.get(id).and_then(|old| old.set_of(set)).is_none();
-            let local = Some(&port.local).filter(|local| **local != port.cluster);
-            local.into_iter().chain([&port.cluster]).filter(is_new).map(Vec::len).sum::<usize>()
+            port.distinct_sets().filter(is_new).map(Vec::len).sum::<usize>()
         });
         if self.places + new_places.sum::<usize>() > 2 * capacity.backends {
             return Err(NoRoom::UntilRetiredSetsGo);
@@ -238,6 +237,7 @@ impl<S: Store> Installed<S> {
         }
         let cluster = self.write_set(plan.cluster, was, &mut is)?;
         let local = self.write_set(plan.local, was, &mut is)?;
+        let wider = self.write_set(plan.wider, was, &mut is)?;
         for member in plan.members {
             if was.members.get(&member.endpoint) != Some(&member) {
                 self.store.put(Entry::Member(MemberKey::new(id, member.endpoint), member))?;
@@ -252,6 +252,7 @@ impl<S: Store> Installed<S> {
             let used = sets_used(&frontend);
             let if_used = |which, set| if used.contains(which) { set } else { SetRef::default() };
             frontend.cluster = if_used(Membership::CLUSTER, cluster);
+            frontend.wider = if_used(Membership::CLUSTER, wider);
             frontend.local = if_used(Membership::LOCAL, local);
             if self.frontends.insert(key, frontend) != Some(frontend) {
                 self.store.put(Entry::Frontend(key, frontend))?;

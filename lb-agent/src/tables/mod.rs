@@ -3,6 +3,7 @@
 mod claims;
 mod installed;
 mod plan;
+mod shares;
 mod store;
 
 use std::{
@@ -19,7 +20,8 @@ use self::{
 };
 pub use self::{
     installed::UdpChanges,
-    plan::{Capacity, range_key},
+    plan::{Capacity, range_key, service_id},
+    shares::shares,
     store::{Entry, Key, Store},
 };
 use crate::{cluster::Cluster, model::ObjectName};
@@ -31,6 +33,7 @@ const BIG: usize = 1000;
 pub struct Tables<S> {
     installed: Installed<S>,
     claims: Claims,
+    has_failover: bool,
     /// Services to look at again in the next sync, touched or not.
     due: BTreeSet<ObjectName>,
     /// Services that do not fit until another one shrinks or goes.
@@ -47,9 +50,16 @@ impl<S: Store> Tables<S> {
             due: installed.services().cloned().collect(),
             installed,
             claims: Claims::default(),
+            has_failover: false,
             waiting: BTreeSet::new(),
             reported: HashSet::new(),
         })
+    }
+
+    /// With this on, TCP ports list the backends outside their scope too, for failover.
+    #[must_use]
+    pub fn with_failover(self, has_failover: bool) -> Self {
+        Self { has_failover, ..self }
     }
 
     /// Brings the `touched` Services up to date. After an error, adopt the store again.
@@ -98,7 +108,7 @@ impl<S: Store> Tables<S> {
     ) -> Result<()> {
         self.waiting.remove(&name);
         let capacity = self.installed.capacity();
-        let outcome = match plan::plan(cluster, &name, &self.claims, capacity) {
+        let outcome = match plan::plan(cluster, &name, &self.claims, capacity, self.has_failover) {
             Some(plan) => self.installed.write(&name, plan, leftovers)?,
             None => Err(NoRoom::Ever),
         };

@@ -2,20 +2,21 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     net::IpAddr,
 };
 
 use ipnet::IpNet;
 use lb_common::{
-    Backend, Frontend, FrontendFlags, FrontendKey, FrontendKind, Membership, Name, Port, PortId,
-    PortInfo, Protocol, RangeKey,
+    Backend, Domain, Frontend, FrontendFlags, FrontendKey, FrontendKind, Locality, Membership,
+    Name, Port, PortId, PortInfo, Protocol, RangeKey, ServiceId,
 };
 use sha2::{Digest, Sha256};
 
-use super::claims::Claims;
+use super::{claims::Claims, shares::set_shares};
 use crate::{
     cluster::Cluster,
-    model::{Candidate, Family, ObjectName, Policy, Service, ServicePort},
+    model::{Candidate, Family, ObjectName, Policy, Service, ServicePort, Viewpoint},
     select::{locality, select},
 };
 
@@ -70,14 +71,20 @@ pub struct PortPlan {
     /// Empty if no frontend uses it, like `local`.
     pub cluster: Vec<Backend>,
     pub local: Vec<Backend>,
+    pub wider: Vec<Backend>,
     pub members: Vec<Backend>,
     pub ranges: BTreeSet<RangeKey>,
 }
 
 impl PortPlan {
+    /// Sets that are alike are written once.
+    pub fn distinct_sets(&self) -> impl Iterator<Item = &Vec<Backend>> {
+        let sets = [&self.cluster, &self.local, &self.wider];
+        (0..sets.len()).filter(move |at| !sets[..*at].contains(&sets[*at])).map(move |at| sets[at])
+    }
+
     pub fn size(&self) -> Capacity {
-        let local = if self.local == self.cluster { 0 } else { self.local.len() };
-        let places = self.cluster.len() + local;
+        let places = self.distinct_sets().map(Vec::len).sum();
         Capacity::of_port(self.frontends.len(), self.ranges.len(), places, self.members.len())
     }
 }
@@ -91,6 +98,7 @@ pub fn plan(
     name: &ObjectName,
     claims: &Claims,
     limit: Capacity,
+    has_failover: bool,
 ) -> Option<Plan> {
     let mut plan = Plan::new();
     let Some(service) = cluster.service(name) else { return Some(plan) };
@@ -107,7 +115,8 @@ pub fn plan(
             }
             let family = Family::of(*cluster_ip);
             let id = port_id(name, port, family);
-            let port = Planner { cluster, name, service, port, family, id }.plan(&won);
+            let port =
+                Planner { cluster, name, service, port, family, id, has_failover }.plan(&won);
             size = size + port.size();
             if !size.fits_in(limit) {
                 return None;
@@ -146,15 +155,38 @@ pub fn frontends<'a>(
 
 /// Pinned entries are found again by this, so it must never change. The hash is a strong one
 /// because whoever can create a Service chooses its input.
-fn port_id(service: &ObjectName, port: &ServicePort, family: Family) -> PortId {
+fn id_of(names: &[&str], more: &[u8]) -> u64 {
     let mut hash = Sha256::new();
-    for part in [&service.namespace, &service.name, &port.name] {
-        hash.update(part.as_bytes());
+    for name in names {
+        hash.update(name.as_bytes());
         hash.update([0]);
     }
-    hash.update([port.protocol.0, if family == Family::V4 { 4 } else { 6 }]);
-    let id = hash.finalize().iter().take(8).fold(0, |id, byte| id << 8 | u64::from(*byte));
-    PortId(id.max(1))
+    hash.update(more);
+    hash.finalize().iter().take(8).fold(0, |id, byte| id << 8 | u64::from(*byte)).max(1)
+}
+
+fn port_id(service: &ObjectName, port: &ServicePort, family: Family) -> PortId {
+    let more = [port.protocol.0, if family == Family::V4 { 4 } else { 6 }];
+    PortId(id_of(&[&service.namespace, &service.name, &port.name], &more))
+}
+
+/// The id that a Service's traffic is counted under.
+pub fn service_id(service: &ObjectName) -> ServiceId {
+    ServiceId(id_of(&[&service.namespace, &service.name], &[]))
+}
+
+fn backend(Candidate { address, endpoint }: &Candidate, here: Viewpoint<'_>) -> Backend {
+    let mut membership = Membership::empty();
+    membership.set(Membership::TERMINATING, endpoint.terminating);
+    let locality = locality(endpoint, here);
+    let shared = match locality {
+        Locality::SAME_NODE => None,
+        Locality::CROSS_ZONE => endpoint.zone.as_deref(),
+        _ => endpoint.node.as_deref(),
+    };
+    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(shared.ok_or(address));
+    let domain = Domain(bytemuck::cast::<_, [u16; 4]>(hash)[0]);
+    Backend { endpoint: (*address).into(), locality, membership, domain, ..Backend::default() }
 }
 
 /// The key of a range in the prefix trie.
@@ -170,12 +202,13 @@ struct Planner<'a> {
     port: &'a ServicePort,
     family: Family,
     id: PortId,
+    has_failover: bool,
 }
 
 impl Planner<'_> {
     fn plan(&self, won: &[(FrontendKey, FrontendKind)]) -> PortPlan {
         let (here, slices) = (self.cluster.viewpoint(), self.cluster.slices(self.name));
-        let mut selection = select(self.port, self.family, slices, here);
+        let mut selection = select(self.port, self.family, slices, here, self.service.max_overload);
         let ranges = self.ranges(won);
         let frontends: BTreeMap<_, _> = won
             .iter()
@@ -195,12 +228,15 @@ impl Planner<'_> {
             selection.local.clear();
         }
 
-        let backend = |Candidate { address, endpoint }: &Candidate| {
-            let mut membership = Membership::empty();
-            membership.set(Membership::TERMINATING, endpoint.terminating);
-            let locality = locality(endpoint, here);
-            Backend { endpoint: (*address).into(), locality, membership, ..Backend::default() }
-        };
+        let backend = |candidate: &Candidate| backend(candidate, here);
+        let mut cluster: Vec<_> = selection.cluster.iter().map(backend).collect();
+        if let Some(shares) = &selection.shares {
+            set_shares(&mut cluster, shares);
+        }
+        let ready = selection.all.iter().filter(|it| it.endpoint.ready);
+        let has_wider = self.has_failover
+            && self.port.protocol == Protocol::TCP
+            && (1..ready.clone().count()).contains(&cluster.len());
         let member = |candidate: &Candidate| {
             let is_in = |set: &[Candidate]| {
                 set.binary_search_by_key(&candidate.address, |other| other.address).is_ok()
@@ -218,11 +254,13 @@ impl Planner<'_> {
                 service: Name::new(&self.name.name),
                 port: Name::new(&self.port.name),
                 scope: selection.scope.code(),
-                spare: [0; 7],
+                preference: self.service.preference as u8,
+                spare: [0; 6],
             },
             protocol: self.port.protocol,
             frontends,
-            cluster: selection.cluster.iter().map(backend).collect(),
+            cluster,
+            wider: ready.filter(|_| has_wider).map(backend).collect(),
             local: selection.local.iter().map(backend).collect(),
             members: serving.filter(|_| has_members).map(member).collect(),
             ranges,
@@ -237,7 +275,14 @@ impl Planner<'_> {
         let mut flags = FrontendFlags::empty();
         flags.set(FrontendFlags::LOCAL, policy == Policy::Local);
         let affinity_seconds = self.service.affinity_seconds;
-        Frontend { port: self.id, affinity_seconds, kind, flags, ..Frontend::default() }
+        Frontend {
+            port: self.id,
+            service: service_id(self.name),
+            affinity_seconds,
+            kind,
+            flags,
+            ..Frontend::default()
+        }
     }
 
     /// Who may use the load balancer's addresses. None stands for everyone.

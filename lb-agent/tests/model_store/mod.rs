@@ -50,7 +50,11 @@ impl ModelStore {
                 info.service.as_str().into(),
                 Scope::from_code(info.scope).unwrap().reason().0.into(),
             ];
-            for (name, set) in [("cluster", frontend.cluster), ("local", frontend.local)] {
+            for (name, set) in [
+                ("cluster", frontend.cluster),
+                ("local", frontend.local),
+                ("wider", frontend.wider),
+            ] {
                 words.extend((set.len > 0).then(|| format!("{name}:")));
                 words.extend(
                     self.set(set).iter().map(|it| SocketAddr::from(it.endpoint).to_string()),

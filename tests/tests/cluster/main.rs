@@ -10,6 +10,7 @@ mod external;
 mod flags;
 mod health;
 mod lifetime;
+mod metering;
 mod metrics;
 mod migration;
 mod neighbours;
@@ -18,6 +19,7 @@ mod pressure;
 mod selection;
 mod shortcut;
 mod size;
+mod topology;
 mod upgrade;
 
 use std::{
@@ -162,6 +164,8 @@ const SCENARIOS: &[&[Scenario]] = &[
     agent::ALL,
     configuration::ALL,
     metrics::ALL,
+    metering::ALL,
+    topology::ALL,
     upgrade::ALL,
     outage::ALL,
     migration::ALL,

@@ -8,10 +8,11 @@ use lb_agent::{
     cluster::{Change, Cluster, Update},
     datapath::{Maps, Programs, Sizes},
     model::{ObjectName, Policy, Service, ServicePort, Slice, SliceEndpoint, SlicePort},
-    tables::Tables,
+    tables::{Tables, service_id},
 };
 use lb_common::{
-    AddressFlags, Counter, Device, DeviceFlags, Flow, Protocol, Settings, SettingsFlags,
+    AddressFlags, Counter, Device, DeviceFlags, Flow, Locality, Protocol, Settings, SettingsFlags,
+    Tally,
 };
 use lb_tests::{
     host::{Family, Ips},
@@ -202,6 +203,13 @@ impl Datapath {
 
     pub fn counter(&self, counter: Counter) -> Result<u64> {
         Ok(self.maps.counters()?[counter as usize].1)
+    }
+
+    /// What the Service with one backend has carried.
+    pub fn tally(&self) -> Result<Tally> {
+        let traffic =
+            self.maps.traffic()?.read()?.remove(&service_id(&ObjectName::new("default", "web")));
+        Ok(*traffic.unwrap_or_default().of(Locality::UNKNOWN))
     }
 
     /// Changes every flow, as the passing of time would.

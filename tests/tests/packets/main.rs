@@ -2,6 +2,7 @@
 //! a packet library builds from scratch, so every checksum is recomputed independently.
 
 mod datapath;
+mod failover;
 mod fuzz;
 mod icmp;
 mod shortcut;

@@ -1,6 +1,6 @@
 //! The shortcut, in TC and in XDP.
 
-use lb_common::DeviceFlags;
+use lb_common::{DeviceFlags, Tally};
 
 use crate::prelude::*;
 
@@ -156,5 +156,23 @@ fn xdp_passes_up_a_checksum_that_is_left_for_a_nic_to_finish() -> Result<()> {
         .add_slice(&bytes[38..40]);
     bytes[40..42].copy_from_slice(&(!pseudo.ones_complement()).to_ne_bytes());
     assert_eq!(flow.datapath.run("xdp_ingress", &bytes)?, (XDP_PASS, bytes));
+    Ok(())
+}
+
+#[test]
+fn every_path_counts_each_packet_once() -> Result<()> {
+    for family in FAMILIES {
+        let mut flow = NodePortFlow::new(family, WIRED)?;
+        let request = flow.request(Body::Udp);
+        let reply = Packet { payload: vec![1; 300], ..flow.reply(Body::Udp) };
+        for packet in [&request, &reply] {
+            flow.takes_the_stack(packet)?;
+            flow.takes_the_shortcut(packet)?;
+        }
+        // Once by the stack, once by XDP and once by TC.
+        let thrice = |payload: u64| 3 * (family.pick(28, 48) + payload);
+        let expected = Tally { request_bytes: thrice(8), reply_bytes: thrice(300), connections: 1 };
+        assert_eq!(flow.datapath.tally()?, expected);
+    }
     Ok(())
 }

@@ -239,7 +239,7 @@ fn fragments(packet: &Packet) -> Result<[Vec<u8>; 2]> {
 
 #[test]
 fn later_fragments_follow_their_first() -> Result<()> {
-    let mut datapath = Datapath::new()?;
+    let (mut datapath, mut each_way) = (Datapath::new()?, 0);
     for Cast { outsider, node_port, backend, snat, .. } in FAMILIES.map(cast) {
         let datagram =
             Packet { payload: vec![3; 100], ..Packet::new(outsider, node_port, Body::Udp) };
@@ -258,6 +258,10 @@ fn later_fragments_follow_their_first() -> Result<()> {
                 assert_eq!(datapath.run(program, fragment)?, (NEXT, expected), "{program}");
             }
         }
+        each_way +=
+            fragments(&datagram)?.iter().map(|it| (it.len() - ETHERNET) as u64).sum::<u64>();
     }
+    let tally = datapath.tally()?;
+    assert_eq!([tally.request_bytes, tally.reply_bytes], [each_way; 2]);
     Ok(())
 }

@@ -7,8 +7,8 @@ use std::{collections::BTreeMap, io::Write};
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 
-use self::rows::{FlowRow, FrontendRow, Names};
-use super::output::{Format, json, table};
+use self::rows::{FlowRow, FrontendRow, Names, TrafficRow};
+use super::output::{Format, json, percent, table};
 use crate::datapath::Maps;
 
 /// What to print.
@@ -34,6 +34,8 @@ pub enum Subject {
     Flows,
     /// What the datapath has counted
     Counters,
+    /// Each Service's connections and bytes, by where their backends are
+    Traffic,
 }
 
 /// Reads the maps and prints them.
@@ -50,6 +52,10 @@ pub fn write(maps: &Maps, request: &Dump, out: &mut impl Write) -> Result<()> {
         (Subject::Flows, format) => {
             let rows = rows::flows(maps, &Names::read(maps, filter)?)?;
             if format == Format::Json { json("flows", &rows)? } else { flow_table(&rows) }
+        }
+        (Subject::Traffic, format) => {
+            let rows = rows::traffic(maps, &Names::read(maps, filter)?)?;
+            if format == Format::Json { json("traffic", &rows)? } else { traffic_table(&rows) }
         }
         (Subject::Counters, format) => {
             ensure!(filter.is_none(), "the counters are for the whole node: leave out --service");
@@ -80,7 +86,13 @@ fn frontend_table(frontends: &[FrontendRow]) -> String {
         lines.extend(all.chain(inside).map(|(backend, whom)| {
             let terminating = if backend.terminating { ", terminating" } else { "" };
             let mut line: [String; 7] = Default::default();
-            line[6] = format!("{} ({}{terminating}{whom})", backend.address, backend.locality);
+            let share = if row.scope == "capped" {
+                format!(", {}", percent(backend.share))
+            } else {
+                String::new()
+            };
+            line[6] =
+                format!("{} ({}{terminating}{share}{whom})", backend.address, backend.locality);
             line
         }));
         if lines.len() == first {
@@ -118,4 +130,16 @@ fn flow_table(flows: &[FlowRow]) -> String {
         "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "SNAT", "STATE", "PATH", "EXPIRES",
     ];
     table(header, flows.iter().map(line))
+}
+
+fn traffic_table(traffic: &[TrafficRow]) -> String {
+    let line = |row: &TrafficRow| {
+        let [connections, requests, replies] =
+            [row.connections, row.request_bytes, row.reply_bytes].map(|it| it.to_string());
+        [row.service.clone(), row.locality.into(), connections, requests, replies]
+    };
+    table(
+        ["SERVICE", "LOCALITY", "CONNECTIONS", "REQUEST BYTES", "REPLY BYTES"],
+        traffic.iter().map(line),
+    )
 }

@@ -1,17 +1,22 @@
 //! The rows of `lbctl dump`. Their field names are the JSON that scripts rely on.
 
-use std::{collections::HashMap, net::SocketAddr};
+use std::{
+    collections::{HashMap, HashSet},
+    net::SocketAddr,
+};
 
 use anyhow::Result;
 use lb_common::{
-    BackendKey, Client, Flow, Frontend, FrontendFlags, FrontendKey, FrontendKind, Membership,
-    PortId, PortInfo, SECOND, SetRef,
+    Backend, BackendKey, Client, Flow, Frontend, FrontendFlags, FrontendKey, FrontendKind,
+    Locality, Membership, PortId, PortInfo, SECOND, SetRef, Tally,
 };
 use serde::Serialize;
 
 use crate::{
+    ctl::output::rounded,
     datapath::{self, Maps},
-    select::Scope,
+    report::{self, InForce},
+    tables::shares,
 };
 
 /// The names of the Service ports that were asked for.
@@ -58,6 +63,8 @@ pub struct BackendRow {
     pub address: SocketAddr,
     pub locality: &'static str,
     pub terminating: bool,
+    /// Of the new connections.
+    pub share: f64,
 }
 
 pub fn frontends(maps: &Maps, names: &Names) -> Result<Vec<FrontendRow>> {
@@ -93,14 +100,7 @@ fn frontend_row(
 ) -> Result<FrontendRow> {
     let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
     let backends = read_set(maps, frontend.set(frontend.route(Client::Outside, false)))?;
-    let (scope, (reason, why)) = match Scope::from_code(info.scope) {
-        _ if is_local && !backends.is_empty() => ("local", ("local_policy", "the policy is Local")),
-        _ if is_local && frontend.flags.contains(FrontendFlags::HAS_ENDPOINTS) => {
-            ("none", ("no_local_endpoints", "no endpoint on this node: dropped"))
-        }
-        Some(scope) => (scope.name(), scope.reason()),
-        None => ("unknown", ("unknown", "written by a later release")),
-    };
+    let InForce { scope, reason, why } = InForce::of(frontend, info);
     let short_circuits = is_local && frontend.kind != FrontendKind::CLUSTER_IP;
     Ok(FrontendRow {
         service: full_name(info),
@@ -122,13 +122,41 @@ fn frontend_row(
 }
 
 fn read_set(maps: &Maps, set: SetRef) -> Result<Vec<BackendRow>> {
-    let mut rows = Vec::new();
+    let mut backends = Vec::new();
     for index in 0..set.len {
-        rows.extend(maps.backends.get(&BackendKey { set: set.id, index })?.map(|backend| {
-            BackendRow {
-                address: backend.endpoint.into(),
-                locality: backend.locality.name(),
-                terminating: backend.membership.contains(Membership::TERMINATING),
+        backends.extend(maps.backends.get(&BackendKey { set: set.id, index })?);
+    }
+    let row = |(backend, share): (&Backend, f64)| BackendRow {
+        address: backend.endpoint.into(),
+        locality: backend.locality.name(),
+        terminating: backend.membership.contains(Membership::TERMINATING),
+        share: rounded(share),
+    };
+    Ok(backends.iter().zip(shares(&backends)).map(row).collect())
+}
+
+#[derive(Serialize)]
+pub struct TrafficRow {
+    pub service: String,
+    pub locality: &'static str,
+    pub connections: u64,
+    pub request_bytes: u64,
+    pub reply_bytes: u64,
+}
+
+pub fn traffic(maps: &Maps, names: &Names) -> Result<Vec<TrafficRow>> {
+    let wanted: HashSet<_> = names.ports.values().map(report::service_name).collect();
+    let mut rows = Vec::new();
+    for (name, traffic) in report::traffic(maps)?.iter().filter(|(name, _)| wanted.contains(name)) {
+        let used =
+            Locality::ALL.into_iter().zip(traffic.0).filter(|(_, it)| *it != Tally::default());
+        rows.extend(used.map(|(locality, Tally { request_bytes, reply_bytes, connections })| {
+            TrafficRow {
+                service: name.to_string(),
+                locality: locality.name(),
+                connections,
+                request_bytes,
+                reply_bytes,
             }
         }));
     }

@@ -1,5 +1,7 @@
 //! Sends real connections through each mode, and prints where they landed.
 
+mod topology;
+
 use std::{fs, os::unix::fs::PermissionsExt};
 
 use anyhow::{Context, Result, ensure};
@@ -80,12 +82,15 @@ pub fn run(keep: bool) -> Result<()> {
         &service,
         all.len(),
     )?;
+    demo.explain("no-zone --node a1")?;
     set_zone("c".into())?;
 
     println!(
         "\n$ lbctl dump --service same-zone   # on a1\n{}",
         a1.lbctl("dump --service same-zone")?
     );
+    let _shop = demo.cap_and_cost()?;
+    demo.failover()?;
     if keep { hold_open() } else { Ok(()) }
 }
 
@@ -141,7 +146,10 @@ impl Demo<'_> {
         let is_dropped = fate(&from.client, Transport::Tcp, to, 3 * SILENCE)? == Fate::Dropped;
         let landed =
             spread(&from.client, Transport::Tcp, to, if is_dropped { 0 } else { CONNECTIONS })?;
-        let count = |node: &Node| landed.get(&node.servers[0].name).copied().unwrap_or(0);
+        let count = |node: &Node| {
+            let on_node = landed.iter().filter(|(pod, _)| pod.starts_with(&node.host.name));
+            on_node.map(|(_, count)| count).sum::<usize>()
+        };
         let zone = |node: &Node| node.host.place.clone().map(|(_, zone)| zone);
         let in_zone: usize =
             self.cluster.nodes.iter().filter(|node| zone(node) == zone(from)).map(count).sum();

@@ -1,0 +1,37 @@
+//! Unequal shares in a backend set, by Walker's alias method: a pick takes two lookups at most.
+
+use lb_common::Backend;
+
+use crate::overload::real;
+
+const DRAWS: f64 = 4_294_967_296.0;
+
+/// Gives each backend its share. The shares add up to one.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "both are in range")]
+pub fn set_shares(set: &mut [Backend], shares: &[f64]) {
+    // How many places' worth of draws each backend is still owed.
+    let mut owed: Vec<_> = shares.iter().map(|share| share * real(set.len())).collect();
+    let (mut light, mut heavy): (Vec<_>, Vec<_>) =
+        (0..set.len()).partition(|place| owed[*place] < 1.0);
+    while let (Some(place), Some(&alias)) = (light.pop(), heavy.last()) {
+        let spare = 1.0 - owed[place];
+        (set[place].diverted, set[place].alias) = ((spare * DRAWS) as u32, alias as u32);
+        owed[alias] -= spare;
+        if owed[alias] < 1.0 {
+            light.extend(heavy.pop());
+        }
+    }
+}
+
+/// The share of new connections that the datapath gives each backend of a set.
+pub fn shares(set: &[Backend]) -> Vec<f64> {
+    let mut places = vec![1.0; set.len()];
+    for (place, backend) in set.iter().enumerate() {
+        let diverted = f64::from(backend.diverted) / DRAWS;
+        places[place] -= diverted;
+        if let Some(alias) = places.get_mut(backend.alias as usize) {
+            *alias += diverted;
+        }
+    }
+    places.into_iter().map(|places| places / real(set.len())).collect()
+}

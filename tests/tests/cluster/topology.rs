@@ -1,0 +1,214 @@
+//! The cap on overload, failover, and `lbctl explain` on a live cluster.
+
+use std::{fs, os::unix::fs::symlink, thread};
+
+use lb_tests::{
+    cluster::KUBECONFIG,
+    objects::{Pod, selecting},
+    process::output,
+    sandbox,
+};
+
+use crate::prelude::*;
+
+scenarios! {
+    a_cap_keeps_two_fifths_of_a_lone_endpoints_zone[Shortcut, AnyNetwork],
+    a_silent_backend_is_left_at_the_first_retry[Ours, Alone],
+    explain_agrees_with_the_controller_and_with_every_node[Shortcut, AnyNetwork],
+    explain_is_a_kubectl_plugin[Shortcut, AnyNetwork],
+}
+
+const CAP: &str = "zonelb/max-overload";
+
+fn a_cap_keeps_two_fifths_of_a_lone_endpoints_zone(cluster: &Cluster) -> Result<()> {
+    let [a1, a2, b1, c1] = cluster.nodes()?;
+    let others = [&b1.servers[0], &b1.servers[1], &b1.client, &c1.servers[0], &c1.servers[1]];
+    let mut endpoints = others.map(|it| Endpoint::from(it).for_zone("b")).to_vec();
+    endpoints.push(Endpoint::from(&a2.servers[0]).for_zone("a"));
+    let web = cluster.service(&json!({}), &endpoints)?;
+    let annotate = |value: &str| {
+        web.patch(&json!({ "metadata": { "annotations": { CAP: value } } }))?;
+        cluster.settle()
+    };
+    annotate("1.2")?;
+    for (from, transport, family) in [(&a1.client, Tcp, Family::V4), (&a2.host, Udp, Family::V6)] {
+        let landed = spread(from, transport, web.at(family), 1000)?;
+        // Six standard deviations either way.
+        ensure!(
+            landed.len() == 6 && (307..=493).contains(&landed[&a2.servers[0].name]),
+            "{landed:?}"
+        );
+    }
+    expect_reach(&b1.client, Tcp, web.at(Family::V4), &others)?;
+    let frontend = a1.dump(&format!("services -s {}", web.name))?[0].take();
+    assert_eq!(
+        (&frontend["scope"], &frontend["backends"][0]["share"]),
+        (&json!("capped"), &json!(0.4))
+    );
+
+    annotate("lots")?;
+    expect_logged(a1, &format!("{}: ignoring {CAP} \"lots\"", web.name))?;
+    expect_reach(&a1.client, Tcp, web.at(Family::V4), &[&a2.servers[0]])
+}
+
+/// Where each of several connections at once ends up, if no more than one SYN of it is sent again.
+fn after_one_retry(from: &Host, to: &[std::net::SocketAddr]) -> Result<Vec<String>> {
+    let connect = |to| {
+        let client = Client::connect(from, Tcp, to)?;
+        let retries = client.retransmissions()?;
+        ensure!(retries <= 1, "it took {retries} retries to reach {to}");
+        Ok(client.ask()?.server)
+    };
+    thread::scope(|scope| {
+        let clients: Vec<_> =
+            to.repeat(8).into_iter().map(|to| scope.spawn(move || connect(to))).collect();
+        let servers = clients.into_iter().map(|it| it.join().ok().context("a client panicked")?);
+        let servers: std::collections::BTreeSet<_> = servers.collect::<Result<_>>()?;
+        Ok(servers.into_iter().collect())
+    })
+}
+
+fn a_silent_backend_is_left_at_the_first_retry(cluster: &Cluster) -> Result<()> {
+    let [a1, a2, b1, _] = cluster.nodes()?;
+    let (dark, dark_here) = (a2.add_pod()?, a1.add_pod()?);
+    for pod in [&dark, &dark_here] {
+        pod.nft("table inet dark { chain in { type filter hook input priority 0; meta l4proto tcp drop; }; }")?;
+    }
+    let (near, far) = (&a2.servers[0], &b1.servers[0]);
+    let [in_a, far_in_b] =
+        [(&dark, "a"), (far, "b")].map(|(pod, zone)| Endpoint::from(pod).for_zone(zone));
+    let alone =
+        cluster.service(&json!({ "type": "NodePort" }), &[in_a.clone(), far_in_b.clone()])?;
+    let with_sibling =
+        cluster.service(&json!({}), &[in_a, Endpoint::from(near).for_zone("a"), far_in_b])?;
+    let spec = json!({ "type": "NodePort", "internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local" });
+    let local = cluster.service(&spec, &[(&dark_here).into(), far.into()])?;
+    cluster.restart_proxy(a1, &["--failover-on-retry"])?;
+
+    let both = |web: &Service| FAMILIES.map(|family| web.at(family));
+    let node_ports =
+        |web| node_port(web, Tcp).map(|port| FAMILIES.map(|family| a1.host.ips.at(family, port)));
+    let (to_alone, to_local) = (node_ports(&alone)?, node_ports(&local)?);
+    let stays_dark =
+        |from, to| Ok(fate(from, Tcp, to, Duration::from_millis(1500))? == Fate::Dropped);
+    let cases: [&(dyn Fn() -> Result<bool> + Sync); 6] = [
+        &|| Ok(after_one_retry(&a1.client, &both(&alone))? == [&*far.name]),
+        &|| Ok(after_one_retry(&cluster.outside, &to_alone)? == [&*far.name]),
+        &|| Ok(after_one_retry(&a1.client, &both(&with_sibling))? == [&*near.name]),
+        &|| stays_dark(&a1.client, local.at(Family::V4)),
+        &|| stays_dark(&cluster.outside, to_local[1]),
+        // That node has not opted in.
+        &|| stays_dark(&a2.client, alone.at(Family::V4)),
+    ];
+    let outcomes =
+        thread::scope(|scope| cases.map(|case| scope.spawn(case)).map(|it| it.join().ok()));
+    for (index, outcome) in outcomes.into_iter().enumerate() {
+        ensure!(outcome.context("a case panicked")??, "case {index} went elsewhere");
+    }
+    a1.await_metric("zonelb_failovers_total", |count| (32.0..=48.0).contains(&count))
+}
+
+fn explain(cluster: &Cluster, arguments: &str) -> Result<Value> {
+    // It has no privileges, and no maps to read.
+    let lbctl = format!("/proc/self/fd/0 explain --kubeconfig {KUBECONFIG} -o json {arguments}");
+    let mut command = cluster.outside.command("setpriv");
+    command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).args(lbctl.split(' '));
+    let output = command.stdin(fs::File::open(sandbox::binaries_dir()?.join("lbctl"))?).output()?;
+    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(serde_json::from_slice::<Value>(&output.stdout)?["services"][0].take())
+}
+
+fn explain_agrees_with_the_controller_and_with_every_node(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, c1] = cluster.nodes()?;
+    let hosts = [&a1.servers[0], &b1.servers[0], &c1.servers[0], &c1.servers[1]];
+    let pods = hosts.map(|host| Pod::create(&cluster.api, "explained", host));
+    let pods: Vec<_> = pods.into_iter().collect::<Result<_>>()?;
+    let web = Service::named(&cluster.api, "explained", &selecting("explained", &json!({})))?;
+    let figures = |report: &Value| {
+        json!([
+            report["ports"][0]["prediction"]["cross_zone_share"],
+            report["ports"][0]["prediction"]["hottest_load"]
+        ])
+    };
+    let agrees = |predicted: &Value| {
+        let report = explain(cluster, "explained")?;
+        ensure!(figures(&report) == figures(predicted), "{report}");
+        for node in &cluster.nodes {
+            let view = explain(cluster, &format!("explained --node {}", node.host.name))?["ports"]
+                [0]["in_force"][0]
+                .take();
+            let frontend = node.dump("services -s explained")?[0].take();
+            let shares = |it: &Value| {
+                it["backends"].as_array().map(|all| {
+                    all.iter().map(|it| json!([it["address"], it["share"]])).collect::<Value>()
+                })
+            };
+            ensure!(
+                (&view["reason"], shares(&view)) == (&frontend["reason"], shares(&frontend)),
+                "{view} {frontend}"
+            );
+        }
+        Ok(report)
+    };
+    eventually("the controller has written the slices", || {
+        ensure!(explain(cluster, "explained")?["ports"][0]["endpoints"][3].is_object());
+        Ok(())
+    })?;
+    for (changes, patch) in [
+        ("PreferSameNode", json!({ "spec": { "trafficDistribution": "PreferSameNode" } })),
+        (
+            "PreferSameZone --max-overload 1",
+            json!({ "spec": { "trafficDistribution": "PreferSameZone" }, "metadata": { "annotations": { CAP: "1" } } }),
+        ),
+        (
+            "Auto",
+            json!({ "metadata": { "annotations": { "service.kubernetes.io/topology-mode": "Auto" } } }),
+        ),
+    ] {
+        let predicted = explain(cluster, &format!("explained --what-if {changes}"))?;
+        web.patch(&patch)?;
+        eventually(changes, || agrees(&predicted))?;
+    }
+    pods[3].set_ready(false)?;
+    eventually("Auto gives up", || {
+        let findings = explain(cluster, "explained")?["findings"].to_string();
+        findings.contains("auto_too_few_endpoints").then_some(()).context(findings)
+    })
+}
+
+fn explain_is_a_kubectl_plugin(cluster: &Cluster) -> Result<()> {
+    cluster.api.create("/api/v1/namespaces", &json!({ "metadata": { "name": "shop" } }))?;
+    let headless = json!({ "metadata": { "name": "cart" }, "spec": { "clusterIP": "None" } });
+    cluster.api.create("/api/v1/namespaces/shop/services", &headless)?;
+    fs::create_dir("/run/plugins")?;
+    symlink(sandbox::binaries_dir()?.join("lbctl"), "/run/plugins/kubectl-zonelb")?;
+    fs::copy(KUBECONFIG, "/run/plugins/config")?;
+    let kubectl = |line: &str| {
+        let mut command = cluster.outside.command("kubectl");
+        command.env("PATH", format!("/run/plugins:{}", std::env::var("PATH")?)).env("HOME", "/run");
+        output(command.env("KUBECONFIG", "/run/plugins/config").args(line.split(' ')))
+    };
+    kubectl("config set-context shop --cluster=sandbox --user=admin --namespace=shop")?;
+    for (arguments, expected) in [
+        ("", [true, false]),
+        (" -n shop", [false, true]),
+        (" --context shop", [false, true]),
+        (" -A", [true, true]),
+    ] {
+        let audit = kubectl(&format!("zonelb explain{arguments}"))?;
+        assert_eq!(
+            ["default/kubernetes", "shop/cart"].map(|name| audit.contains(name)),
+            expected,
+            "{audit}"
+        );
+    }
+    let live = kubectl("zonelb explain kubernetes")?;
+    for format in ["yaml", "json"] {
+        fs::write(
+            "/run/plugins/saved",
+            kubectl(&format!("get all,endpointslices,nodes -A -o {format} --show-managed-fields"))?,
+        )?;
+        assert_eq!(kubectl("zonelb explain kubernetes -f /run/plugins/saved")?, live);
+    }
+    Ok(())
+}

@@ -81,29 +81,28 @@ impl Sub for Sum {
 const POLYNOMIAL: u32 = 0x82f6_3b78;
 const X_TO_THE_8: u32 = 1 << 23;
 
+// Here and below the loop captures one array, as a pointer to each variable would not fit the stack.
 #[inline(always)]
-fn multiply(mut a: u32, mut b: u32) -> u32 {
-    let mut product = 0;
+fn multiply(a: u32, b: u32) -> u32 {
+    let mut state = [a, b, 0];
     kernel::repeat(32, |_| {
-        product ^= b * (a >> 31);
-        a <<= 1;
-        b = (b >> 1) ^ (POLYNOMIAL * (b & 1));
+        let [a, b, product] = state;
+        state = [a << 1, (b >> 1) ^ (POLYNOMIAL * (b & 1)), product ^ (b * (a >> 31))];
         ControlFlow::Continue(())
     });
-    product
+    state[2]
 }
 
 /// How the CRC32c of `len` bytes changes when the first four change by `change`, both as exclusive
 /// ors. A CRC is linear, so it is `change` times x^(8 len), and the payload need not be read.
 #[inline(never)]
-pub fn crc32c_change(mut change: u32, len: u32) -> u32 {
-    let mut power = X_TO_THE_8;
-    kernel::repeat(16, |bit| {
-        if (len >> (bit & 15)) & 1 != 0 {
-            change = multiply(change, power);
-        }
-        power = multiply(power, power);
+pub fn crc32c_change(change: u32, len: u32) -> u32 {
+    let mut state = [change, X_TO_THE_8, len];
+    kernel::repeat(16, |_| {
+        let [change, power, len] = state;
+        let change = if len & 1 == 0 { change } else { multiply(change, power) };
+        state = [change, multiply(power, power), len >> 1];
         ControlFlow::Continue(())
     });
-    change
+    state[0]
 }

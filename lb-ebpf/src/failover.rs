@@ -72,7 +72,7 @@ impl Choice<'_> {
 /// The backend to try instead of that of `failed`, if the route has another.
 #[inline(always)]
 pub fn pick(frontend: &Frontend, route: Route, failed: &Flow) -> Option<&'static Backend> {
-    SUSPECTS.put(&failed.backend, &(kernel::now() + SUSPICION));
+    SUSPECTS.put(&{ failed.backend }, &(kernel::now() + SUSPICION));
     // Affinity does not hold outside the preferred set, so such a client always draws the same lots.
     let is_sticky = frontend.affinity_seconds != 0;
     let seed = if is_sticky { mix(&failed.client.addr, 0) } else { kernel::random() };

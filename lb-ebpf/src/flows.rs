@@ -4,13 +4,7 @@ use core::ops::ControlFlow;
 
 use lb_common::{Direction, Flow, FlowId, FlowRef, FlowState, REAP_BATCH, Side, Tuple};
 
-use crate::{
-    global::global,
-    kernel, maps,
-    packet::{Packet, Skb},
-    parse::ETHERNET,
-    resize::Pair,
-};
+use crate::{global::global, kernel, maps, packet::Skb, parse::ETHERNET, resize::Pair};
 
 const INDEX: Pair<Tuple, FlowRef> = Pair::new(&maps::FLOW_INDEX, &maps::OTHER_FLOW_INDEX);
 const POD: Pair<FlowId, Flow> = Pair::new(&maps::POD_FLOWS, &maps::OTHER_POD_FLOWS);
@@ -100,7 +94,7 @@ global! {
 #[inline(always)]
 pub fn reap(skb: Skb) {
     kernel::repeat(REAP_BATCH as u32, |index| {
-        let Some(id) = skb.load(ETHERNET + index as usize * size_of::<FlowId>()) else {
+        let Some(id) = skb.read(ETHERNET + index as usize * size_of::<FlowId>()) else {
             return ControlFlow::Break(());
         };
         if let Some(flow) = record(id)

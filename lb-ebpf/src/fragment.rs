@@ -47,7 +47,7 @@ global! {
             return Verdict::Next;
         };
         note(Counter::Fragments, &later.tuple);
-        meter::packet(&to.service, to.locality, meter::direction_at(later.tuple.side), later);
+        meter::packet(to.service, to.locality, meter::direction_at(later.tuple.side), later);
         match rewrite::addresses(&mut skb, later, &to.src, &to.dst, later.ttl) {
             Some(_) => Verdict::Next,
             None => refuse(Counter::Failed, &later.tuple),

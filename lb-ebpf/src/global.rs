@@ -1,5 +1,8 @@
 //! Global functions, which the verifier checks once each. An ordinary function is checked again for
 //! every path that leads to it, and the agent would take seconds to start.
+//!
+//! Linux 6.1 takes no map key or value that lies behind such a function's argument. Hence the copies
+//! that are written `&{ key }`.
 
 use aya_ebpf::bindings::__sk_buff;
 use lb_common::{Counter, Direction};

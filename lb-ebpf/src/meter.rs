@@ -30,8 +30,8 @@ pub fn connection(service: ServiceId, locality: Locality) {
 }
 
 #[inline(always)]
-pub fn packet(service: &ServiceId, locality: Locality, direction: Direction, headers: &Headers) {
-    if let Some(traffic) = TRAFFIC.entry(service) {
+pub fn packet(service: ServiceId, locality: Locality, direction: Direction, headers: &Headers) {
+    if let Some(traffic) = TRAFFIC.entry(&service) {
         let bytes = traffic.of(locality).bytes(direction);
         *bytes = bytes.wrapping_add(u64::from(headers.end).wrapping_sub(headers.l3 as u64));
     }

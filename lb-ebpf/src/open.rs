@@ -47,7 +47,7 @@ pub fn arriving(skb: Skb, tuple: &Tuple, settings: &Settings, old: Option<&mut F
         flows::remove(old);
     }
     match outcome {
-        Outcome::Opened => publish(skb, draft, settings),
+        Outcome::Opened => publish(skb, settings),
         Outcome::NotOurs => {
             let mut in_stack = *tuple;
             in_stack.side = Side::EGRESS;
@@ -56,7 +56,7 @@ pub fn arriving(skb: Skb, tuple: &Tuple, settings: &Settings, old: Option<&mut F
             }
             let from_pod = DEVICES.entry(&skb.ifindex()).is_some_and(|device| is_pod(device));
             begin(draft, tuple, !from_pod);
-            publish(skb, draft, settings)
+            publish(skb, settings)
         }
         Outcome::Refused(_) => outcome,
     }
@@ -65,12 +65,12 @@ pub fn arriving(skb: Skb, tuple: &Tuple, settings: &Settings, old: Option<&mut F
 /// Decides on a SYN that is sent again, as the backend of `failed` has not answered it.
 #[inline(always)]
 pub fn retrying(skb: Skb, tuple: &Tuple, settings: &Settings, failed: &Flow) -> Outcome {
-    let (true, Some(draft)) = (draft_elsewhere(skb, tuple, settings, failed), maps::draft()) else {
+    if !draft_elsewhere(skb, tuple, settings, failed) {
         return Outcome::Opened;
-    };
+    }
     flows::remove(failed);
     note(Counter::Failovers, tuple);
-    publish(skb, draft, settings)
+    publish(skb, settings)
 }
 
 global! {
@@ -103,7 +103,7 @@ pub fn leaving(skb: Skb, tuple: &Tuple, settings: &Settings) -> Outcome {
         (Outcome::Opened, Some(draft)) => {
             begin(draft, tuple, false);
             draft.masquerade = 1;
-            publish(skb, draft, settings)
+            publish(skb, settings)
         }
         _ => outcome,
     }
@@ -184,7 +184,7 @@ global! {
 #[inline(always)]
 fn is_bystander(tuple: &Tuple) -> bool {
     tuple.protocol == Protocol::UDP
-        && BYSTANDERS.entry(tuple).is_some_and(|until| *until > kernel::now())
+        && BYSTANDERS.entry(&{ *tuple }).is_some_and(|until| *until > kernel::now())
 }
 
 #[inline(always)]
@@ -266,9 +266,10 @@ const fn eviction(attempt: u32) -> Evict {
 }
 
 global! {
-    /// Puts a draft into the table. The client's own tuple goes in last: if another CPU wins it,
+    /// Puts the draft into the table. The client's own tuple goes in last: if another CPU wins it,
     /// nothing of ours has been used yet.
-    fn publish[publish_flow](skb: Skb, draft: &Flow, settings: &Settings) -> Outcome {
+    fn publish[publish_flow](skb: Skb, settings: &Settings) -> Outcome {
+        let Some(draft) = maps::draft() else { return Outcome::Refused(Counter::Failed) };
         let id = draft.id;
         if !flows::table(id).add(&id, draft) {
             let full = if id.is_outside() { Counter::OutsideTableFull } else { Counter::FlowTableFull };

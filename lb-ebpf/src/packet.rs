@@ -174,11 +174,24 @@ impl Skb {
     /// Where a value is, if that is in the linear area, as headers nearly always are.
     #[inline(always)]
     fn linear<T>(self, offset: usize) -> Option<*mut T> {
-        if offset > MAX_DIRECT_OFFSET {
+        // Older verifiers learn nothing from a bound on a single byte at a varying offset.
+        if offset > MAX_DIRECT_OFFSET || size_of::<T>() < 2 {
             return None;
         }
         let start = self.data() as usize + offset;
         (start + size_of::<T>() <= self.data_end() as usize).then_some(start as *mut T)
+    }
+
+    /// [`Packet::load`], by the helper alone: for offsets that the verifier cannot follow.
+    #[inline(always)]
+    pub fn read<T: Pod>(self, offset: usize) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+        // SAFETY: on success the helper has filled all of `value`, of which any bits are valid.
+        unsafe {
+            succeeded(bpf_skb_load_bytes(self.0.cast(), offset as u32, to, len))?;
+            Some(value.assume_init())
+        }
     }
 
     #[inline(always)]
@@ -220,13 +233,7 @@ impl Packet for Skb {
             // SAFETY: `linear` has checked the bounds, and any bits are a valid `T`.
             return Some(unsafe { at.read() });
         }
-        let mut value = MaybeUninit::<T>::uninit();
-        let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
-        // SAFETY: on success the helper has filled all of `value`, of which any bits are valid.
-        unsafe {
-            succeeded(bpf_skb_load_bytes(self.0.cast(), offset as u32, to, len))?;
-            Some(value.assume_init())
-        }
+        self.read(offset)
     }
 
     #[inline(always)]

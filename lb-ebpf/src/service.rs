@@ -37,7 +37,7 @@ pub fn find(
 #[inline(always)]
 pub fn is_served_by_node(ctx: *mut c_void, frontend: &Frontend, tuple: &Tuple) -> bool {
     frontend.kind == FrontendKind::CLUSTER_IP
-        && ADDRESSES.entry(&tuple.dst).is_some()
+        && ADDRESSES.entry(&{ tuple.dst }).is_some()
         && matches!(kernel::receiver(ctx, tuple, OWN_NETNS), Receiver::Bound | Receiver::Connected)
 }
 

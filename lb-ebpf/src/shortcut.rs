@@ -64,7 +64,7 @@ fn replay<P: Packet>(
     flow: &mut Flow,
     direction: Direction,
 ) -> Option<()> {
-    meter::packet(&flow.service, flow.locality, direction, headers);
+    meter::packet(flow.service, flow.locality, direction, headers);
     let to = flow.after(Side::EGRESS, direction);
     let leg = flow.leg(direction);
     rewrite(packet, headers, &to, headers.ttl - leg.ttl_cost)?;
@@ -138,7 +138,7 @@ global! {
         if ttl_cost > 1 || leg.class != headers.class {
             return;
         }
-        let (Some(from), Some(to)) = (DEVICES.entry(&leg.arrives_on), DEVICES.entry(&ifindex)) else {
+        let (Some(from), Some(to)) = (DEVICES.entry(&{ leg.arrives_on }), DEVICES.entry(&ifindex)) else {
             return;
         };
         // A flooded frame leaves through every port of a bridge, the bystanders' too.

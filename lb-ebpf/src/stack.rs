@@ -184,7 +184,7 @@ global! {
         let to = flow.after(headers.tuple.side, direction);
         let is_counted = direction == meter::direction_at(headers.tuple.side);
         if is_counted {
-            meter::packet(&flow.service, flow.locality, direction, headers);
+            meter::packet(flow.service, flow.locality, direction, headers);
         }
         if headers.part == Part::First {
             let service = if is_counted { flow.service } else { ServiceId::NONE };

@@ -1,7 +1,7 @@
 //! The agent on another kernel and architecture. It runs in the machine that `cargo xtask vm`
 //! starts, which plays a node with two pods, and has the sandbox's API server for its gateway.
 
-use std::{fs, net::Ipv6Addr, process::Command};
+use std::{fs, net::Ipv6Addr, process::Command, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use lb_tests::{
@@ -14,6 +14,7 @@ use lb_tests::{
     objects::{Endpoint, Service},
     process::Daemon,
     traffic::{self, Client, SERVER_PORT, TRANSPORTS, Transport},
+    within,
 };
 use serde_json::{Value, json};
 
@@ -23,11 +24,13 @@ fn start_agent(node: &Host, more: &[&str]) -> Result<Daemon> {
     let mut command = Command::new("lb-agent");
     command.args(["--kubeconfig=/run/kubeconfig", "--hostname-override", &node.name]);
     command.args(["--cluster-cidr", &CLUSTER_CIDR.join(",")]).args(more);
-    let mut agent = Daemon::start("agent", &mut command)?;
-    agent.until("the agent is healthy", || {
+    let agent = Daemon::start("agent", &mut command)?;
+    // Under emulation the verifier takes seconds for each program.
+    within(Duration::from_mins(3), "the agent is healthy", || {
         ensure!(http_get(node, ([127, 0, 0, 1], 10256).into(), "/healthz")?.status == 200);
         Ok(())
-    })?;
+    })
+    .with_context(|| agent.tail())?;
     Ok(agent)
 }
 

@@ -48,6 +48,7 @@ pub fn static_cargo(arguments: &str, arch: &str) -> Result<Command> {
         // The standard library's source is here for the eBPF programs anyway.
         command.arg("-Zbuild-std").env("RUSTC_BOOTSTRAP", "1");
         command.arg("--target-dir").arg(build_dir(arch)?);
+        command.env("ZONELB_TARGET_DIR", sandbox::target_dir()?);
     }
     Ok(command)
 }

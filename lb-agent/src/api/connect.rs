@@ -61,6 +61,10 @@ fn complete(mut config: kube::Config) -> Result<kube::Config> {
     config.reset_reader_on_write = true;
     // Retrying is our business: another server may be the better place for it.
     config.default_retry = false;
+    // No certificate is checked then, and an image may have no authorities to load.
+    if config.accept_invalid_certs {
+        config.root_cert.get_or_insert_default();
+    }
     new_client(config.clone()).map(|_| config)
 }
 

@@ -106,6 +106,8 @@ impl Programs {
 
 fn loader<'a>(dir: &Path, sizes: Sizes, pin: impl Fn(&str) -> PathBuf) -> Result<EbpfLoader<'a>> {
     let mut loader = EbpfLoader::new();
+    // The programs read no kernel structures, so the megabytes that describe those can go.
+    loader.btf(None);
     for (name, size, _) in Maps::survey(dir, sizes)? {
         loader.map_max_entries(name, size);
     }

@@ -89,7 +89,8 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
         let answer = eventually("the Service works", || traffic::ask(from, Transport::Tcp, *to))?;
         assert_eq!(answer.server, "server");
     }
-    let fetched = kubectl("exec client -- busybox timeout 9 busybox wget -O - http://10.96.0.1:443/");
+    let fetched =
+        kubectl("exec client -- busybox timeout 9 busybox wget -O - http://10.96.0.1:443/");
     ensure!(format!("{fetched:?}").contains("400 Bad Request"), "the API's ClusterIP: {fetched:?}");
     ensure!(in_agent("lbctl dump")?.contains("default/web"));
     let report = in_agent("lbctl check")?;

@@ -157,6 +157,8 @@ impl Datapath {
 
     /// The verdict of a program, and the packet as it leaves it.
     pub fn run(&mut self, program: &str, packet: &[u8]) -> Result<(i32, Vec<u8>)> {
+        // Under emulation a flow could expire while the next program is verified.
+        self.programs.tc("tc_egress")?;
         let mut out = vec![0; 4096];
         let options = TestRunOptions {
             data_in: Some(packet),

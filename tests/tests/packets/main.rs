@@ -31,9 +31,10 @@ fn every_program_passes_the_verifier() -> anyhow::Result<()> {
         assert_eq!(names.len(), 14);
         for name in names {
             let instructions = datapath.programs.get(&name)?.info()?.verified_instruction_count();
-            // More would slow the agent's start, and means that a global function has been inlined.
+            // Older verifiers take five times the steps of newer ones. More than this would slow
+            // the agent's start, and means that a global function has been inlined.
             assert!(
-                instructions.is_some_and(|count| trace || count < 20_000),
+                instructions.is_some_and(|count| trace || count < 150_000),
                 "{name}: {instructions:?}"
             );
         }

@@ -27,7 +27,7 @@ const SUITE: &str = "bookworm";
 /// BusyBox, and `ip` and `tc` with their libraries.
 const TOOLS: &str = "busybox-static iproute2 libbpf1 libbsd0 libc6 libcap2 libelf1 libmd0 libmnl0 libxtables12 zlib1g";
 /// With what they depend on. Those that a kernel has built in are not found, and not needed.
-const MODULES: &str = "veth sch_ingress cls_bpf virtio_net virtio_pci virtio_pci_legacy_dev \
+const MODULES: &str = "veth sch_ingress cls_bpf virtio virtio_ring virtio_net virtio_pci virtio_pci_legacy_dev \
     virtio_pci_modern_dev net_failover failover dimlib nfnetlink nf_conntrack nf_conntrack_netlink \
     nf_defrag_ipv4 nf_defrag_ipv6 libcrc32c crc32c_generic inet_diag udp_diag";
 
@@ -35,14 +35,15 @@ fn init() -> String {
     format!(
         "#!/bin/busybox sh
 export PATH=/zonelb:/sbin:/bin:/applets ZONELB_FUZZ_ROUNDS=2000 RUST_BACKTRACE=0
-busybox mkdir -p /applets /proc /sys /dev /run /tmp /var && busybox --install -s /applets
+busybox mkdir -p /applets /proc /sys /dev /run /tmp /var && /bin/busybox --install -s /applets
 ln -s /applets/modprobe /sbin/ && ln -s /run /var/ && depmod
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev
 mount -t tmpfs run /run && mount -t bpf bpf /sys/fs/bpf && mount -t cgroup2 cgroup /sys/fs/cgroup
 modprobe -qa crc32c_generic virtio_pci virtio_net
 /sbin/ip link set eth0 up && /sbin/ip address add 10.0.2.15/24 dev eth0
 uname -srm
-packets --quiet; status=$?
+# The loader parses the kernel's types for each test, needlessly and here slowly.
+mount -t tmpfs none /sys/kernel/btf; packets --quiet; status=$?; umount /sys/kernel/btf
 smoke --nocapture && [ $status = 0 ] && echo '{PASSED}'
 poweroff -f
 "
@@ -105,7 +106,7 @@ fn fetch() -> Result<()> {
 /// The binaries and the tests, by name.
 fn build() -> Result<Vec<(String, PathBuf)>> {
     let line = format!(
-        "build --release {TESTED} --bins --test packets --test smoke --message-format=json-render-diagnostics"
+        "build --profile emulated {TESTED} --bins --test packets --test smoke --message-format=json-render-diagnostics"
     );
     let output = static_cargo(&line, ARCH)?.stderr(Stdio::inherit()).output()?;
     ensure!(output.status.success(), "cannot build for {ARCH}");

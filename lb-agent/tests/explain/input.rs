@@ -112,6 +112,7 @@ fn a_bad_file_gets_its_name_line_and_cause() {
         ),
         ("{\n\"kind\": \"List\",\n\"items\": [".into(), "line 3: EOF while parsing"),
         ("NAME  TYPE\nweb   ClusterIP".into(), "line 1: this is not a Kubernetes object"),
+        ("apiVersion: v1\nitems:\n- kind: Pod".into(), "line 1: this list has no `kind`"),
         ("kind: List\n\0".into(), "line 2 is not UTF-8"),
         ("[".repeat(100_000), "line 1: it nests deeper than 127 levels"),
         ("{\"a\":".repeat(100_000), "line 1: it nests deeper than 127 levels"),

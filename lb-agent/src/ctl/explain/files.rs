@@ -113,6 +113,10 @@ fn add(
     match (value, &value["items"], kind) {
         (Value::Null, ..) => Ok(()),
         (Value::Array(items), ..) => add_each(items, usual_kind),
+        // kubectl writes a list's kind after its items.
+        (_, Value::Array(_), None) if value["apiVersion"].is_string() => {
+            refuse("this list has no `kind`: is the file cut short?")
+        }
         (_, Value::Array(items), _) if kind.is_none_or(|it| it.ends_with("List")) => {
             let kind = kind.and_then(|it| it.strip_suffix("List")).filter(|it| !it.is_empty());
             add_each(items, kind).map_err(|it| it.under(Step::Key("items".into())))

@@ -147,6 +147,11 @@ pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()
         fetch::read(request, caller, &mut wanted, &mut snapshot)?;
     } else {
         files::read(files, wanted.namespace.as_deref().unwrap_or("default"), &mut snapshot)?;
+        ensure!(
+            !snapshot.services.is_empty(),
+            "the files hold no Service (save them with `{}`)",
+            files::EXPORT
+        );
     }
     let services: Vec<_> = snapshot.services.values().filter(|it| wanted.has(it)).collect();
     if let (Some(name), []) = (&wanted.name, &services[..]) {
@@ -154,11 +159,6 @@ pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()
         let place = if files.is_empty() { "the cluster" } else { "the files" };
         bail!("there is no Service named {namespace}{name} in {place}");
     }
-    ensure!(
-        files.is_empty() || !snapshot.services.is_empty(),
-        "the files hold no Service (save them with `{}`)",
-        files::EXPORT
-    );
 
     let places = snapshot.places();
     let explainer = Explainer {

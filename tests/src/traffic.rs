@@ -201,7 +201,12 @@ impl Client {
 
     /// Closes a TCP connection with a reset, which frees its port at once.
     pub fn abort(self) -> Result<()> {
-        Ok(self.socket.set_linger(Some(Duration::ZERO))?)
+        // Closing would not do: a child between fork and exec may hold the socket too.
+        let nowhere = libc::sockaddr { sa_family: libc::AF_UNSPEC.try_into()?, sa_data: [0; 14] };
+        let len = size_of_val(&nowhere).try_into()?;
+        // SAFETY: the address is readable for `len` bytes.
+        let status = unsafe { libc::connect(self.socket.as_raw_fd(), &raw const nowhere, len) };
+        Ok(nix::errno::Errno::result(status).map(drop)?)
     }
 }
 

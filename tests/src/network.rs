@@ -50,7 +50,9 @@ pub fn pod_cidrs(node: u8) -> [String; 2] {
 
 /// `ip` commands that give a device these addresses on their subnet, and bring it up.
 pub fn address(device: &str, Ips([v4, v6]): Ips) -> String {
-    format!("addr add {v4}/24 dev {device}\naddr add {v6}/64 dev {device}\nlink set {device} up\n")
+    format!(
+        "addr add {v4}/24 dev {device}\naddr add {v6}/64 dev {device} nodad\nlink set {device} up\n"
+    )
 }
 
 /// `ip` commands that route two ranges, or `default`, through a gateway.
@@ -242,7 +244,7 @@ impl Network {
         if self.pods == Pods::Routed {
             let point_to_point = |device: &str, Ips([v4, v6]), Ips([to_v4, to_v6])| {
                 format!(
-                    "addr add {v4}/32 dev {device}\naddr add {v6}/128 dev {device}\nlink set dev {device} up
+                    "addr add {v4}/32 dev {device}\naddr add {v6}/128 dev {device} nodad\nlink set dev {device} up
                      route add {to_v4} dev {device}\nroute add {to_v6} dev {device}\n"
                 )
             };

@@ -36,7 +36,8 @@ pub fn devices(
         flags.set(DeviceFlags::PEER, is_pod && link.kind == Kind::Veth);
         flags.set(DeviceFlags::DETECTED, is_detected(bridge.unwrap_or(link), config));
         flags.set(DeviceFlags::BRIDGE_PORT, bridge.is_some());
-        flags.set(DeviceFlags::SHARED, bridge.is_some() || has_stacked);
+        // A pod's link may be about to join a bridge, and the pod may send before we hear of that.
+        flags.set(DeviceFlags::SHARED, bridge.is_some() || has_stacked || is_pod);
         flags
             .set(DeviceFlags::SHORTCUT, framing == Framing::Ethernet && !is_shaped && !has_stacked);
         let source = |family: Family| {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_common::{AddressFlags, DeviceFlags};
+use lb_common::{AddressFlags, Device, DeviceFlags};
 use log::{info, warn};
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
@@ -31,7 +31,8 @@ const POLL: Duration = Duration::from_millis(500);
 
 /// A reason to look at the links again.
 pub enum Wake {
-    Kernel,
+    /// The kernel has announced something: perhaps a link that may lead to a pod.
+    Kernel(Option<(u32, Link)>),
     /// The Node has these primary addresses.
     Primary(Vec<IpAddr>),
 }
@@ -55,13 +56,15 @@ pub struct Follower {
     links: Links,
     /// What has been said about each device, so that it is said once.
     said: HashMap<(u32, &'static str), String>,
+    /// When each device was last asked whether it has another owner's TCX program, and its answer.
+    foreign: HashMap<u32, (Instant, bool)>,
     without_xdp: HashSet<u32>,
     knows_transmitters: bool,
 }
 
 impl Follower {
     pub fn new(hooks: Hooks, maps: Arc<Maps>, config: Config, primary: Vec<IpAddr>) -> Self {
-        let (said, without_xdp) = Default::default();
+        let (said, foreign, without_xdp) = Default::default();
         let knows_transmitters = xdp_features::transmitters().is_ok();
         Self {
             hooks,
@@ -70,13 +73,14 @@ impl Follower {
             primary,
             links: Links::new(),
             said,
+            foreign,
             without_xdp,
             knows_transmitters,
         }
     }
 
-    /// Subscribes to the kernel's announcements, and returns the loop that passes them on. What
-    /// they say does not matter, so neither does losing some to an overflow.
+    /// Subscribes to the kernel's announcements, and returns the loop that passes them on. Each
+    /// leads to a scan, so losing some to an overflow only costs time.
     pub fn subscribe(wake: Sender<Wake>) -> Result<impl FnOnce() -> Result<()>> {
         let mut socket = Socket::new(NETLINK_ROUTE).context("cannot open a netlink socket")?;
         socket.bind_auto()?;
@@ -92,13 +96,16 @@ impl Follower {
         }
         Ok(move || {
             loop {
-                match socket.recv(&mut &mut [0; 64][..], 0) {
+                match socket.recv_from_full() {
                     Err(error)
                         if !matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EINTR)) =>
                     {
                         return Err(error).context("cannot follow the node's links");
                     }
-                    _ => wake.send(Wake::Kernel)?,
+                    received => {
+                        let link = received.ok().and_then(|(bytes, _)| links::announced(&bytes));
+                        wake.send(Wake::Kernel(link))?;
+                    }
                 }
             }
         })
@@ -127,8 +134,11 @@ impl Follower {
                 };
             for wake in first.into_iter().chain(wakes.try_iter()) {
                 stale = true;
-                if let Wake::Primary(primary) = wake {
-                    self.primary = primary;
+                match wake {
+                    Wake::Primary(primary) => self.primary = primary,
+                    // The scan that follows does the same, and reports what fails.
+                    Wake::Kernel(Some((index, link))) => drop(self.greet(index, link)),
+                    Wake::Kernel(None) => {}
                 }
             }
         }
@@ -140,6 +150,31 @@ impl Follower {
         Ok(())
     }
 
+    /// Hooks a pod's link at once. On a full node a scan takes milliseconds, and the pod is waiting.
+    fn greet(&mut self, index: u32, link: Link) -> Result<()> {
+        match self.links.get_mut(&index).filter(|known| known.parent_netns.is_some()) {
+            Some(known) if link.master.is_none() || link.master == known.master => return Ok(()),
+            Some(known) => known.master = link.master,
+            None => drop(self.links.insert(index, link)),
+        }
+        let devices = devices::devices(&self.links, &self.config, &self.primary);
+        let Some((device, framing)) = devices.get(&index) else { return Ok(()) };
+        self.describe(index, device)?;
+        self.hooks.attach_tc(index, &self.links[&index].name, *framing)
+    }
+
+    /// Tells the programs of a device that is new or has changed, without the flags that take longer.
+    fn describe(&self, index: u32, device: &Device) -> Result<()> {
+        let plain = |it: &Device| Device {
+            flags: it.flags - DeviceFlags::SHORTCUT - DeviceFlags::XDP,
+            ..*it
+        };
+        if self.maps.devices.get(&index)?.as_ref().map(plain) == Some(plain(device)) {
+            return Ok(());
+        }
+        self.maps.devices.put(&index, &plain(device))
+    }
+
     fn look(&mut self, rescan: bool) -> Result<Wired> {
         let links = if rescan { links::scan()? } else { std::mem::take(&mut self.links) };
         let addresses = devices::addresses(&links, &self.config, &self.primary);
@@ -149,14 +184,12 @@ impl Follower {
             self.maps.addresses.replace_all(&addresses)?;
             // A new pod is waiting, so its hooks go in before anything slower is looked at.
             for (index, (device, framing)) in &devices {
-                if self.maps.devices.get(index)?.is_none() {
-                    let flags = device.flags.difference(DeviceFlags::SHORTCUT);
-                    self.maps.devices.put(index, &lb_common::Device { flags, ..*device })?;
-                }
+                self.describe(*index, device)?;
                 unattached += usize::from(!self.attach(*index, &links[index], *framing));
             }
             self.hooks.retain(|index| devices.contains_key(&index))?;
             self.said.retain(|(index, _), _| devices.contains_key(index));
+            self.foreign.retain(|index, _| devices.contains_key(index));
             self.without_xdp.retain(|index| devices.contains_key(index));
         }
 
@@ -164,7 +197,12 @@ impl Follower {
         let mut table = BTreeMap::new();
         for (index, (mut device, framing)) in devices {
             let link = &links[&index];
-            if self.hooks.has_foreign_tcx(index, &link.name) {
+            let ask = || (Instant::now(), self.hooks.has_foreign_tcx(index, &link.name));
+            let answer = self.foreign.entry(index).or_insert_with(ask);
+            if !rescan || answer.0.elapsed() >= POLL {
+                *answer = ask();
+            }
+            if answer.1 {
                 device.flags.remove(DeviceFlags::SHORTCUT);
             }
             let is_uplink =

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     address::{AddressAttribute, AddressHeaderFlags, AddressMessage},
@@ -83,6 +84,17 @@ pub fn scan() -> Result<Links> {
         }
     }
     Ok(links)
+}
+
+/// The link in one of the kernel's announcements, if it tells of one that may lead to a pod.
+pub fn announced(bytes: &[u8]) -> Option<(u32, Link)> {
+    let message = NetlinkMessage::<Message>::deserialize(bytes).ok()?;
+    let NetlinkPayload::InnerMessage(Message::NewLink(message)) = message.payload else {
+        return None;
+    };
+    let (index, link) = (message.header.index, link(message));
+    (matches!(link.kind, Kind::Veth | Kind::PodDevice) && link.parent_netns.is_some())
+        .then_some((index, link))
 }
 
 fn link(message: LinkMessage) -> Link {

@@ -16,7 +16,7 @@ fn main() -> Result<()> {
     // Every profile and target, and `cargo clippy`, share one build, at the top of cargo's folder.
     let triple = env::var("TARGET")?;
     let top = out.ancestors().skip(4).find(|dir| !dir.ends_with(&triple));
-    // A cross build has a folder of its own inside that one, and says so.
+    // A build with a folder of its own inside that one says so.
     let top = env::var_os("ZONELB_TARGET_DIR").map(PathBuf::from).or(top.map(Into::into));
     let target_dir = top.context("OUT_DIR is too shallow")?.join("ebpf");
     // aya wants one named, for the registers of probes. The programs are the same on all.

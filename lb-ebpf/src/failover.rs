@@ -41,7 +41,7 @@ impl Choice<'_> {
     fn rank(&self, backend: &Backend, is_preferred: bool) -> u32 {
         let answers = SUSPECTS.entry(&backend.endpoint).is_none_or(|until| *until <= kernel::now());
         let is_apart = backend.domain != self.failed.domain;
-        let is_preferred = is_preferred & (is_apart | (self.failed.failed_over == 0));
+        let is_preferred = is_preferred && (is_apart || self.failed.failed_over == 0);
         let is_near = matches!(backend.locality, Locality::SAME_NODE | Locality::SAME_ZONE);
         u32::from(answers) << 3
             | u32::from(is_preferred) << 2
@@ -50,7 +50,7 @@ impl Choice<'_> {
     }
 
     #[inline(always)]
-    fn consider(&mut self, set: &SetRef, is_preferred: bool) {
+    fn consider(&mut self, set: SetRef, is_preferred: bool) {
         kernel::repeat(set.len.min(SAMPLE), |step| {
             let index =
                 (u64::from(self.seed) + u64::from(step) * STRIDE) % u64::from(set.len.max(1));
@@ -77,9 +77,9 @@ pub fn pick(frontend: &Frontend, route: Route, failed: &Flow) -> Option<&'static
     let is_sticky = frontend.affinity_seconds != 0;
     let seed = if is_sticky { mix(&failed.client.addr, 0) } else { kernel::random() };
     let mut choice = Choice { failed, seed, score: 0, place: BackendKey { set: 0, index: 0 } };
-    choice.consider(&frontend.set(route), true);
+    choice.consider(frontend.set(route), true);
     if route.set == Membership::CLUSTER {
-        choice.consider(&frontend.wider, false);
+        choice.consider(frontend.wider, false);
     }
     let backend = BACKENDS.entry(&choice.place)?;
     if is_sticky {

@@ -102,11 +102,15 @@ pub fn test(filter: &[String]) -> Result<()> {
 
 pub fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("clippy --locked --workspace --exclude lb-ebpf --all-targets -- -D warnings"))?;
-    run(&mut cargo("clippy --locked --workspace --exclude lb-ebpf --test smoke -- -D warnings"))?;
-    let mut ebpf = cargo(
-        "clippy --locked -p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf",
-    );
-    ebpf.arg("--target-dir").arg(sandbox::target_dir()?.join("ebpf-lint"));
-    run(ebpf.args(["--", "-D", "warnings"]).env("RUSTC_BOOTSTRAP", "1"))
+    // With a folder of its own, it does not hold up a build that runs beside it.
+    let top = sandbox::target_dir()?;
+    let clippy = |arguments: &str| {
+        let mut command = cargo(&format!("clippy --locked {arguments} --target-dir"));
+        command.arg(top.join("lint")).args(["--", "-D", "warnings"]).env("ZONELB_TARGET_DIR", &top);
+        command
+    };
+    run(&mut clippy("--workspace --exclude lb-ebpf --all-targets"))?;
+    run(&mut clippy("--workspace --exclude lb-ebpf --test smoke"))?;
+    let ebpf = "-p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf";
+    run(clippy(ebpf).env("RUSTC_BOOTSTRAP", "1"))
 }

@@ -33,7 +33,11 @@ enum Task {
         filter: Vec<String>,
     },
     /// Run the packet tests and a smoke test on arm64 Linux 6.1 and 6.12, under QEMU
-    Vm,
+    Vm {
+        /// Fetch and build what they need, and stop
+        #[arg(long)]
+        build_only: bool,
+    },
     /// Run rustfmt and clippy, on the eBPF crate too, and compare the manifests with the chart
     Lint,
     /// Render the one-file manifests from the chart
@@ -53,7 +57,7 @@ fn inside(task: &Task) -> Result<()> {
     match task {
         Task::Demo { keep } => demo::run(*keep),
         Task::Bench(options) => bench::measure(options),
-        Task::Vm => vm::run(),
+        Task::Vm { .. } => vm::run(),
         _ => anyhow::bail!("this task does not run in a sandbox"),
     }
 }
@@ -76,7 +80,11 @@ fn run(task: &Task) -> Result<()> {
         Task::Setup => setup::cluster().and_then(|()| setup::containers()),
         Task::Manifests => manifests::write(),
         Task::Dist { architectures } => dist::build(architectures),
-        Task::Vm => setup::cluster().and_then(|()| vm::prepare()).and_then(|()| in_sandbox()),
+        Task::Vm { build_only } => {
+            setup::cluster()?;
+            vm::prepare()?;
+            if *build_only { Ok(()) } else { in_sandbox() }
+        }
         Task::Lint => {
             setup::compilers().and_then(|()| cargo::lint()).and_then(|()| manifests::check())
         }

@@ -117,6 +117,10 @@ only terminating endpoints:
 no endpoints:
   spec: *zone
   findings: {no_endpoints: refused}
+one port without endpoints:
+  spec: {trafficDistribution: PreferSameZone, ports: [{port: 80}, {name: dns, port: 53, protocol: UDP}]}
+  endpoints: a1+ b1+ c1+
+  findings: {no_endpoints: "For 53/UDP over IPv4: No endpoint"}
 headless:
   spec: {clusterIP: None, trafficDistribution: PreferSameZone}
   findings: {headless: DNS}

@@ -183,16 +183,12 @@ impl Explainer<'_> {
             report.findings.push(findings::no_slices());
             return report;
         }
+        let mut by_port = Vec::new();
         for family in families(described, &slices) {
             for port in &service.ports {
                 let routing = Routing::new(&changed, port, family, &changed_slices, &self.changed);
-                let found = subject.of_routing(&routing);
-                report.findings.extend(
-                    found
-                        .into_iter()
-                        .filter(|it| !report.findings.contains(it))
-                        .collect::<Vec<_>>(),
-                );
+                let at = format!("{}/{} over {}", port.port, port.protocol.name(), family.name());
+                by_port.push((at, subject.of_routing(&routing)));
                 let before = || Routing::new(service, port, family, &slices, &self.now).prediction;
                 let before = self.has_changes().then(before).flatten();
                 report
@@ -200,6 +196,7 @@ impl Explainer<'_> {
                     .push(PortReport { before, ..self.port(described, port, family, &routing) });
             }
         }
+        report.findings.extend(findings::merge(&by_port));
         report
     }
 

@@ -89,6 +89,24 @@ pub fn no_slices() -> Finding {
     )
 }
 
+/// What every port has is said once, in the first one's words. The rest names its port.
+pub fn merge(by_port: &[(String, Vec<Finding>)]) -> Vec<Finding> {
+    let mut all = Vec::new();
+    for (index, (port, findings)) in by_port.iter().enumerate() {
+        for finding in findings {
+            if !by_port.iter().all(|(_, others)| others.iter().any(|it| it.code == finding.code)) {
+                all.push(Finding {
+                    message: format!("For {port}: {}", finding.message),
+                    ..finding.clone()
+                });
+            } else if index == 0 {
+                all.push(finding.clone());
+            }
+        }
+    }
+    all
+}
+
 /// A Service, after any changes that are being tried.
 pub struct Subject<'a> {
     pub described: &'a Described,

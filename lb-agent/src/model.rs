@@ -3,6 +3,7 @@
 use std::{
     fmt,
     net::{IpAddr, SocketAddr},
+    sync::Arc,
 };
 
 use ipnet::IpNet;
@@ -212,13 +213,13 @@ pub struct SliceEndpoint {
     /// It is shutting down.
     pub terminating: bool,
     /// The node that it is on.
-    pub node: Option<Box<str>>,
+    pub node: Option<Arc<str>>,
     /// The zone that it is in. Only reports use this: routing goes by hints.
-    pub zone: Option<Box<str>>,
+    pub zone: Option<Arc<str>>,
     /// The nodes that should use it.
-    pub for_nodes: Box<[Box<str>]>,
+    pub for_nodes: Box<[Arc<str>]>,
     /// The zones that should use it.
-    pub for_zones: Box<[Box<str>]>,
+    pub for_zones: Box<[Arc<str>]>,
 }
 
 /// The agent's own Node. The default stands for one that the API does not have.

@@ -1,7 +1,7 @@
 //! Which endpoints get a Service port's new connections, and why: kube-proxy's rules as one pure
 //! function.
 
-use std::{cmp::Reverse, collections::BTreeMap, net::SocketAddr};
+use std::{cmp::Reverse, collections::BTreeMap, net::SocketAddr, sync::Arc};
 
 use lb_common::Locality;
 
@@ -238,7 +238,7 @@ enum Tier<'a> {
 
 fn tier<'a>(
     ready: &[Candidate<'a>],
-    hints: fn(&SliceEndpoint) -> &[Box<str>],
+    hints: fn(&SliceEndpoint) -> &[Arc<str>],
     us: Option<&str>,
 ) -> Tier<'a> {
     match ready.iter().filter(|candidate| !hints(candidate.endpoint).is_empty()).count() {

@@ -5,6 +5,7 @@ mod model_store;
 use std::{
     collections::{BTreeMap, BTreeSet},
     net::IpAddr,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -23,8 +24,10 @@ use proptest::{
     collection::vec, option, prelude::*, sample::select as one_of, test_runner::RngSeed,
 };
 
-fn name(names: &'static [&'static str]) -> impl Strategy<Value = Box<str>> {
-    one_of(names).prop_map(Box::from)
+fn name<T: From<&'static str> + std::fmt::Debug>(
+    names: &'static [&'static str],
+) -> impl Strategy<Value = T> {
+    one_of(names).prop_map(T::from)
 }
 
 fn ip(network: u8, hosts: u8) -> impl Strategy<Value = IpAddr> {
@@ -41,8 +44,8 @@ prop_compose! {
         ip in ip(244, 8),
         (ready, serving, terminating) in (prop::bool::weighted(0.7), any::<bool>(), any::<bool>()),
         (node, zone) in (option::of(name(NODES)), option::of(name(ZONES))),
-        for_nodes in option::weighted(0.6, name(NODES)),
-        for_zones in option::weighted(0.9, name(ZONES)),
+        for_nodes in option::weighted(0.6, name::<Arc<str>>(NODES)),
+        for_zones in option::weighted(0.9, name::<Arc<str>>(ZONES)),
     ) -> SliceEndpoint {
         let (for_nodes, for_zones) = (for_nodes.into_iter().collect(), for_zones.into_iter().collect());
         SliceEndpoint { ip, ready, serving, terminating, node, zone, for_nodes, for_zones }
@@ -249,7 +252,7 @@ proptest! {
     #[test]
     fn selection_never_strands_a_client_and_hints_only_narrow(
         slices in vec(slice(), 0..3),
-        zone in option::of(name(ZONES)),
+        zone in option::of(name::<String>(ZONES)),
     ) {
         let here = Viewpoint { name: "a1", zone: zone.as_deref() };
         let chosen = select(&port("a", Protocol::TCP, None), Family::V4, &slices, here, None);

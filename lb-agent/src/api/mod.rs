@@ -2,6 +2,7 @@
 
 mod connect;
 mod lenient;
+mod names;
 mod objects;
 mod servers;
 mod watch;

@@ -10,7 +10,7 @@ use log::warn;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::value::RawValue;
 
-use super::lenient;
+use super::{lenient, names::shared};
 use crate::model::{
     Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
     SlicePort,
@@ -326,7 +326,7 @@ impl Kind for Slice {
                 port,
             }));
         }
-        let names = |hints: Vec<Hint>| hints.into_iter().map(|hint| hint.name).collect();
+        let names = |hints: Vec<Hint>| hints.into_iter().map(|hint| shared(&hint.name)).collect();
         let mut endpoints = Vec::with_capacity(fields.endpoints.len());
         for endpoint in fields.endpoints {
             let Some(text) = endpoint.addresses.first() else { continue };
@@ -340,8 +340,8 @@ impl Kind for Slice {
                 ready: endpoint.conditions.ready.unwrap_or(true),
                 serving: endpoint.conditions.serving.unwrap_or(true),
                 terminating: endpoint.conditions.terminating,
-                node: endpoint.node_name,
-                zone: endpoint.zone.filter(|zone| !zone.is_empty()),
+                node: endpoint.node_name.as_deref().map(shared),
+                zone: endpoint.zone.as_deref().filter(|zone| !zone.is_empty()).map(shared),
                 for_nodes: names(endpoint.hints.for_nodes),
                 for_zones: names(endpoint.hints.for_zones),
             });

@@ -108,6 +108,11 @@ fn loader<'a>(dir: &Path, sizes: Sizes, pin: impl Fn(&str) -> PathBuf) -> Result
     let mut loader = EbpfLoader::new();
     // The programs read no kernel structures, so the megabytes that describe those can go.
     loader.btf(None);
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it only hands free memory back to the kernel, which other threads could not reuse.
+    unsafe {
+        libc::malloc_trim(0);
+    }
     for (name, size, _) in Maps::survey(dir, sizes)? {
         loader.map_max_entries(name, size);
     }

@@ -21,12 +21,11 @@ use procfs::process::Process;
 use serde_json::{Value, json};
 
 use super::{
-    FAR, IPTABLES, NFTABLES, ZONELB, node,
+    FAR, IPTABLES, NFTABLES, ZONELB, etcd, node,
     report::{Measure, Report, Samples, quartiles},
 };
 
 const ENDPOINTS: usize = 10;
-const WRITERS: usize = 4;
 const GIVE_UP: Duration = Duration::from_mins(10);
 
 fn http(port: u16) -> Value {
@@ -79,27 +78,24 @@ impl<'a> Load<'a> {
 
     pub fn grow_to(&mut self, count: usize) -> Result<()> {
         eprintln!("... writing {count} Services with {ENDPOINTS} endpoints each");
-        let write = |first: usize| {
-            let api = Api::default();
-            (first..count).step_by(WRITERS).try_for_each(|index| {
-                let name = format!("load-{index}");
-                create_on_paper(&api, &name)?;
-                api.create(
-                    SLICES,
-                    &paper_slice(&name, &name, index * ENDPOINTS..(index + 1) * ENDPOINTS)?,
-                )
-                .map(drop)
-            })
+        let api = &self.cluster.api;
+        let slice = |index: usize| {
+            let name = format!("load-{index}");
+            paper_slice(&name, &name, index * ENDPOINTS..(index + 1) * ENDPOINTS)
+                .map(|it| (name, it))
         };
-        thread::scope(|scope| {
-            let writers: Vec<_> = (self.count..)
-                .take(WRITERS)
-                .map(|first| scope.spawn(move || write(first)))
-                .collect();
-            writers
-                .into_iter()
-                .try_for_each(|writer| writer.join().ok().context("a writer panicked")?)
-        })?;
+        if self.count == 0 {
+            let (name, first) = slice(0)?;
+            create_on_paper(api, &name)?;
+            api.create(SLICES, &first)?;
+        }
+        let copy = |index| slice(index).map(|(name, mut slice)| (name, slice["endpoints"].take()));
+        etcd::copy(api, "load-0", (self.count.max(1)..count).map(copy))?;
+        // An answer from the watch cache shows that the API server has taken them all in.
+        for collection in [SERVICES, SLICES] {
+            let last = format!("{collection}/load-{}?resourceVersion=0", count - 1);
+            lb_tests::within(GIVE_UP, "the API server has them all", || api.get(&last))?;
+        }
         self.count = count;
         Ok(())
     }

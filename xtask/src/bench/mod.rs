@@ -3,6 +3,7 @@
 
 mod chart;
 mod control;
+mod etcd;
 mod forwarding;
 mod netperf;
 mod report;

@@ -1,6 +1,6 @@
 //! What the EndpointSlice controller does with a preference: the hints it writes, and why Auto gives up.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::snapshot::Place;
 use crate::{
@@ -102,7 +102,7 @@ impl<'a> Auto<'a> {
 
     /// Hints each to its own zone, and then moves hints from the largest surplus to the largest lack.
     fn allocate(&self, mut ready: Vec<&mut SliceEndpoint>) {
-        let mut surplus: BTreeMap<Box<str>, f64> =
+        let mut surplus: BTreeMap<Arc<str>, f64> =
             self.targets(ready.len()).map(|(zone, it)| (zone.into(), -it)).collect();
         for endpoint in &mut ready {
             endpoint.for_zones = endpoint.zone.iter().cloned().collect();

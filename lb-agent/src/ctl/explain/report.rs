@@ -1,6 +1,6 @@
 //! The explanation of one Service. The field names are the JSON that scripts rely on.
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use serde::Serialize;
 
@@ -70,10 +70,10 @@ pub struct BackendRow {
 pub struct EndpointRow {
     pub address: SocketAddr,
     pub pod: Option<String>,
-    pub node: Option<Box<str>>,
-    pub zone: Option<Box<str>>,
-    pub for_nodes: Box<[Box<str>]>,
-    pub for_zones: Box<[Box<str>]>,
+    pub node: Option<Arc<str>>,
+    pub zone: Option<Arc<str>>,
+    pub for_nodes: Box<[Arc<str>]>,
+    pub for_zones: Box<[Arc<str>]>,
     pub used: bool,
     pub why: String,
     pub load: f64,
@@ -139,7 +139,7 @@ impl Explainer<'_> {
                 let node = endpoint.node.as_deref().and_then(|name| self.now.places.get(name));
                 let zone =
                     node.map_or(endpoint.zone.clone(), |it| it.zone.as_deref().map(Into::into));
-                let is_lost = |zone: &Option<Box<str>>| {
+                let is_lost = |zone: &Option<Arc<str>>| {
                     without_zone.iter().any(|it| Some(&**it) == zone.as_deref())
                 };
                 let is_kept = !is_lost(&zone) && !is_lost(&endpoint.zone);

@@ -26,6 +26,8 @@ use super::{
 };
 
 const ENDPOINTS: usize = 10;
+/// The rest go straight into etcd, as JSON. That is slower to list, and would skew a comparison.
+const THROUGH_THE_API: usize = 5000;
 const GIVE_UP: Duration = Duration::from_mins(10);
 
 fn http(port: u16) -> Value {
@@ -84,13 +86,14 @@ impl<'a> Load<'a> {
             paper_slice(&name, &name, index * ENDPOINTS..(index + 1) * ENDPOINTS)
                 .map(|it| (name, it))
         };
-        if self.count == 0 {
-            let (name, first) = slice(0)?;
+        let written = count.min(THROUGH_THE_API).max(self.count);
+        for index in self.count..written {
+            let (name, slice) = slice(index)?;
             create_on_paper(api, &name)?;
-            api.create(SLICES, &first)?;
+            api.create(SLICES, &slice)?;
         }
         let copy = |index| slice(index).map(|(name, mut slice)| (name, slice["endpoints"].take()));
-        etcd::copy(api, "load-0", (self.count.max(1)..count).map(copy))?;
+        etcd::copy(api, "load-0", (written..count).map(copy))?;
         // An answer from the watch cache shows that the API server has taken them all in.
         for collection in [SERVICES, SLICES] {
             let last = format!("{collection}/load-{}?resourceVersion=0", count - 1);

@@ -20,17 +20,22 @@ use serde_json::{Value, json};
 
 const GATEWAY: [u8; 4] = [10, 0, 2, 2];
 
-fn start_agent(node: &Host, more: &[&str]) -> Result<Daemon> {
+/// Keeps the `held` connections busy meanwhile: an idle UDP flow would expire.
+fn start_agent(node: &Host, more: &[&str], held: &Held) -> Result<Daemon> {
     let mut command = Command::new("lb-agent");
     command.args(["--kubeconfig=/run/kubeconfig", "--hostname-override", &node.name]);
     command.args(["--cluster-cidr", &CLUSTER_CIDR.join(",")]).args(more);
     let agent = Daemon::start("agent", &mut command)?;
-    // Under emulation the verifier takes seconds for each program.
-    within(Duration::from_mins(3), "the agent is healthy", || {
+    // Under emulation the verifier takes seconds for each program, and a poll is costly too.
+    let outcome = within(Duration::from_mins(3), "the agent is healthy", || {
+        std::thread::sleep(Duration::from_millis(500));
+        if let Err(error) = held.check() {
+            return Ok(Err(error));
+        }
         ensure!(http_get(node, ([127, 0, 0, 1], 10256).into(), "/healthz")?.status == 200);
-        Ok(())
-    })
-    .with_context(|| agent.tail())?;
+        Ok(Ok(()))
+    });
+    outcome.flatten().with_context(|| agent.tail())?;
     Ok(agent)
 }
 
@@ -66,7 +71,8 @@ fn services_work_and_outlive_a_restart_with_a_resize() -> Result<()> {
     let web = service("web", json!({ "type": "NodePort" }), &[(&server).into()])?;
     let empty = service("empty", json!({}), &[])?;
     fs::write("/run/kubeconfig", kubeconfig("10.0.2.2:6443", &format!("token: {TOKEN}")))?;
-    let agent = start_agent(&node, &["--max-flows=1000", "--max-outside-flows=1000"])?;
+    let agent =
+        start_agent(&node, &["--max-flows=1000", "--max-outside-flows=1000"], &Held::open(&[])?)?;
 
     let mut ways = Vec::new();
     for family in FAMILIES {
@@ -89,7 +95,7 @@ fn services_work_and_outlive_a_restart_with_a_resize() -> Result<()> {
     let held = Held::open(&ways)?;
     drop(agent);
     held.check()?;
-    let agent = start_agent(&node, &["--max-flows=2000", "--max-outside-flows=1000"])?;
+    let agent = start_agent(&node, &["--max-flows=2000", "--max-outside-flows=1000"], &held)?;
     held.check()?;
 
     let counters: Value = serde_json::from_str(&node.run("lbctl dump counters -o json")?)?;

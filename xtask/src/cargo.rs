@@ -38,7 +38,7 @@ pub fn cargo(arguments: &str) -> Command {
 }
 
 /// A cargo command that builds static programs for an architecture. The tests run on such builds
-/// too, so what they try is what is shipped.
+/// too, as that is how the programs are shipped.
 pub fn static_cargo(arguments: &str, arch: &str) -> Result<Command> {
     let (mut command, triple) = (cargo(arguments), sandbox::triple(arch));
     let flags = env::var("RUSTFLAGS").unwrap_or_default() + " -Ctarget-feature=+crt-static";

@@ -68,6 +68,24 @@ fn run_pod(api: &Api, node: &Host, name: &str) -> Result<Host> {
     anyhow::bail!("no network namespace has the address of {name}")
 }
 
+/// Explaining needs only the agent's own rights, or those of whoever owns a namespace.
+fn explain_with_few_rights(switch: &Host) -> Result<()> {
+    let in_pod = in_agent("lbctl explain default/web")?;
+    ensure!(in_pod.contains("nothing") && !in_pod.contains("No Nodes were read"), "{in_pod}");
+    kubectl("create role owner --verb=list --resource=services,endpointslices")?;
+    kubectl("create rolebinding owner --role=owner --user=owner")?;
+    let (server, user) = (
+        switch.ips.at(Family::V4, 6443).to_string(),
+        format!("token: {}, as: owner", control_plane::TOKEN),
+    );
+    fs::write("/run/owner", control_plane::kubeconfig(&server, &user))?;
+    let explain = |what| switch.run(&format!("lbctl explain --kubeconfig /run/owner {what}"));
+    let own = eventually("the role applies", || explain("web"))?;
+    ensure!(own.contains("server") && own.contains("No Nodes were read"), "{own}");
+    ensure!(explain("-A").is_err_and(|error| error.to_string().contains("forbidden")));
+    Ok(())
+}
+
 fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     // The node has no CNI yet, and nothing serves the API's ClusterIP.
     kubectl(&format!(
@@ -95,6 +113,8 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     ensure!(in_agent("lbctl dump")?.contains("default/web"));
     let report = in_agent("lbctl check")?;
     ensure!(report.lines().all(|line| line.starts_with("ok")), "{report}");
+
+    explain_with_few_rights(switch)?;
 
     // No UDP has been sent yet.
     let open = Client::connect(&client, Transport::Tcp, web.at(Family::V4))?;

@@ -16,7 +16,7 @@ fn boot(kernel: &str) -> Result<Daemon> {
     let (dir, name) = (guest::dir(kernel)?, format!("linux-{}", kernel.replace('.', "-")));
     let mut qemu = Command::new("qemu-system-aarch64");
     // QEMU's own network leads to the sandbox, and so to the API server and nowhere else.
-    let machine = "-machine virt -cpu cortex-a72 -smp 2 -m 1536 -nographic -no-reboot \
+    let machine = "-machine virt -cpu cortex-a72 -smp 1 -m 1536 -nographic -no-reboot \
                    -netdev user,id=net -device virtio-net-pci,netdev=net,romfile=";
     qemu.args(machine.split_whitespace()).arg("-kernel").arg(dir.join("vmlinuz"));
     qemu.arg("-initrd").arg(dir.join("initrd"));

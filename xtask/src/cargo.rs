@@ -112,5 +112,7 @@ pub fn lint() -> Result<()> {
     run(&mut clippy("--workspace --exclude lb-ebpf --all-targets"))?;
     run(&mut clippy("--workspace --exclude lb-ebpf --test smoke"))?;
     let ebpf = "-p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf";
-    run(clippy(ebpf).env("RUSTC_BOOTSTRAP", "1"))
+    run(clippy(ebpf).env("RUSTC_BOOTSTRAP", "1"))?;
+    // lb-agent's build script has just left it there.
+    crate::stack::check(&top.join("ebpf/bpfel-unknown-none/ebpf/lb-ebpf"))
 }

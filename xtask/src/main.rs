@@ -6,6 +6,7 @@ mod demo;
 mod dist;
 mod manifests;
 mod setup;
+mod stack;
 mod vm;
 
 use std::process::ExitCode;
@@ -38,7 +39,7 @@ enum Task {
         #[arg(long)]
         build_only: bool,
     },
-    /// Run rustfmt and clippy, on the eBPF crate too, and compare the manifests with the chart
+    /// Run rustfmt and clippy, count the programs' stack, and compare the manifests with the chart
     Lint,
     /// Render the one-file manifests from the chart
     Manifests,

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-use futures::future::OptionFuture;
+use futures::future::join_all;
 use log::{info, warn};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
@@ -19,11 +19,11 @@ use tokio::{
 
 use crate::{
     api::{self, Servers},
-    config::{Config, Loaded},
-    datapath::{self, Hooks, Maps, Programs, Reaper, preflight},
+    config::{Config, Loaded, TcChoice},
+    datapath::{self, Hooks, Maps, Programs, Reaper, preflight, site::Way},
     health::{self, Health},
     metrics::{Metrics, serve_metrics},
-    node::{Follower, Sysctls, conntrack::Keeper},
+    node::{Follower, Sysctls, conntrack::Keeper, lookout},
     reconcile::{Input, Reconciler, primary},
 };
 
@@ -57,6 +57,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
     preflight::check_capabilities()?;
     preflight::check_kernel()?;
     let cgroup = preflight::cgroup_root(config.cgroup_root.as_deref())?;
+    let foreign_hooks = datapath::cgroup::foreign_hooks(&cgroup).unwrap_or_default();
     let cgroup =
         File::open(&cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
     // The lock goes with the process: another thread may be attaching until the very end.
@@ -70,6 +71,9 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
         let servers = Servers::new(api, &config.api_server)?;
         if !unused.is_empty() {
             warn!("these settings do not apply, and are ignored: {}", unused.join(", "));
+        }
+        if !foreign_hooks.is_empty() {
+            warn!("{}", datapath::cgroup::warning(&foreign_hooks));
         }
         if let Some(score) = config.oom_score_adj
             && let Err(error) = fs::write("/proc/self/oom_score_adj", score.to_string())
@@ -99,11 +103,12 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
             start.datapath(&name, wired, health).map_err(|it| start.explain(it))?.run(&inputs)
         })?;
         // A send fails only once that thread has ended, which `failed` reports.
+        let probe_addresses = [config.healthz_bind_address.0, config.readyz_bind_address.0];
         let serving = async {
             futures::join!(
                 api::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it)))),
                 servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
-                OptionFuture::from(config.healthz_bind_address.0.map(|address| {
+                join_all(probe_addresses.into_iter().flatten().map(|address| {
                     health::serve_probes(address, probes.clone(), Arc::clone(&metrics))
                 })),
                 health::serve_checks(probes.clone())
@@ -146,14 +151,15 @@ impl Start {
         health: watch::Sender<Health>,
     ) -> Result<Reconciler> {
         let config = &self.config;
+        let way = if config.tc == TcChoice::Clsact { Way::Clsact } else { Way::Tcx };
         datapath::resize(&config.pin_dir, config.sizes, |programs| {
-            let hooks = Hooks::new(programs, &config.pin_dir, config.tc)?;
+            let hooks = Hooks::new(programs, &config.pin_dir, way)?;
             self.follower(hooks, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
         })?;
         let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
         let maps = Arc::new(Maps::open(&config.pin_dir)?);
         let reaper = Reaper::new(&mut programs)?;
-        let hooks = Hooks::new(programs, &config.pin_dir, config.tc)?;
+        let hooks = Hooks::new(programs, &config.pin_dir, way)?;
         self.metrics.maps.get_or_init(|| Arc::clone(&maps));
 
         let (wake, wakes) = mpsc::channel();
@@ -162,6 +168,10 @@ impl Start {
             Reconciler::new(config.clone(), node_name, shared, wake.clone(), health, metrics)?;
         self.workers.spawn("netlink", Follower::subscribe(wake)?)?;
         let follower = self.follower(hooks, Arc::clone(&maps))?;
+        let (shared, sighted) = (Arc::clone(&maps), report.clone());
+        self.workers.spawn("lookout", move || {
+            lookout::watch(&shared, |it| drop(sighted.send(Input::Sighted(it))))
+        })?;
         self.workers.spawn("devices", move || {
             follower.run(&wakes, |wired| drop(report.send(Input::Wired(wired))))
         })?;
@@ -182,7 +192,7 @@ impl Start {
     fn follower(&self, mut hooks: Hooks, maps: Arc<Maps>) -> Result<Follower> {
         hooks.attach_sockets(&self.cgroup)?;
         let primary = primary(&maps.read_settings()?);
-        Ok(Follower::new(hooks, maps, self.config.clone(), primary))
+        Follower::new(hooks, maps, self.config.clone(), primary)
     }
 
     /// Whoever reads of a failed upgrade needs to know whether Services still work.

@@ -1,6 +1,6 @@
 //! Requests to the kernel over netlink, one at a time.
 
-use std::io;
+use std::{io, net::IpAddr};
 
 use anyhow::{Context, Result, bail};
 use netlink_packet_core::{
@@ -11,6 +11,8 @@ use netlink_packet_core::{
 use netlink_sys::{Socket, SocketAddr};
 
 const DUMP_ATTEMPTS: usize = 20;
+/// The kernel fills a dump's messages up to the size of the reader's buffer, and at most this.
+const DUMP_BUFFER: usize = 32 * 1024;
 
 pub struct Netlink(Socket);
 
@@ -71,7 +73,12 @@ impl Netlink {
 
         let (mut replies, mut consistent) = (Vec::new(), true);
         loop {
-            let (bytes, _) = self.0.recv_from_full()?;
+            bytes.clear();
+            bytes.reserve(DUMP_BUFFER);
+            let len = self.0.recv(&mut bytes, libc::MSG_PEEK | libc::MSG_TRUNC)?;
+            bytes.clear();
+            bytes.reserve(len);
+            self.0.recv(&mut bytes, 0)?;
             let mut rest = &bytes[..];
             while !rest.is_empty() {
                 let reply = NetlinkMessage::<M>::deserialize(rest)
@@ -98,39 +105,97 @@ pub fn errno(error: &anyhow::Error) -> Option<i32> {
     error.downcast_ref().and_then(io::Error::raw_os_error)
 }
 
-const HEADER_LEN: usize = 4;
+/// A run of attributes. Only those that are asked for are decoded, so no other can be too odd.
+#[derive(Clone, Copy, Default)]
+pub struct Attributes<'a>(pub &'a [u8]);
 
-/// A generic or netfilter message, for the requests that no crate knows.
-#[derive(Clone)]
-pub struct Raw {
-    pub kind: u16,
-    pub header: [u8; HEADER_LEN],
-    pub attributes: Vec<u8>,
-}
-
-impl Raw {
-    /// The value at the end of a path of nested attributes.
-    pub fn value(&self, path: &[u16]) -> Option<&[u8]> {
-        path.iter().try_fold(&self.attributes[..], |bytes, kind| {
-            let mut attributes = NlasIterator::new(bytes).map_while(Result::ok);
-            let found = attributes.find(|it| it.kind() == kind & !NLA_F_NESTED)?;
-            let len = usize::from(found.length());
-            found.into_inner().get(NLA_HEADER_SIZE..len)
+impl<'a> Attributes<'a> {
+    /// Each attribute's kind and value.
+    pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
+        NlasIterator::new(self.0).map_while(Result::ok).filter_map(|it| {
+            let (kind, len) = (it.kind(), usize::from(it.length()));
+            Some((kind, it.into_inner().get(NLA_HEADER_SIZE..len)?))
         })
     }
 
-    pub fn attribute<const N: usize>(&self, path: &[u16]) -> Option<[u8; N]> {
+    /// The value at the end of a path of nested attributes.
+    pub fn value(self, path: &[u16]) -> Option<&'a [u8]> {
+        path.iter().try_fold(self.0, |bytes, wanted| {
+            let found = Attributes(bytes).iter().find(|(kind, _)| *kind == wanted & !NLA_F_NESTED);
+            found.map(|(_, value)| value)
+        })
+    }
+
+    /// What is nested at the end of a path, which may be nothing.
+    pub fn nested(self, path: &[u16]) -> Self {
+        Self(self.value(path).unwrap_or_default())
+    }
+
+    pub fn array<const N: usize>(self, path: &[u16]) -> Option<[u8; N]> {
         self.value(path)?.try_into().ok()
+    }
+
+    /// A number in the host's byte order, as routing messages have them.
+    pub fn number(self, path: &[u16]) -> Option<u32> {
+        self.array(path).map(u32::from_ne_bytes)
+    }
+
+    /// A number in the network's byte order, as netfilter's messages have them.
+    pub fn big_endian(self, path: &[u16]) -> Option<u32> {
+        self.array(path).map(u32::from_be_bytes)
+    }
+
+    pub fn ip(self, path: &[u16]) -> Option<IpAddr> {
+        self.array::<4>(path).map(IpAddr::from).or_else(|| self.array::<16>(path).map(IpAddr::from))
+    }
+
+    pub fn text(self, path: &[u16]) -> Option<String> {
+        self.value(path).map(c_text)
     }
 }
 
-impl NetlinkSerializable for Raw {
+/// Text that ends with a zero. To the kernel a name is any bytes.
+pub fn c_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into()
+}
+
+/// A message with a header of `N` bytes, and attributes that are not decoded yet.
+#[derive(Clone)]
+pub struct Raw<const N: usize = 4> {
+    pub kind: u16,
+    pub header: [u8; N],
+    pub attributes: Vec<u8>,
+}
+
+impl<const N: usize> Raw<N> {
+    /// A request with a header of zeros.
+    pub fn new(kind: u16, attributes: &[Vec<u8>]) -> Self {
+        Self { kind, header: [0; N], attributes: attributes.concat() }
+    }
+
+    /// The same, for the address family with which nearly every header begins.
+    pub fn of_family(mut self, family: u8) -> Self {
+        self.header[0] = family;
+        self
+    }
+
+    pub fn attributes(&self) -> Attributes<'_> {
+        Attributes(&self.attributes)
+    }
+
+    /// The 32 bits at this offset of the header.
+    pub fn word(&self, at: usize) -> u32 {
+        bytemuck::pod_read_unaligned(&self.header[at..at + 4])
+    }
+}
+
+impl<const N: usize> NetlinkSerializable for Raw<N> {
     fn message_type(&self) -> u16 {
         self.kind
     }
 
     fn buffer_len(&self) -> usize {
-        HEADER_LEN + self.attributes.len()
+        N + self.attributes.len()
     }
 
     fn serialize(&self, buffer: &mut [u8]) {
@@ -138,12 +203,12 @@ impl NetlinkSerializable for Raw {
     }
 }
 
-impl NetlinkDeserializable for Raw {
+impl<const N: usize> NetlinkDeserializable for Raw<N> {
     type Error = DecodeError;
 
     fn deserialize(header: &NetlinkHeader, payload: &[u8]) -> Result<Self, DecodeError> {
-        let too_short = || DecodeError::buffer_too_small(payload.len(), HEADER_LEN);
-        let (start, rest) = payload.split_first_chunk::<HEADER_LEN>().ok_or_else(too_short)?;
+        let too_short = || DecodeError::buffer_too_small(payload.len(), N);
+        let (start, rest) = payload.split_first_chunk::<N>().ok_or_else(too_short)?;
         Ok(Self { kind: header.message_type, header: *start, attributes: rest.to_vec() })
     }
 }

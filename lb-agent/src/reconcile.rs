@@ -27,6 +27,8 @@ use crate::{
     node::{
         Sysctls, Wake, Wired,
         conntrack::{self, Inherited},
+        gaps::Gap,
+        lookout::Sighting,
         sockets,
     },
     tables::{Tables, UdpChanges, range_key, service_id},
@@ -37,6 +39,7 @@ const RETRY: Duration = Duration::from_secs(1);
 pub enum Input {
     Api(Update),
     Wired(Wired),
+    Sighted(Sighting),
     /// The API server is there, and serves every watch.
     Heartbeat,
 }
@@ -58,6 +61,9 @@ pub struct Reconciler {
     /// When the causes of the changes that are waiting happened.
     causes: Vec<(Family, jiff::Timestamp)>,
     inherited: Inherited,
+    ipsec: Option<Gap>,
+    /// Since when no frontend has been added. None while one may be about to be.
+    claimed_at: Option<Instant>,
 }
 
 impl Reconciler {
@@ -82,6 +88,8 @@ impl Reconciler {
             && conntrack::accept_gaps(&sysctls)
                 .inspect_err(|error| warn!("TCP stays on the stack path: {error:#}"))
                 .is_ok();
+        settings.masquerade_mark = 1 << config.iptables_masquerade_bit;
+        settings.flags.remove(SettingsFlags::SOLE_PROXY);
         settings.flags.set(SettingsFlags::MASQUERADE_ALL, config.masquerade_all);
         settings.flags.set(SettingsFlags::FAILOVER, config.failover_on_retry);
         settings.flags.set(SettingsFlags::SHORTCUT_UDP, fast);
@@ -107,6 +115,8 @@ impl Reconciler {
             metrics,
             causes: Vec::new(),
             inherited: Inherited::default(),
+            ipsec: None,
+            claimed_at: None,
         })
     }
 
@@ -125,11 +135,18 @@ impl Reconciler {
                 match input {
                     Input::Api(update) => {
                         self.causes.extend(self.metrics.proxy.arrived(&update, &self.cluster));
+                        if matches!(update, Update::Service(_)) {
+                            self.claimed_at = None;
+                        }
                         self.cluster.apply(update);
                         is_fresh = true;
                     }
                     Input::Heartbeat => is_fresh = true,
-                    Input::Wired(wired) => self.wired = Some(wired),
+                    Input::Wired(wired) => {
+                        self.wired = Some(wired);
+                        self.publish_gaps();
+                    }
+                    Input::Sighted(sighting) => self.sighted(sighting),
                 }
             }
             due = self.step(is_fresh).unwrap_or_else(|error| {
@@ -139,6 +156,28 @@ impl Reconciler {
             });
             self.publish_health();
         }
+    }
+
+    fn sighted(&mut self, Sighting { at, bypassed, ipsec, is_sole_proxy }: Sighting) {
+        self.metrics.warnings.set_bypassed(bypassed.into_iter().collect());
+        self.ipsec = ipsec;
+        self.publish_gaps();
+        // We take every new connection to a frontend, so this holds until one is added.
+        if is_sole_proxy && self.claimed_at.is_some_and(|claimed| claimed < at) {
+            self.settings.flags.insert(SettingsFlags::SOLE_PROXY);
+        }
+    }
+
+    fn publish_gaps(&self) {
+        let of_links = self.wired.iter().flat_map(|wired| &wired.gaps);
+        self.metrics.warnings.set_gaps(of_links.chain(&self.ipsec).cloned().collect());
+    }
+
+    fn write_settings(&self) -> Result<()> {
+        if self.maps.read_settings()? == self.settings {
+            return Ok(());
+        }
+        self.maps.settings.put(&0, &self.settings)
     }
 
     /// Returns when there is work to do without further input.
@@ -169,9 +208,15 @@ impl Reconciler {
         let has_changes = is_first || !touched.is_empty();
         self.update_checks(&touched, is_first)?;
         let gone = self.counted_and_gone(&touched, is_first)?;
+        if self.claimed_at.is_none() {
+            self.settings.flags.remove(SettingsFlags::SOLE_PROXY);
+            self.write_settings()?;
+        }
         let udp = tables.sync(&self.cluster, touched, Instant::now())?;
+        // A Service that is left out may get its frontends at any sync.
+        self.claimed_at =
+            self.claimed_at.or_else(|| Some(Instant::now())).filter(|_| tables.left_out() == 0);
         gone.into_iter().try_for_each(|service| self.traffic.forget(service))?;
-        let before = self.settings;
         if udp.any {
             self.settings.generation = self.settings.generation.wrapping_add(1);
         }
@@ -180,9 +225,7 @@ impl Reconciler {
             self.metrics.fresh_at.store(self.settings.fresh_at, Ordering::Relaxed);
         }
         self.settings.flags.insert(SettingsFlags::COMPLETE);
-        if self.settings != before {
-            self.maps.settings.put(&0, &self.settings)?;
-        }
+        self.write_settings()?;
         if is_first {
             // kube-proxy may have opened more while the frontends were being written.
             self.inherit();
@@ -192,6 +235,7 @@ impl Reconciler {
 
         self.health.send_if_modified(|health| {
             (health.waiting_since, health.last_sync) = (None, jiff::Timestamp::now());
+            health.has_synced = true;
             false
         });
         if has_changes {
@@ -306,8 +350,9 @@ impl Reconciler {
         let Some(wired) = &self.wired else { return };
         self.metrics.unattached.set(level(wired.unattached));
         self.health.send_if_modified(|health| {
-            health.ready =
-                wired.unattached == 0 && self.settings.flags.contains(SettingsFlags::COMPLETE);
+            health.ready = wired.unattached == 0
+                && !wired.is_blind
+                && self.settings.flags.contains(SettingsFlags::COMPLETE);
             health.eligible = self.settings.flags.contains(SettingsFlags::ELIGIBLE);
             let moved = health.node_port_addresses != wired.node_port_addresses;
             health.node_port_addresses.clone_from(&wired.node_port_addresses);

@@ -42,10 +42,7 @@ metricsBindAddress: 0.0.0.0:10249\noomScoreAdj: -998\nudpIdleTimeout: 250ms\n";
     let Loaded { config, unused, .. } =
         load(HEAD.to_owned() + text, &["--v=2", "--masquerade-all"])?;
     let replaced = "--masquerade-all (--config replaces it)";
-    assert_eq!(
-        unused,
-        [replaced, "clientConnection.burst", "iptables.masqueradeBit", "udpIdleTimeout"]
-    );
+    assert_eq!(unused, [replaced, "clientConnection.burst", "udpIdleTimeout"]);
     assert_eq!((config.masquerade_all, config.oom_score_adj), (false, Some(-998)));
     assert_eq!(config.metrics_address(), Some("0.0.0.0:10249".parse()?));
     Ok(())

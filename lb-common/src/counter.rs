@@ -38,7 +38,7 @@ counters! {
     XdpPackets "xdp_packets" "Packets that XDP sent straight to their next hop",
     NoEndpoints "rejected_no_endpoints" "Refused: the Service has no endpoints",
     NoLocalEndpoints "dropped_no_local_endpoints" "Dropped: a Local policy, and only remote endpoints",
-    SourceDenied "dropped_source_range" "Dropped: the source is not in loadBalancerSourceRanges",
+    SourceDenied "dropped_source_range" "Dropped: the source is not in loadBalancerSourceRanges, or may not reach NodePorts",
     FlowTableFull "dropped_flow_table_full" "Dropped: no room for another flow from a pod",
     OutsideTableFull "dropped_outside_flow_table_full" "Dropped: no room for another flow from outside",
     PortsExhausted "dropped_no_source_port" "Dropped: no free source port towards the backend",
@@ -48,6 +48,7 @@ counters! {
     IcmpErrors "icmp_errors_translated" "ICMP errors translated, counted at each hook",
     Fragments "fragments_translated" "Fragments after the first translated, counted at each hook",
     Failovers "failovers" "Retransmitted SYNs that were given another backend",
+    StraysReset "stray_segments_reset" "TCP segments for a frontend that were reset, as this node has no such connection",
 }
 
 impl Counter {

@@ -251,8 +251,11 @@ pub struct Flow {
     pub domain: Domain,
     /// Nonzero if an earlier backend has left the client's SYN unanswered.
     pub failed_over: u8,
+    /// Nonzero if the node itself sent the request past every socket hook. Such a request is turned
+    /// round at egress, and crosses the stack as if the frontend's address had sent it.
+    pub turned: u8,
     /// Zero.
-    pub spare: [u8; 17],
+    pub spare: [u8; 16],
 }
 
 /// How far a reset's sequence number may lie outside the data in flight.
@@ -271,7 +274,9 @@ impl Flow {
     /// The client as the node's stack, and so its firewall, knows it.
     #[inline]
     pub const fn stack_client(&self) -> Endpoint {
-        Endpoint::new(self.client.addr, self.stack_port)
+        // The stack takes no packet from one of its own addresses for forwarding.
+        let poses_as = if self.turned == 0 { &self.client } else { &self.frontend };
+        Endpoint::new(poses_as.addr, self.stack_port)
     }
 
     /// The tuple with which packets reach the hook on `side`.
@@ -444,7 +449,24 @@ pub struct FragmentTarget {
     /// Where the backend is.
     pub locality: Locality,
     /// Zero.
-    pub spare: [u8; 7],
+    pub spare: [u8; 3],
+    /// Where the first fragment went from this hook.
+    pub exit: Exit,
+}
+
+/// Where a packet goes from the egress hook. Any value but the constants is the index of another
+/// device for it to leave by.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Exit(pub u32);
+
+impl Exit {
+    /// On, as the stack meant it to.
+    pub const AHEAD: Self = Self(0);
+    /// Back into the same device, for the ingress hook to translate.
+    pub const TURN: Self = Self(u32::MAX);
+    /// Back into the same device, translated, for the node itself.
+    pub const HOME: Self = Self(u32::MAX - 1);
 }
 
 #[cfg(test)]

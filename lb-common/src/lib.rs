@@ -16,12 +16,13 @@ mod traffic;
 
 pub use counter::Counter;
 pub use flow::{
-    Direction, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Hop, Leg, Segment,
-    TcpFlags,
+    Direction, Exit, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Hop, Leg,
+    Segment, TcpFlags,
 };
 pub use net::{Addr, Endpoint, Port, Protocol, Side, Tuple};
 pub use node::{
-    AddressFlags, Device, DeviceFlags, Settings, SettingsFlags, SocketKey, SocketPeer, SocketView,
+    AddressFlags, Connection, Device, DeviceFlags, Settings, SettingsFlags, SocketKey, SocketPeer,
+    SocketView,
 };
 pub use service::{
     Affinity, AffinityKey, Backend, BackendKey, Client, Domain, Frontend, FrontendFlags,
@@ -47,7 +48,7 @@ macro_rules! assert_sizes {
 }
 
 assert_sizes! {
-    Affinity = 32, AffinityKey = 24, Backend = 32, BackendKey = 8, Device = 48, Endpoint = 20,
+    Affinity = 32, AffinityKey = 24, Backend = 32, BackendKey = 8, Connection = 40, Device = 48, Endpoint = 20,
     Flow = 248, FlowRef = 8, FragmentKey = 40, FragmentTarget = 56, Frontend = 64,
     FrontendKey = 20, HealthCheck = 136, Leg = 48, MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
     SocketKey = 32, SocketPeer = 32, Traffic = 96, Tuple = 40,

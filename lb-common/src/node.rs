@@ -25,6 +25,8 @@ flags! {
         const HAS_ZONE = 1 << 7;
         /// A SYN that is sent again with no answer gets another backend.
         const FAILOVER = 1 << 8;
+        /// No other proxy can have a connection here, so one that has no flow can be reset at once.
+        const SOLE_PROXY = 1 << 9;
     }
 }
 
@@ -48,8 +50,10 @@ pub struct Settings {
     pub snat_count: u16,
     /// When the tables were last known to match the API, in seconds on the datapath's clock.
     pub fresh_at: u32,
+    /// The firewall mark of requests whose source will be translated.
+    pub masquerade_mark: u32,
     /// Zero.
-    pub spare: [u32; 10],
+    pub spare: [u32; 9],
 }
 
 impl Settings {
@@ -94,10 +98,17 @@ flags! {
         const PEER = 1 << 5;
         /// XDP can transmit on it.
         const XDP = 1 << 6;
+        /// It has several addresses in a family, and the table of sources chooses among them.
+        const SEVERAL_SOURCES = 1 << 7;
+        /// It has no IPv6 address, and the table of sources chooses among the node's.
+        const BORROWS_V6 = 1 << 8;
+        /// A routing rule goes by firewall marks, which the node may set for its own addresses.
+        const MARKED_ROUTES = 1 << 9;
     }
 }
 
-/// A network device that the TC programs are attached to, by interface index.
+/// A network device that the TC programs are attached to, by interface index. Devices inside pods
+/// have indexes that clash, so they go by the [`Device::inside_key`] of their `mac_tail`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Device {
@@ -109,8 +120,29 @@ pub struct Device {
     pub flags: DeviceFlags,
     /// The id of the network namespace at its other end, or -1.
     pub peer_netns: i32,
-    /// Zero.
-    pub spare: [u32; 2],
+    /// The index by which routes know it: its bridge's, if it has one.
+    pub routed_as: u32,
+    /// The last four bytes of its MAC address, which ipvlan pods share.
+    pub mac_tail: u32,
+}
+
+impl Device {
+    /// In the table of sources, the list for devices that have no address of their own.
+    pub const BORROWED_SOURCES: u32 = 0;
+
+    /// The entry for a frame inside a pod whose MAC address has none.
+    pub const ANY_INSIDE: u32 = Self::inside_key(0);
+
+    /// A key that no interface index can be.
+    #[inline]
+    pub const fn inside_key(bits: u32) -> u32 {
+        bits | 1 << 31
+    }
+
+    /// Whether a key is [`Self::inside_key`]'s.
+    pub const fn is_inside_key(key: u32) -> bool {
+        key >> 31 != 0
+    }
 }
 
 flags! {
@@ -121,6 +153,23 @@ flags! {
         /// NodePorts, for packets that arrive on a device. Never set for a loopback address.
         const NODE_PORTS_FROM_WIRE = 1 << 1;
     }
+}
+
+impl AddressFlags {
+    /// In the table of the node's ranges, the list of those that are local as a whole.
+    pub const LOCAL_RANGES: u32 = 0;
+    /// There too, the list of clients. One whose entry has no flags may not reach NodePorts.
+    pub const NODE_PORT_CLIENTS: u32 = 1;
+}
+
+/// Kept with a socket of the node that has connected to a frontend, and freed with it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Connection {
+    /// What the application named.
+    pub frontend: Endpoint,
+    /// What the kernel talks to.
+    pub backend: Endpoint,
 }
 
 code! {

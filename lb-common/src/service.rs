@@ -120,7 +120,8 @@ pub enum Client {
 pub enum Masquerade {
     /// Only if the client turns out to be its own backend.
     Never,
-    /// If the backend is on another node, whose replies would not come back this way.
+    /// If the backend is on another node. No route asks for this: a local backend may have a way
+    /// out of its own.
     IfRemote,
     /// Whatever the backend.
     Always,
@@ -147,7 +148,7 @@ impl Frontend {
             // Pods and the node short-circuit, as if they had gone out to the balancer and back.
             (matches!(client, Client::Outside | Client::Unknown), Masquerade::Never)
         } else {
-            (false, Masquerade::IfRemote)
+            (false, Masquerade::Always)
         };
         Route { set: if local { Membership::LOCAL } else { Membership::CLUSTER }, masquerade }
     }
@@ -286,9 +287,22 @@ impl RangeKey {
         Self { bits: Self::OWNER_BITS + bits, owner: bytemuck::cast(owner), addr }
     }
 
+    /// A range in one of the node's own lists. Each family has a list to itself, so that no short
+    /// IPv6 prefix takes in the IPv4 addresses.
+    #[inline]
+    pub fn in_list(list: u32, addr: Addr, bits: u32) -> Self {
+        Self::new(PortId(u64::from(list) << 1 | u64::from(addr.is_v4())), addr, bits)
+    }
+
     /// Whose range it is.
     pub fn owner(&self) -> PortId {
         bytemuck::cast(self.owner)
+    }
+
+    /// Its address.
+    #[inline]
+    pub const fn addr(&self) -> &Addr {
+        &self.addr
     }
 
     /// Its address, and its prefix length out of 128.
@@ -356,7 +370,7 @@ mod tests {
     #[test]
     fn routes_follow_kube_proxys_matrix() {
         use Client::{Node, Outside, Pod, Unknown};
-        use Masquerade::{Always, IfRemote, Never};
+        use Masquerade::{Always, Never};
         let (cluster, local) = (Membership::CLUSTER, Membership::LOCAL);
         let (internal, external) = (FrontendKind::CLUSTER_IP, FrontendKind::NODE_PORT);
         for (kind, local_policy, client, masquerade_all, set, masquerade) in [
@@ -367,8 +381,8 @@ mod tests {
             (internal, true, Pod, false, local, Never),
             (internal, true, Node, false, local, Never),
             (internal, true, Outside, false, local, Always),
-            (external, false, Pod, false, cluster, IfRemote),
-            (external, false, Outside, false, cluster, IfRemote),
+            (external, false, Pod, false, cluster, Always),
+            (external, false, Outside, false, cluster, Always),
             (external, true, Pod, true, cluster, Never),
             (external, true, Node, false, cluster, Never),
             (external, true, Outside, true, local, Never),

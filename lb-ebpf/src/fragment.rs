@@ -1,8 +1,9 @@
 //! Fragments after the first have no ports, so they follow their first.
 
-use lb_common::{Counter, FragmentKey, FragmentTarget, Locality, SECOND, ServiceId, Tuple};
+use lb_common::{Counter, Exit, FragmentKey, FragmentTarget, Locality, SECOND, ServiceId, Tuple};
 
 use crate::{
+    exit,
     global::global,
     kernel,
     maps::{FRAGMENTS, Table},
@@ -22,14 +23,15 @@ const fn key(headers: &Headers) -> FragmentKey {
 }
 
 #[inline(never)]
-pub fn remember(first: &Headers, to: &Tuple, service: ServiceId, locality: Locality) {
+pub fn remember(first: &Headers, to: &Tuple, service: ServiceId, locality: Locality, exit: Exit) {
     let target = FragmentTarget {
         expires_at: kernel::now() + TIMEOUT,
         src: to.src,
         dst: to.dst,
         service,
         locality,
-        spare: [0; 7],
+        spare: [0; 3],
+        exit,
     };
     FRAGMENTS.put(&key(first), &target);
 }
@@ -49,7 +51,7 @@ global! {
         note(Counter::Fragments, &later.tuple);
         meter::packet(to.service, to.locality, meter::direction_at(later.tuple.side), later);
         match rewrite::addresses(&mut skb, later, &to.src, &to.dst, later.ttl) {
-            Some(_) => Verdict::Next,
+            Some(_) => exit::take(skb, later, to.exit),
             None => refuse(Counter::Failed, &later.tuple),
         }
     }

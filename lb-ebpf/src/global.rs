@@ -5,7 +5,7 @@
 //! that are written `&{ key }`.
 
 use aya_ebpf::bindings::__sk_buff;
-use lb_common::{Counter, Direction};
+use lb_common::{Counter, Direction, Exit};
 
 use crate::{
     open::Outcome,
@@ -98,6 +98,20 @@ impl Argument for Direction {
     }
 }
 
+impl Argument for Exit {
+    type Raw = u32;
+
+    #[inline(always)]
+    fn into_raw(self) -> u32 {
+        self.0
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: u32) -> Option<Self> {
+        Some(Self(raw))
+    }
+}
+
 /// A value that a global function can return.
 pub trait Output {
     fn into_raw(self) -> i32;
@@ -126,6 +140,18 @@ impl Output for bool {
     #[inline(always)]
     unsafe fn from_raw(raw: i32) -> Self {
         raw != 0
+    }
+}
+
+impl Output for Exit {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self.0.cast_signed()
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        Self(raw.cast_unsigned())
     }
 }
 

@@ -1,11 +1,11 @@
 //! ICMP errors belong to the flow whose packet they quote, and travel in the other direction.
 
 use bytemuck::Pod;
-use lb_common::{Counter, Direction, Flow, Protocol, Side};
+use lb_common::{Counter, Direction, Exit, Flow, Protocol, Side, Tuple};
 
 use crate::{
     checksum::Sum,
-    flows,
+    exit, flows,
     global::global,
     maps,
     packet::{Packet, Skb, Verdict, Zero},
@@ -55,20 +55,44 @@ const fn is_error(family: Family, kind: u8) -> bool {
     matches!((family, kind), (Family::V4, 3 | 11 | 12) | (Family::V6, 1..=4))
 }
 
+/// What is known of the error at hand. There is no room for it on the stack.
+pub struct Error {
+    quoted: Headers,
+    /// The tuple that the quoted packet is to have.
+    to: Tuple,
+    exit: Exit,
+}
+
+/// Two calls, one after the other, take less stack than one that does it all.
+#[inline(always)]
+pub fn translate(skb: Skb, outer: &Headers) -> Verdict {
+    if examine(skb, outer) { apply(skb, outer) } else { Verdict::Next }
+}
+
 global! {
-    pub fn translate[translate_icmp](skb: Skb, outer: &Headers) -> Verdict {
+    /// Whether the packet is an error about one of our flows.
+    fn examine[examine_icmp](skb: Skb, outer: &Headers) -> bool {
         if outer.part != Part::Whole || !skb.load(outer.l4).is_some_and(|kind| is_error(outer.family, kind))
         {
-            return Verdict::Next;
+            return false;
         }
-        let Some(quoted) = maps::quoted() else { return Verdict::Next };
-        *quoted = Headers::new(outer.tuple.side, outer.family, outer.l4 + HEADER_LEN);
-        let Some((flow, direction)) = quoted_flow(skb, outer, quoted) else {
-            return Verdict::Next;
+        let (Some(error), side) = (maps::icmp_error(), outer.tuple.side) else { return false };
+        error.quoted = Headers::new(side, outer.family, outer.l4 + HEADER_LEN);
+        let Some((flow, direction)) = quoted_flow(skb, outer, &mut error.quoted) else {
+            return false;
         };
-        note(Counter::IcmpErrors, &quoted.tuple);
-        match apply(skb, outer, quoted, flow, direction) {
-            Some(()) => Verdict::Next,
+        note(Counter::IcmpErrors, &error.quoted.tuple);
+        error.to = flow.after(side, direction).reversed(side);
+        error.exit = exit::of(skb, side, flow, direction);
+        true
+    }
+}
+
+global! {
+    fn apply[translate_icmp](skb: Skb, outer: &Headers) -> Verdict {
+        let Some(Error { quoted, to, exit }) = maps::icmp_error() else { return Verdict::Next };
+        match rewrite_both(skb, outer, quoted, to) {
+            Some(()) => exit::take(skb, outer, *exit),
             None => refuse(Counter::Failed, &quoted.tuple),
         }
     }
@@ -97,20 +121,12 @@ fn quoted_flow(
 }
 
 #[inline(always)]
-fn apply(
-    mut skb: Skb,
-    outer: &Headers,
-    quoted: &Headers,
-    flow: &Flow,
-    direction: Direction,
-) -> Option<()> {
-    let side = outer.tuple.side;
-    let to = flow.after(side, direction).reversed(side);
+fn rewrite_both(mut skb: Skb, outer: &Headers, quoted: &Headers, to: &Tuple) -> Option<()> {
     let mut quote = Quote { skb, change: Sum::default() };
     // The checksum comes last, and a short quote of TCP ends before it.
     let short =
         quoted.tuple.protocol == Protocol::TCP && quoted.l4 + rewrite::TCP_CHECKSUM + 2 > skb.len();
-    if rewrite_any(&mut quote, quoted, &to).is_none() && !short {
+    if rewrite_any(&mut quote, quoted, to).is_none() && !short {
         return None;
     }
     // Like netfilter, hide the sender behind the translated address even if it was a router.

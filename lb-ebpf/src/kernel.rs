@@ -3,11 +3,10 @@
 use core::{ffi::c_void, ops::ControlFlow, ptr};
 
 use aya_ebpf::{
-    bindings::BPF_TCP_ESTABLISHED,
-    bindings::BPF_TCP_LISTEN,
+    bindings::{BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN, bpf_sock, bpf_sock_tuple},
     helpers::{
-        bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_loop, bpf_sk_lookup_udp, bpf_sk_release,
-        bpf_skc_lookup_tcp,
+        bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_loop, bpf_sk_lookup_tcp,
+        bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp,
     },
 };
 use lb_common::{Protocol, Tuple};
@@ -61,18 +60,44 @@ pub fn receiver(ctx: *mut c_void, tuple: &Tuple, netns: i32) -> Receiver {
     }
 }
 
-/// To the verifier the two helpers return different types, which may not share an instruction.
-#[inline(never)]
-fn look_up<const TCP: bool>(ctx: *mut c_void, tuple: &Tuple, netns: i32) -> Receiver {
-    let v4 = tuple.dst.is_v4();
-    let ports = bytemuck::cast([tuple.src_port, tuple.dst_port]);
-    let mut short = [tuple.src.0[3], tuple.dst.0[3], ports];
+/// A tuple as the socket tables are asked for it, and its size. `short` is room for an IPv4 one.
+#[inline(always)]
+fn socket_tuple(tuple: &Tuple, short: &mut [u32; 3]) -> (*mut bpf_sock_tuple, u32) {
+    *short = [tuple.src.0[3], tuple.dst.0[3], bytemuck::cast([tuple.src_port, tuple.dst_port])];
     // An IPv6 `bpf_sock_tuple` is laid out like the start of a `Tuple`.
-    let (wanted, size) = if v4 {
+    if tuple.dst.is_v4() {
         (short.as_mut_ptr().cast(), 12)
     } else {
         (ptr::from_ref(tuple).cast_mut().cast(), 36)
-    };
+    }
+}
+
+/// Looks at the TCP socket of this namespace that would receive a packet with this tuple.
+#[inline(always)]
+pub fn with_tcp_socket<T>(
+    ctx: *mut c_void,
+    tuple: &Tuple,
+    look: impl FnOnce(*mut bpf_sock) -> Option<T>,
+) -> Option<T> {
+    let mut short = [0; 3];
+    let (wanted, size) = socket_tuple(tuple, &mut short);
+    // SAFETY: as in `look_up`.
+    unsafe {
+        let socket = bpf_sk_lookup_tcp(ctx, wanted, size, i64::from(OWN_NETNS).cast_unsigned(), 0);
+        if socket.is_null() {
+            return None;
+        }
+        let seen = look(socket);
+        bpf_sk_release(socket.cast());
+        seen
+    }
+}
+
+/// To the verifier the two helpers return different types, which may not share an instruction.
+#[inline(never)]
+fn look_up<const TCP: bool>(ctx: *mut c_void, tuple: &Tuple, netns: i32) -> Receiver {
+    let (v4, mut short) = (tuple.dst.is_v4(), [0; 3]);
+    let (wanted, size) = socket_tuple(tuple, &mut short);
     let netns = i64::from(netns).cast_unsigned();
     // SAFETY: `wanted` is readable for `size` bytes, and a socket that is found is read only until
     // it is released. The verifier checks that `ctx` is the program's context.

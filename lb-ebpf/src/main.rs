@@ -12,7 +12,10 @@
 )]
 #![expect(clippy::needless_pass_by_value, reason = "aya fixes the entry points' signatures")]
 
+mod bystander;
 mod checksum;
+mod device;
+mod exit;
 mod failover;
 mod flows;
 mod fragment;
@@ -27,11 +30,15 @@ mod parse;
 mod reject;
 mod resize;
 mod rewrite;
+mod route;
 mod service;
 mod shortcut;
 mod socket;
+mod source;
 mod stack;
+mod stray;
 mod trace;
+mod turn;
 
 use aya_ebpf::{
     macros::{cgroup_sock_addr, classifier, xdp},
@@ -100,25 +107,25 @@ fn sock_sendmsg6(ctx: SockAddrContext) -> i32 {
 
 #[cgroup_sock_addr(recvmsg4)]
 fn sock_recvmsg4(ctx: SockAddrContext) -> i32 {
-    socket::to_frontend::<Ipv4>(&ctx);
+    socket::sender_to_frontend::<Ipv4>(&ctx);
     socket::ALLOW
 }
 
 #[cgroup_sock_addr(recvmsg6)]
 fn sock_recvmsg6(ctx: SockAddrContext) -> i32 {
-    socket::to_frontend::<Ipv6>(&ctx);
+    socket::sender_to_frontend::<Ipv6>(&ctx);
     socket::ALLOW
 }
 
 #[cgroup_sock_addr(getpeername4)]
 fn sock_peername4(ctx: SockAddrContext) -> i32 {
-    socket::to_frontend::<Ipv4>(&ctx);
+    socket::peer_to_frontend::<Ipv4>(&ctx);
     socket::ALLOW
 }
 
 #[cgroup_sock_addr(getpeername6)]
 fn sock_peername6(ctx: SockAddrContext) -> i32 {
-    socket::to_frontend::<Ipv6>(&ctx);
+    socket::peer_to_frontend::<Ipv6>(&ctx);
     socket::ALLOW
 }
 

@@ -3,20 +3,26 @@
 use core::ffi::c_void;
 
 use aya_ebpf::{
-    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST},
+    bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_SK_STORAGE_GET_F_CREATE, bpf_sock},
     btf_maps::SkStorage,
-    helpers::{bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem},
+    helpers::{
+        bpf_map_delete_elem, bpf_map_lookup_elem, bpf_map_update_elem,
+        generated::bpf_sk_storage_get,
+    },
     macros::{btf_map, map},
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap},
 };
 use lb_common::{
-    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Endpoint,
-    Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, HealthCheck,
-    MemberKey, PortId, PortInfo, RangeKey, ServiceId, Settings, SocketKey, SocketPeer, Traffic,
-    Tuple,
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter, Device,
+    Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey,
+    HealthCheck, MemberKey, PortId, PortInfo, RangeKey, ServiceId, Settings, SocketKey, SocketPeer,
+    Traffic, Tuple,
 };
 
-use crate::{parse::Headers, socket::Connection};
+use crate::icmp;
+
+/// A trie takes memory only for what it holds.
+const NODE_LISTS: u32 = 1 << 20;
 
 const fn hash<K, V>() -> HashMap<K, V> {
     HashMap::with_max_entries(1, BPF_F_NO_PREALLOC)
@@ -33,6 +39,12 @@ pub static TRAFFIC: PerCpuHashMap<ServiceId, Traffic> =
 pub static DEVICES: HashMap<u32, Device> = hash();
 #[map(name = "addresses")]
 pub static ADDRESSES: HashMap<Addr, AddressFlags> = hash();
+/// Ranges that are local as a whole, and the clients that may reach NodePorts.
+#[map(name = "node_ranges")]
+pub static NODE_RANGES: Ranges<AddressFlags> = LpmTrie::with_max_entries(NODE_LISTS, 0);
+/// For devices with a choice, the translated source towards each range.
+#[map(name = "sources")]
+pub static SOURCES: Ranges<Addr> = LpmTrie::with_max_entries(NODE_LISTS, 0);
 
 #[map(name = "frontends")]
 pub static FRONTENDS: HashMap<FrontendKey, Frontend> = hash();
@@ -45,7 +57,7 @@ static PORTS: HashMap<PortId, PortInfo> = hash();
 #[map(name = "checks")]
 static CHECKS: HashMap<u32, HealthCheck> = hash();
 #[map(name = "ranges")]
-pub static RANGES: Ranges = LpmTrie::with_max_entries(1, 0);
+pub static RANGES: Ranges<u8> = LpmTrie::with_max_entries(1, 0);
 #[map(name = "affinity")]
 pub static AFFINITY: LruHashMap<AffinityKey, Affinity> = LruHashMap::with_max_entries(1, 0);
 
@@ -72,8 +84,9 @@ pub static BYSTANDERS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(1, 
 pub static SUSPECTS: LruHashMap<Endpoint, u64> = LruHashMap::with_max_entries(1, 0);
 #[map(name = "udp_sockets")]
 pub static UDP_SOCKETS: LruHashMap<SocketKey, SocketPeer> = LruHashMap::with_max_entries(1, 0);
+/// Connected UDP sockets are in here too. The name is the pinned one.
 #[btf_map(name = "tcp_sockets")]
-pub static TCP_SOCKETS: SkStorage<Connection> = SkStorage::new();
+static CONNECTIONS: SkStorage<Connection> = SkStorage::new();
 
 /// A flow is too big for the stack, so it is put together here.
 #[map(name = "draft")]
@@ -81,10 +94,10 @@ static DRAFT: PerCpuArray<Flow> = PerCpuArray::with_max_entries(1, 0);
 
 /// Nor is there room on it for a second set of headers.
 #[map(name = "quoted")]
-static QUOTED: PerCpuArray<Headers> = PerCpuArray::with_max_entries(1, 0);
+static QUOTED: PerCpuArray<icmp::Error> = PerCpuArray::with_max_entries(1, 0);
 
 /// aya puts the prefix length in front of the key, where [`RangeKey`] already has it.
-type Ranges = LpmTrie<[u8; size_of::<RangeKey>() - size_of::<u32>()], u8>;
+type Ranges<V> = LpmTrie<[u8; size_of::<RangeKey>() - size_of::<u32>()], V>;
 
 /// The kernel's three map calls, typed.
 ///
@@ -153,7 +166,7 @@ tables! {
     <K, V> PerCpuHashMap<K, V>: K => V;
     <V> Array<V>: u32 => V;
     <V> PerCpuArray<V>: u32 => V;
-    <> Ranges: RangeKey => u8;
+    <V> Ranges<V>: RangeKey => V;
 }
 
 #[inline(always)]
@@ -167,8 +180,21 @@ pub fn draft() -> Option<&'static mut Flow> {
 }
 
 #[inline(always)]
-pub fn quoted() -> Option<&'static mut Headers> {
+pub fn icmp_error() -> Option<&'static mut icmp::Error> {
     QUOTED.entry(&0)
+}
+
+/// What is kept with a full socket. With `create`, a socket that has nothing gets zeros.
+#[inline(always)]
+pub fn connection(socket: *mut bpf_sock, create: bool) -> Option<&'static mut Connection> {
+    let map = core::ptr::from_ref(&CONNECTIONS).cast_mut().cast();
+    let flags = if create { BPF_SK_STORAGE_GET_F_CREATE.into() } else { 0 };
+    // SAFETY: the verifier checks the socket, and its storage stays valid while the program runs.
+    unsafe {
+        bpf_sk_storage_get(map, socket.cast(), core::ptr::null_mut(), flags)
+            .cast::<Connection>()
+            .as_mut()
+    }
 }
 
 #[inline(always)]

@@ -4,27 +4,24 @@ use core::ops::ControlFlow;
 
 use lb_common::{
     AddressFlags, Backend, Client, Counter, Device, DeviceFlags, Direction, Endpoint, Flow, FlowId,
-    FlowRef, FlowState, Frontend, Leg, Locality, Masquerade, PortId, Protocol, Route, SECOND,
-    Settings, SettingsFlags, Side, Tuple,
+    FlowRef, FlowState, Frontend, FrontendKind, Leg, Masquerade, PortId, Protocol, Route, Settings,
+    SettingsFlags, Side, Tuple,
 };
 
 use crate::{
-    failover,
+    bystander, device, failover,
     flows::{self, Evict, Found},
     global::global,
-    kernel::{self, OWN_NETNS, Receiver},
-    maps::{self, ADDRESSES, BYSTANDERS, DEVICES, Table, count},
+    kernel::{self, Receiver},
+    maps::{self, count},
     meter,
-    packet::{PACKET_HOST, Skb},
-    service,
+    packet::{Note, Skb},
+    service, socket, source,
     trace::note,
 };
 
 /// With nine ports in ten taken, one flow in a thousand finds none.
 const PORT_ATTEMPTS: u32 = 64;
-
-/// As long as conntrack keeps a UDP stream.
-const BYSTANDER_TIMEOUT: u64 = 120 * SECOND;
 
 /// What became of a packet that may begin a flow.
 #[derive(Clone, Copy)]
@@ -48,17 +45,22 @@ pub fn arriving(skb: Skb, tuple: &Tuple, settings: &Settings, old: Option<&mut F
     }
     match outcome {
         Outcome::Opened => publish(skb, settings),
-        Outcome::NotOurs => {
-            let mut in_stack = *tuple;
-            in_stack.side = Side::EGRESS;
-            if !is_taken(&in_stack, Direction::Request) {
-                return outcome;
-            }
-            let from_pod = DEVICES.entry(&skb.ifindex()).is_some_and(|device| is_pod(device));
-            begin(draft, tuple, !from_pod);
-            publish(skb, settings)
+        Outcome::NotOurs if draft_remapped(skb, tuple) => publish(skb, settings),
+        Outcome::NotOurs | Outcome::Refused(_) => outcome,
+    }
+}
+
+global! {
+    /// Drafts a flow for other traffic that would look like one of ours inside the stack.
+    fn draft_remapped[draft_remapped_flow](skb: Skb, tuple: &Tuple) -> bool {
+        let mut in_stack = *tuple;
+        in_stack.side = Side::EGRESS;
+        if skb.note() == Note::TRANSLATED || !is_taken(&in_stack, Direction::Request) {
+            return false;
         }
-        Outcome::Refused(_) => outcome,
+        let Some(draft) = maps::draft() else { return false };
+        begin(draft, tuple, !device::of(skb).is_some_and(is_pod));
+        true
     }
 }
 
@@ -77,58 +79,47 @@ global! {
     /// Drafts the same connection to another backend, if there is one.
     fn draft_elsewhere[draft_failover](skb: Skb, tuple: &Tuple, settings: &Settings, failed: &Flow) -> bool {
         let frontend = service::find(&failed.frontend, tuple.protocol, AddressFlags::NODE_PORTS_FROM_WIRE);
-        let (Some(frontend), Some(device), Some(draft)) = (frontend, DEVICES.entry(&skb.ifindex()), maps::draft()) else {
+        let (Some(frontend), Some(device), Some(draft)) = (frontend, device::of(skb), maps::draft()) else {
             return false;
         };
-        let Ok(route) = service::admit(frontend, client(tuple, device, settings), &tuple.src, settings) else {
+        let Ok(route) = service::admit(frontend, client(skb, tuple, device, settings), &tuple.src, settings) else {
             return false;
         };
         let Some(backend) = failover::pick(frontend, route, failed) else { return false };
-        begin(draft, tuple, !is_pod(device));
+        begin(draft, tuple, failed.id.is_outside());
+        draft.turned = failed.turned;
         assign(draft, frontend, route, backend);
         draft.failed_over = 1;
         true
     }
 }
 
-/// Decides on a leaving packet that has no flow. Only those from the node's own addresses matter:
-/// its sockets', and those that the CNI has masqueraded.
+/// Decides on a leaving packet that has no flow.
 #[inline(always)]
 pub fn leaving(skb: Skb, tuple: &Tuple, settings: &Settings) -> Outcome {
-    if ADDRESSES.entry(&tuple.src).is_none() {
-        return Outcome::NotOurs;
-    }
-    let outcome = from_node(skb, tuple, settings);
-    match (outcome, maps::draft()) {
-        (Outcome::Opened, Some(draft)) => {
+    match (needs_another_port(skb, tuple, settings), maps::draft()) {
+        (true, Some(draft)) => {
             begin(draft, tuple, false);
             draft.masquerade = 1;
             publish(skb, settings)
         }
-        _ => outcome,
+        _ => Outcome::NotOurs,
     }
 }
 
 global! {
-    fn from_node[check_node_packet](skb: Skb, tuple: &Tuple, settings: &Settings) -> Outcome {
-        // A socket hook can refuse but not drop, so it leaves those connections for this hook.
-        if skb.ingress_ifindex() == 0
-            && let Some(frontend) =
-                service::find(&tuple.destination(), tuple.protocol, AddressFlags::NODE_PORTS)
-            && let Err(reason) = service::admit(frontend, Client::Node, &tuple.src, settings)
-            && reason != Counter::NoEndpoints
-        {
-            return Outcome::Refused(reason);
+    /// Only packets from the node's own addresses can: its sockets', and those that the CNI has
+    /// masqueraded.
+    fn needs_another_port[check_leaving_packet](skb: Skb, tuple: &Tuple, settings: &Settings) -> bool {
+        let is_from_frontend = tuple.protocol == Protocol::UDP && bystander::expect_answer(tuple);
+        if device::is_inside() || !(is_from_frontend || settings.is_snat_port(tuple.src_port)) {
+            return false;
         }
-        let reply = tuple.reversed(Side::INGRESS);
-        if tuple.protocol == Protocol::UDP && is_frontend(&tuple.source(), tuple.protocol) {
-            BYSTANDERS.put(&reply, &(kernel::now() + BYSTANDER_TIMEOUT));
-        }
-        if settings.is_snat_port(tuple.src_port) && is_taken(&reply, Direction::Reply) {
-            Outcome::Opened
-        } else {
-            Outcome::NotOurs
-        }
+        // Every node would take the answer to a frontend's port for a request. kube-proxy's
+        // masquerading hides that port too.
+        service::own(&tuple.src).is_some()
+            && (is_from_frontend && socket::has_translated(skb, tuple)
+                || is_taken(&tuple.reversed(Side::INGRESS), Direction::Reply))
     }
 }
 
@@ -164,34 +155,35 @@ global! {
         let Some(frontend) = service::find(&tuple.destination(), tuple.protocol, open_for) else {
             return Outcome::NotOurs;
         };
-        let (Some(device), Some(draft)) = (DEVICES.entry(&skb.ifindex()), maps::draft()) else {
+        let (Some(device), Some(draft)) = (device::of(skb), maps::draft()) else {
             return Outcome::NotOurs;
         };
-        let overheard = skb.packet_type() != PACKET_HOST && !device.flags.contains(DeviceFlags::SHARED);
-        if overheard || is_bystander(tuple) || service::is_served_by_node(skb.raw(), frontend, tuple) {
+        if device::overhears(skb, device)
+            || bystander::is_answer(tuple)
+            || service::is_served_by_node(skb.raw(), frontend, tuple, device::node_netns(device))
+        {
             return Outcome::NotOurs;
         }
-        begin(draft, tuple, !is_pod(device));
-        draft.generation = generation;
-        match choose(draft, frontend, client(tuple, device, settings), settings) {
+        if frontend.kind == FrontendKind::NODE_PORT && !service::may_reach_node_ports(&tuple.src) {
+            return Outcome::Refused(Counter::SourceDenied);
+        }
+        let turned = skb.note() == Note::TURNED;
+        begin(draft, tuple, !(turned || is_pod(device)));
+        (draft.generation, draft.turned) = (generation, turned.into());
+        match choose(draft, frontend, client(skb, tuple, device, settings), settings) {
             Ok(()) => Outcome::Opened,
             Err(reason) => Outcome::Refused(reason),
         }
     }
 }
 
-/// Whether this is the answer to UDP that happened to leave from a frontend's address and port.
 #[inline(always)]
-fn is_bystander(tuple: &Tuple) -> bool {
-    tuple.protocol == Protocol::UDP
-        && BYSTANDERS.entry(&{ *tuple }).is_some_and(|until| *until > kernel::now())
-}
-
-#[inline(always)]
-fn client(tuple: &Tuple, device: &Device, settings: &Settings) -> Client {
+fn client(skb: Skb, tuple: &Tuple, device: &Device, settings: &Settings) -> Client {
     let detects =
         if tuple.src.is_v4() { SettingsFlags::DETECTS_V4 } else { SettingsFlags::DETECTS_V6 };
-    if !settings.flags.contains(detects) {
+    if skb.note() == Note::TURNED {
+        Client::Node
+    } else if !settings.flags.contains(detects) {
         Client::Unknown
     } else if device.flags.contains(DeviceFlags::DETECTED)
         || service::in_range(PortId::NONE, &tuple.src)
@@ -222,11 +214,7 @@ fn assign(draft: &mut Flow, frontend: &Frontend, route: Route, backend: &Backend
     draft.backend = backend.endpoint;
     draft.locality = backend.locality;
     let hairpin = draft.backend.addr == draft.client.addr;
-    draft.masquerade = u8::from(match route.masquerade {
-        Masquerade::Never => hairpin,
-        Masquerade::IfRemote => hairpin || backend.locality != Locality::SAME_NODE,
-        Masquerade::Always => true,
-    });
+    draft.masquerade = draft.turned | u8::from(hairpin || route.masquerade != Masquerade::Never);
 }
 
 /// Starts the draft of a flow that changes nothing.
@@ -312,14 +300,10 @@ fn claim(flow: &Flow, side: Side, direction: Direction, evict: Evict) -> bool {
 #[inline(always)]
 fn claim_stack_tuples(skb: Skb, flow: &Flow, evict: Evict) -> bool {
     // We keep no record of a pod's direct connections to the backend, but its socket table does.
-    if let Some(device) = DEVICES.entry(&skb.ifindex())
+    if let Some(netns) = device::of(skb).and_then(device::pod_netns)
         && flow.port != PortId::NONE
-        && device.peer_netns >= 0
-        && kernel::receiver(
-            skb.raw(),
-            &flow.before(Side::EGRESS, Direction::Reply),
-            device.peer_netns,
-        ) == Receiver::Connected
+        && kernel::receiver(skb.raw(), &flow.before(Side::EGRESS, Direction::Reply), netns)
+            == Receiver::Connected
     {
         return false;
     }
@@ -343,9 +327,12 @@ global! {
             flow.has_source = 1;
             return true;
         }
-        let Some(device) = DEVICES.entry(&skb.ifindex()) else { return false };
-        let of_device = if flow.backend.addr.is_v4() { &device.snat_v4 } else { &device.snat_v6 };
-        flow.source.addr = if flow.port == PortId::NONE { flow.client.addr } else { *of_device };
+        let Some(node_netns) = device::of(skb).map(device::node_netns) else { return false };
+        if flow.port == PortId::NONE {
+            flow.source.addr = flow.client.addr;
+        } else {
+            source::choose(skb, flow);
+        }
         if flow.source.addr.is_unspecified() {
             return false;
         }
@@ -353,7 +340,7 @@ global! {
             let source = Endpoint::new(flow.source.addr, settings.snat_port(flow.id.seed(), attempt));
             let reply = Tuple::new(&flow.backend, &source, flow.protocol, Side::INGRESS);
             if is_frontend(&source, flow.protocol)
-                || kernel::receiver(skb.raw(), &reply, OWN_NETNS) != Receiver::Nobody
+                || kernel::receiver(skb.raw(), &reply, node_netns) != Receiver::Nobody
                 || !flows::claim(&reply, FlowRef::new(flow.id, Direction::Reply), eviction(attempt))
             {
                 return ControlFlow::Continue(());

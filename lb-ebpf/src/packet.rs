@@ -4,10 +4,12 @@ use core::{ffi::c_void, mem::MaybeUninit, ptr};
 
 use aya_ebpf::{
     bindings::{
-        __sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, xdp_action, xdp_md,
+        __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
+        bpf_sock, xdp_action, xdp_md,
     },
     helpers::{
-        bpf_l4_csum_replace, bpf_redirect, bpf_redirect_peer, bpf_skb_change_tail,
+        bpf_get_socket_cookie, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
+        bpf_redirect_peer, bpf_sk_fullsock, bpf_skb_change_head, bpf_skb_change_tail,
         bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_store_bytes,
     },
     programs::{TcContext, XdpContext},
@@ -73,8 +75,29 @@ pub trait Packet {
 #[derive(Clone, Copy)]
 pub struct Skb(*mut __sk_buff);
 
-/// In `tc_index`, tells our egress hook that a redirected packet is already as it should be.
-const FINISHED: u32 = 0x7a6c;
+/// What one of our hooks tells the next about a packet. It travels in `tc_index`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Note(u32);
+
+impl Note {
+    /// It has been redirected, and is already as it should be.
+    pub const FINISHED: Self = Self(0x7a6c);
+    /// An ingress hook has translated it. While hooks are being moved, a second one may see it.
+    pub const TRANSLATED: Self = Self(0x7a6d);
+    /// It is the node's own, and was turned round at egress.
+    pub const TURNED: Self = Self(0x7a6e);
+
+    /// It arrived for the frontend with this hash, in the middle of a connection that has no flow.
+    #[inline(always)]
+    pub const fn stray(hash: u8) -> Self {
+        Self(0x7b00 | hash as u32)
+    }
+
+    #[inline(always)]
+    const fn is_ours(self) -> bool {
+        self.0.wrapping_sub(Self::FINISHED.0) <= Self::stray(u8::MAX).0 - Self::FINISHED.0
+    }
+}
 
 macro_rules! skb_fields {
     ($($name:ident = $field:ident,)*) => {$(
@@ -110,6 +133,7 @@ impl Skb {
         ether_type = protocol,
         packet_type = pkt_type,
         vlan_present = vlan_present,
+        vlan_tci = vlan_tci,
         gso_size = gso_size,
         mark = mark,
         tc_index = tc_index,
@@ -130,24 +154,85 @@ impl Skb {
         unsafe { (&raw mut (*self.0).tc_index).write_volatile(index) }
     }
 
-    /// Whether [`Self::transmit`] sent this packet. Asking clears the note, which would otherwise
-    /// follow the packet through a veth to the next node.
     #[inline(always)]
-    pub fn take_finished(self) -> bool {
-        let finished = self.tc_index() == FINISHED;
-        if finished {
+    pub fn note(self) -> Note {
+        Note(self.tc_index())
+    }
+
+    #[inline(always)]
+    pub fn set_note(self, note: Note) {
+        self.set_tc_index(note.0);
+    }
+
+    /// A note would otherwise follow the packet into a tunnel, or through a veth to the next node.
+    #[inline(always)]
+    pub fn clear_note(self) {
+        if self.note().is_ours() {
             self.set_tc_index(0);
         }
-        finished
+    }
+
+    /// Whether the frame belongs to a VLAN. A tag with the id 0 only carries a priority.
+    #[inline(always)]
+    pub fn is_in_vlan(self) -> bool {
+        self.vlan_present() != 0 && self.vlan_tci() & 0xfff != 0
+    }
+
+    /// The cookie of the socket that sent the packet, or zero.
+    #[inline(always)]
+    pub fn socket_cookie(self) -> u64 {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { bpf_get_socket_cookie(self.raw()) }
+    }
+
+    /// The socket that sent the packet.
+    #[inline(always)]
+    pub fn socket(self) -> Option<*mut bpf_sock> {
+        // SAFETY: the context is valid while the program runs, and null is never passed on.
+        unsafe {
+            let any = (&raw const (*self.0).__bindgen_anon_2.sk).read_volatile();
+            (!any.is_null()).then(|| bpf_sk_fullsock(any)).filter(|full| !full.is_null())
+        }
     }
 
     /// Sends the packet out of a device, past the stack.
     #[inline(always)]
     pub fn transmit(self, ifindex: u32) -> Verdict {
-        self.set_tc_index(FINISHED);
+        self.set_note(Note::FINISHED);
         // SAFETY: it only records the target, which the kernel checks later.
         unsafe { bpf_redirect(ifindex, 0) };
         Verdict::Redirect
+    }
+
+    /// [`Self::transmit`], to the next hop that the routes name on that device. The kernel wants
+    /// a link header to replace, so a packet that has none first gets `missing` bytes for one.
+    #[inline(always)]
+    pub fn transmit_by_route(self, ifindex: u32, missing: usize) -> Verdict {
+        self.set_note(Note::FINISHED);
+        // SAFETY: no pointer into the packet is kept, and the kernel checks the target later.
+        unsafe {
+            if missing != 0 && bpf_skb_change_head(self.0, missing as u32, 0) != 0 {
+                return Verdict::Drop;
+            }
+            bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0);
+        }
+        Verdict::Redirect
+    }
+
+    /// Has the device that the packet is on receive it.
+    #[inline(always)]
+    pub fn receive_again(self, note: Note) -> Verdict {
+        self.set_note(note);
+        // SAFETY: it only records the target, which the kernel checks later.
+        unsafe { bpf_redirect(self.ifindex(), BPF_F_INGRESS.into()) };
+        Verdict::Redirect
+    }
+
+    /// Addresses an Ethernet frame to its sender.
+    #[inline(always)]
+    pub fn swap_macs(mut self) -> Option<()> {
+        let [dst, src]: [[u16; 3]; 2] = self.load(0)?;
+        self.store(0, &[src, dst])
     }
 
     /// Hands the packet to the other end of a veth, as if it had been received there.

@@ -1,13 +1,14 @@
-//! Turns a packet for a Service with no endpoints into its own refusal, and sends it back.
+//! Turns a packet that nobody will take into its own refusal, and sends it back.
 
 use bytemuck::Pod;
-use lb_common::{Counter, Protocol, TcpFlags, Tuple};
+use lb_common::{Counter, Protocol, Side, TcpFlags, Tuple};
 
 use crate::{
     checksum::Sum,
+    device,
     global::global,
     icmp,
-    packet::{Packet, Skb, Verdict, Zero},
+    packet::{Note, Packet, Skb, Verdict, Zero},
     parse::{ETHERNET, Family, Headers, Ipv4Header, Ipv6Header, Part},
     rewrite::{TCP_CHECKSUM, UDP_CHECKSUM, rewrite},
     trace::note,
@@ -17,42 +18,51 @@ const TTL: u8 = 64;
 
 global! {
     pub fn reject[reject_packet](skb: Skb, headers: &Headers) -> Verdict {
-        let mut skb = skb;
-        note(Counter::NoEndpoints, &headers.tuple);
+        note(if headers.may_open() { Counter::NoEndpoints } else { Counter::StraysReset }, &headers.tuple);
         let answered = if headers.tuple.protocol == Protocol::TCP {
             reset(skb, headers)
         } else {
             port_unreachable(skb, headers)
         };
-        if answered.is_none() || (headers.l3 == ETHERNET && swap_macs(&mut skb).is_none()) {
+        if answered.is_none() {
             return Verdict::Drop;
         }
-        skb.transmit(skb.ifindex())
+        // A packet that was turned round is already addressed to the node.
+        if skb.note() == Note::TURNED {
+            return skb.receive_again(Note::FINISHED);
+        }
+        if headers.l3 == ETHERNET && skb.swap_macs().is_none() {
+            return Verdict::Drop;
+        }
+        // Inside a pod, the two hooks have changed places.
+        if (headers.tuple.side == Side::INGRESS) == device::is_inside() {
+            skb.receive_again(Note::FINISHED)
+        } else {
+            skb.transmit(skb.ifindex())
+        }
     }
-}
-
-#[inline(always)]
-fn swap_macs(skb: &mut Skb) -> Option<()> {
-    let [dst, src]: [[u16; 3]; 2] = skb.load(0)?;
-    skb.store(0, &[src, dst])
 }
 
 /// A reset, not an ICMP error: over a veth the answer arrives while `connect` still holds the
 /// socket, and Linux then puts an ICMP error off until the first retransmission.
 #[inline(never)]
-fn reset(mut skb: Skb, syn: &Headers) -> Option<()> {
-    if syn.part != Part::Whole {
+fn reset(mut skb: Skb, refused: &Headers) -> Option<()> {
+    if refused.part != Part::Whole {
         return None;
     }
     // Sequence number, acknowledgement, and the word of header length, flags and window.
-    let old: [u32; 3] = skb.load(syn.l4 + 4)?;
-    let flags = (TcpFlags::RST | TcpFlags::ACK).bits();
-    let control = u32::from_ne_bytes([old[2].to_ne_bytes()[0], flags, 0, 0]);
-    let new = [0, syn.segment.end.to_be(), control];
-    skb.store(syn.l4 + 4, &new)?;
+    let old: [u32; 3] = skb.load(refused.l4 + 4)?;
+    let control =
+        |flags: TcpFlags| u32::from_ne_bytes([old[2].to_ne_bytes()[0], flags.bits(), 0, 0]);
+    let new = if refused.segment.opens() {
+        [0, refused.segment.end.to_be(), control(TcpFlags::RST | TcpFlags::ACK)]
+    } else {
+        [old[1], 0, control(TcpFlags::RST)]
+    };
+    skb.store(refused.l4 + 4, &new)?;
     let change = Sum::of(&new) - Sum::of(&old);
-    skb.adjust_checksum(syn.l4 + TCP_CHECKSUM, Sum::default(), change, Zero::IsASum)?;
-    rewrite(&mut skb, syn, &syn.tuple.reversed(syn.tuple.side), TTL)
+    skb.adjust_checksum(refused.l4 + TCP_CHECKSUM, Sum::default(), change, Zero::IsASum)?;
+    rewrite(&mut skb, refused, &refused.tuple.reversed(refused.tuple.side), TTL)
 }
 
 /// Writes the error over the packet. It quotes the IP header, less any options, and eight bytes.

@@ -9,9 +9,31 @@ use lb_common::{
 };
 
 use crate::{
-    kernel::{self, OWN_NETNS, Receiver},
-    maps::{ADDRESSES, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, RANGES, Table},
+    kernel::{self, Receiver},
+    maps::{ADDRESSES, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, NODE_RANGES, RANGES, Table},
 };
+
+/// What an address is open for, if it is one of the node's own.
+#[inline(always)]
+pub fn own(addr: &Addr) -> Option<AddressFlags> {
+    let key = RangeKey::in_list(AddressFlags::LOCAL_RANGES, *addr, 128);
+    ADDRESSES.entry(key.addr()).or_else(|| NODE_RANGES.entry(&key)).copied()
+}
+
+/// Whether a client on another host, or in a pod, may open connections to NodePorts.
+#[inline(always)]
+pub fn may_reach_node_ports(client: &Addr) -> bool {
+    let key = RangeKey::in_list(AddressFlags::NODE_PORT_CLIENTS, *client, 128);
+    NODE_RANGES.entry(&key).is_none_or(|flags| !flags.is_empty())
+}
+
+/// The frontend that has this very address, and so is no NodePort.
+#[inline(always)]
+pub fn at(target: &Endpoint, protocol: Protocol) -> Option<&'static Frontend> {
+    let frontend = FRONTENDS.entry(&FrontendKey::new(target.addr, target.port, protocol))?;
+    // The unspecified address is a NodePort's key, not its address.
+    (frontend.kind != FrontendKind::NODE_PORT).then_some(frontend)
+}
 
 /// The frontend at `addr` and `port`, or else the NodePort, if the address is `open_for` them.
 #[inline(always)]
@@ -20,25 +42,25 @@ pub fn find(
     protocol: Protocol,
     open_for: AddressFlags,
 ) -> Option<&'static Frontend> {
-    let mut key = FrontendKey::new(target.addr, target.port, protocol);
-    if let Some(frontend) = FRONTENDS.entry(&key) {
-        // The unspecified address is a NodePort's key, not its address.
-        return (frontend.kind != FrontendKind::NODE_PORT).then_some(frontend);
-    }
-    if !ADDRESSES.entry(&key.addr)?.contains(open_for) {
-        return None;
-    }
-    key.addr = key.addr.unspecified();
-    FRONTENDS.entry(&key).map(|frontend| &*frontend)
+    at(target, protocol).or_else(|| {
+        own(&target.addr).filter(|flags| flags.contains(open_for))?;
+        let key = FrontendKey::new(target.addr.unspecified(), target.port, protocol);
+        FRONTENDS.entry(&key).map(|frontend| &*frontend)
+    })
 }
 
 /// Whether a server on the node holds this very ClusterIP, as a node-local DNS cache does. When the
 /// server goes, its clients fall back to the Service.
 #[inline(always)]
-pub fn is_served_by_node(ctx: *mut c_void, frontend: &Frontend, tuple: &Tuple) -> bool {
+pub fn is_served_by_node(
+    ctx: *mut c_void,
+    frontend: &Frontend,
+    tuple: &Tuple,
+    node_netns: i32,
+) -> bool {
     frontend.kind == FrontendKind::CLUSTER_IP
-        && ADDRESSES.entry(&{ tuple.dst }).is_some()
-        && matches!(kernel::receiver(ctx, tuple, OWN_NETNS), Receiver::Bound | Receiver::Connected)
+        && own(&tuple.dst).is_some()
+        && matches!(kernel::receiver(ctx, tuple, node_netns), Receiver::Bound | Receiver::Connected)
 }
 
 #[inline(always)]

@@ -8,6 +8,7 @@ use lb_common::{
 
 use crate::{
     checksum::Sum,
+    device,
     flows::{self, Found},
     global::global,
     maps::{self, DEVICES, Table, count},
@@ -53,7 +54,10 @@ fn covers(found: &mut Found, headers: &Headers, ifindex: u32, gso_size: u32) -> 
 
 #[inline(always)]
 pub fn is_open(skb: Skb, headers: &Headers, found: &mut Found) -> bool {
-    covers(found, headers, skb.ifindex(), skb.gso_size())
+    // The stack would take a priority tag off, and a redirect would not.
+    !device::is_inside()
+        && skb.vlan_present() == 0
+        && covers(found, headers, skb.ifindex(), skb.gso_size())
 }
 
 /// Does the work of both hooks and of the stack between them.
@@ -91,10 +95,11 @@ global! {
 /// Remembers what was handed to the stack, for [`learn`] to compare with what comes out.
 #[inline(always)]
 pub fn note_arrival(skb: Skb, headers: &Headers, leg: &mut Leg) {
-    if leg.arrives_on != skb.ifindex() {
+    let ifindex = if device::is_inside() { 0 } else { skb.ifindex() };
+    if leg.arrives_on != ifindex {
         // The stack may not accept the flow from this device: its source could be forged.
         leg.lease_until = 0;
-        leg.arrives_on = skb.ifindex();
+        leg.arrives_on = ifindex;
     }
     leg.ttl = headers.ttl;
     leg.class = headers.class;
@@ -117,7 +122,7 @@ pub fn may_learn(
         }
         _ => false,
     };
-    allowed && flow.stack_only == 0 && headers.is_plain()
+    allowed && !device::is_inside() && flow.stack_only | flow.turned == 0 && headers.is_plain()
 }
 
 global! {

@@ -1,31 +1,28 @@
 //! The node's own sockets are pointed at a backend before they send, and shown the frontend.
 
 use aya_ebpf::{
-    bindings::bpf_sock_addr,
+    bindings::{BPF_TCP_ESTABLISHED, bpf_sock, bpf_sock_addr},
     helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_set_retval},
     programs::SockAddrContext,
 };
 use lb_common::{
-    Addr, AddressFlags, Client, Counter, Endpoint, FlowState, Frontend, Port, Protocol, Settings,
-    Side, SocketKey, SocketPeer, SocketView, Tuple,
+    Addr, AddressFlags, Client, Connection, Counter, Endpoint, FlowState, Frontend, FrontendKind,
+    Port, Protocol, Settings, Side, SocketKey, SocketPeer, SocketView, Tuple,
 };
 
 use crate::{
-    kernel,
-    maps::{self, TCP_SOCKETS, Table, UDP_SOCKETS, count},
-    meter, service,
+    bystander,
+    kernel::{self, OWN_NETNS},
+    maps::{self, Table, UDP_SOCKETS, count},
+    meter,
+    packet::Skb,
+    service,
 };
 
 pub const ALLOW: i32 = 1;
 const DENY: i32 = 0;
 const ECONNREFUSED: i32 = 111;
-
-/// Kept with a TCP socket, and freed with it.
-#[repr(C)]
-pub struct Connection {
-    frontend: Endpoint,
-    backend: Endpoint,
-}
+const IPPROTO_MPTCP: u32 = 262;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Call {
@@ -40,6 +37,7 @@ pub trait Hook {
     fn peer(ctx: &SockAddrContext) -> Addr;
     fn set_peer(ctx: &SockAddrContext, addr: &Addr);
     fn bound(ctx: &SockAddrContext) -> Addr;
+    fn connected(ctx: &SockAddrContext) -> Addr;
 }
 
 macro_rules! read {
@@ -80,6 +78,11 @@ impl Hook for Ipv4 {
     fn bound(ctx: &SockAddrContext) -> Addr {
         Addr::v4(read!(ctx, sk.src_ip4))
     }
+
+    #[inline(always)]
+    fn connected(ctx: &SockAddrContext) -> Addr {
+        Addr::v4(read!(ctx, sk.dst_ip4))
+    }
 }
 
 impl Hook for Ipv6 {
@@ -110,6 +113,16 @@ impl Hook for Ipv6 {
             read!(ctx, sk.src_ip6[3]),
         ])
     }
+
+    #[inline(always)]
+    fn connected(ctx: &SockAddrContext) -> Addr {
+        Addr([
+            read!(ctx, sk.dst_ip6[0]),
+            read!(ctx, sk.dst_ip6[1]),
+            read!(ctx, sk.dst_ip6[2]),
+            read!(ctx, sk.dst_ip6[3]),
+        ])
+    }
 }
 
 #[inline(always)]
@@ -129,37 +142,69 @@ fn udp_key(ctx: &SockAddrContext, peer: &Endpoint, view: SocketView) -> SocketKe
     SocketKey::new(unsafe { bpf_get_socket_cookie(ctx.sock_addr.cast()) }, *peer, view)
 }
 
-/// The settings and the protocol, if this is a TCP or UDP socket of the node itself.
 #[inline(always)]
-fn of_node(ctx: &SockAddrContext) -> Option<(&'static Settings, Protocol)> {
-    let settings = maps::settings()?;
+fn socket(ctx: &SockAddrContext) -> *mut bpf_sock {
+    read!(ctx, __bindgen_anon_1.sk)
+}
+
+#[inline(always)]
+fn own_port(ctx: &SockAddrContext) -> Port {
+    Port::new(read!(ctx, sk.src_port) as u16)
+}
+
+#[inline(always)]
+fn is_connected(ctx: &SockAddrContext) -> bool {
+    read!(ctx, sk.state) == BPF_TCP_ESTABLISHED
+}
+
+/// The settings, if this is a socket of the node itself.
+#[inline(always)]
+fn of_node(ctx: &SockAddrContext) -> Option<&'static Settings> {
     // SAFETY: the context is valid while the program runs.
     let netns = unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
+    maps::settings().filter(|settings| settings.netns_cookie == netns)
+}
+
+#[inline(always)]
+fn protocol(ctx: &SockAddrContext) -> Option<Protocol> {
     let protocol = Protocol(u8::try_from(read!(ctx, protocol)).ok()?);
-    (netns == settings.netns_cookie && matches!(protocol, Protocol::TCP | Protocol::UDP))
-        .then_some((settings, protocol))
+    matches!(protocol, Protocol::TCP | Protocol::UDP).then_some(protocol)
 }
 
 /// `connect` and `sendmsg`.
 #[inline(always)]
 pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
-    let Some((settings, protocol)) = of_node(ctx) else { return ALLOW };
+    let (Some(settings), Some(protocol)) = (of_node(ctx), protocol(ctx)) else { return ALLOW };
     let target = peer::<H>(ctx);
     // The kernel has not chosen a source yet. Unless the socket is bound, take the node's.
     let bound = H::bound(ctx);
     let source = if bound.is_unspecified() { *settings.node_addr(&target.addr) } else { bound };
-    let tuple = Tuple::new(&Endpoint::new(source, Port(0)), &target, protocol, Side::EGRESS);
+    let source = Endpoint::new(source, own_port(ctx));
+    let tuple = Tuple::new(&source, &target, protocol, Side::EGRESS);
     let Some(frontend) = frontend(ctx, &tuple) else {
+        // From now on, answers from this peer are its own and not a Service's.
         if protocol == Protocol::UDP {
-            // From now on, answers from this peer are its own and not a Service's.
             let key = udp_key(ctx, &target, SocketView::REVERSE);
             if UDP_SOCKETS.entry(&key).is_some() {
                 UDP_SOCKETS.delete(&key);
             }
         }
+        if call == Call::Connect
+            && let Some(connection) = maps::connection(socket(ctx), false)
+        {
+            *connection = Connection::default();
+        }
         return ALLOW;
     };
-    let kept = if call == Call::Send { kept_backend(ctx, frontend, &target) } else { None };
+    if call == Call::Send && is_connected(ctx) {
+        // It hears only from the backend that it is connected to.
+        let backend = Endpoint::new(H::connected(ctx), Port(read!(ctx, sk.dst_port)));
+        if stands_for(ctx, &backend).is_some_and(|named| *named == target) {
+            set_peer::<H>(ctx, &backend);
+            return ALLOW;
+        }
+    }
+    let kept = if protocol == Protocol::UDP { kept_backend(ctx, frontend, &target) } else { None };
     let backend = match kept {
         Some(backend) => *backend,
         None => match service::admit(frontend, Client::Node, &tuple.src, settings) {
@@ -172,20 +217,17 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
                 None => return refuse(Counter::Failed),
             },
             Err(Counter::NoEndpoints) => return refuse(Counter::NoEndpoints),
-            // The egress hook drops it, and so the client waits, as it would under kube-proxy.
+            // The TC hooks drop it, and so the client waits, as it would under kube-proxy.
             Err(_) => return ALLOW,
         },
     };
     if protocol == Protocol::UDP {
         remember(&udp_key(ctx, &backend, SocketView::REVERSE), &target);
-        if call == Call::Send {
-            remember(&udp_key(ctx, &target, SocketView::FORWARD), &backend);
-        }
-    } else {
-        // SAFETY: the storage lives as long as the socket, which outlives the program's run.
-        if let Some(connection) = unsafe { TCP_SOCKETS.get_or_insert_ptr_mut(ctx, None).as_mut() } {
-            *connection = Connection { frontend: target, backend };
-        }
+    }
+    if call == Call::Send {
+        remember(&udp_key(ctx, &target, SocketView::FORWARD), &backend);
+    } else if let Some(connection) = maps::connection(socket(ctx), true) {
+        *connection = Connection { frontend: target, backend };
     }
     set_peer::<H>(ctx, &backend);
     ALLOW
@@ -198,8 +240,13 @@ fn frontend(ctx: &SockAddrContext, tuple: &Tuple) -> Option<&'static Frontend> {
     if target.addr.is_v4() && target.addr.0[3].to_ne_bytes()[0] == 127 {
         target.addr = Addr::v4(LOCALHOST);
     }
-    service::find(&target, tuple.protocol, AddressFlags::NODE_PORTS)
-        .filter(|frontend| !service::is_served_by_node(ctx.sock_addr.cast(), frontend, tuple))
+    let frontend = service::find(&target, tuple.protocol, AddressFlags::NODE_PORTS)?;
+    let is_exempt = if frontend.kind == FrontendKind::CLUSTER_IP {
+        service::is_served_by_node(ctx.sock_addr.cast(), frontend, tuple, OWN_NETNS)
+    } else {
+        bystander::is_owed_by_node(tuple)
+    };
+    (!is_exempt).then_some(frontend)
 }
 
 /// An unconnected socket stays with its backend, as a flow would, while that serves.
@@ -231,18 +278,59 @@ fn refuse(reason: Counter) -> i32 {
     DENY
 }
 
-/// `recvmsg` and `getpeername`.
+/// The frontend that a UDP socket named when it was given this backend. The table of all sockets
+/// forgets the longest silent ones, and what is kept with a connected socket stays.
 #[inline(always)]
-pub fn to_frontend<H: Hook>(ctx: &SockAddrContext) -> Option<()> {
-    let (_, protocol) = of_node(ctx)?;
-    let backend = peer::<H>(ctx);
-    let frontend = if protocol == Protocol::UDP {
-        &UDP_SOCKETS.entry(&udp_key(ctx, &backend, SocketView::REVERSE))?.peer
+fn stands_for(ctx: &SockAddrContext, backend: &Endpoint) -> Option<&'static Endpoint> {
+    if let Some(known) = UDP_SOCKETS.entry(&udp_key(ctx, backend, SocketView::REVERSE)) {
+        return Some(&known.peer);
+    }
+    is_connected(ctx).then(|| named(socket(ctx), backend))?
+}
+
+/// The frontend that a socket connected to, if it was given this backend.
+#[inline(always)]
+fn named(socket: *mut bpf_sock, backend: &Endpoint) -> Option<&'static Endpoint> {
+    let connection = maps::connection(socket, false)?;
+    (connection.backend == *backend).then_some(&connection.frontend)
+}
+
+/// `recvmsg`, which has hooks only for UDP.
+#[inline(always)]
+pub fn sender_to_frontend<H: Hook>(ctx: &SockAddrContext) -> Option<()> {
+    of_node(ctx)?;
+    let sender = peer::<H>(ctx);
+    if let Some(frontend) = stands_for(ctx, &sender) {
+        set_peer::<H>(ctx, frontend);
     } else {
-        // SAFETY: the storage lives as long as the socket, which outlives the program's run.
-        let connection = unsafe { TCP_SOCKETS.get_ptr_mut(ctx).as_ref() }?;
-        (connection.backend == backend).then_some(&connection.frontend)?
-    };
-    set_peer::<H>(ctx, frontend);
+        bystander::owe_answer(own_port(ctx), &sender);
+    }
     Some(())
+}
+
+/// `getpeername`.
+#[inline(always)]
+pub fn peer_to_frontend<H: Hook>(ctx: &SockAddrContext) -> Option<()> {
+    of_node(ctx)?;
+    let backend = peer::<H>(ctx);
+    let frontend = if read!(ctx, protocol) == IPPROTO_MPTCP {
+        // It was the first subflow that went through `connect`.
+        let own = Endpoint::new(H::bound(ctx), own_port(ctx));
+        let arriving = Tuple::new(&backend, &own, Protocol::TCP, Side::INGRESS);
+        kernel::with_tcp_socket(ctx.sock_addr.cast(), &arriving, |it| named(it, &backend).copied())?
+    } else if protocol(ctx)? == Protocol::UDP {
+        *stands_for(ctx, &backend)?
+    } else {
+        *named(socket(ctx), &backend)?
+    };
+    set_peer::<H>(ctx, &frontend);
+    Some(())
+}
+
+/// Whether a socket hook has chosen the destination of a packet that the node sends.
+#[inline(always)]
+pub fn has_translated(skb: Skb, tuple: &Tuple) -> bool {
+    let key = SocketKey::new(skb.socket_cookie(), tuple.destination(), SocketView::REVERSE);
+    UDP_SOCKETS.entry(&key).is_some()
+        || skb.socket().is_some_and(|socket| named(socket, &key.peer).is_some())
 }

@@ -1,10 +1,11 @@
 //! The stack path: translate at the edges, and let the node's stack do everything between.
 
 use lb_common::{
-    AddressFlags, Counter, Direction, Flow, PortId, ServiceId, Settings, SettingsFlags, Side,
+    AddressFlags, Counter, Direction, Exit, Flow, PortId, ServiceId, Settings, SettingsFlags, Side,
 };
 
 use crate::{
+    device, exit,
     flows::{self, Found},
     fragment,
     global::global,
@@ -12,27 +13,45 @@ use crate::{
     maps::{self, count},
     meter,
     open::{self, Outcome},
-    packet::{Skb, Verdict},
+    packet::{Note, Skb, Verdict},
     parse::{Family, Headers, Part},
     reject,
     rewrite::rewrite_any,
-    service, shortcut,
+    service, shortcut, stray,
     trace::{note, refuse},
+    turn,
 };
 
 #[inline(always)]
 pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
-    if side == Side::EGRESS && skb.take_finished() {
+    if skb.note() == Note::FINISHED {
+        skb.clear_note();
         return Verdict::Next;
     }
-    // A tagged frame is looked at on its VLAN device.
-    let (Some(family), 0) = (Family::of(skb.ether_type() as u16), skb.vlan_present()) else {
+    if device::is_switched_off() {
+        return Verdict::Next;
+    }
+    let verdict = dispatch(skb, side, l3);
+    if side == Side::EGRESS && verdict == Verdict::Next {
+        skb.clear_note();
+    }
+    verdict
+}
+
+#[inline(always)]
+fn dispatch(skb: Skb, side: Side, l3: usize) -> Verdict {
+    // A VLAN's frame is looked at on its VLAN device.
+    let (Some(family), false) = (Family::of(skb.ether_type() as u16), skb.is_in_vlan()) else {
         return Verdict::Next;
     };
     let mut headers = Headers::new(side, family, l3);
     let (true, Some(settings)) = (parse(skb, &mut headers), maps::settings()) else {
         return Verdict::Next;
     };
+    // With or without a flow: netfilter may have masqueraded the packet, and left the mark on it.
+    if side == Side::EGRESS && !device::is_inside() && skb.mark() & settings.masquerade_mark != 0 {
+        skb.set_mark(skb.mark() & !settings.masquerade_mark);
+    }
     if headers.part == Part::Later {
         fragment::translate(skb, &headers)
     } else if headers.is_icmp() {
@@ -89,7 +108,16 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
             Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
         };
     }
-    let Some(mut found) = found else { return not_ours(headers) };
+    let Some(mut found) = found else {
+        // Its Service has gone since it was turned round.
+        if skb.note() == Note::TURNED {
+            return Verdict::Drop;
+        }
+        if stray::could_be(headers) && stray::arrives(skb, &headers.tuple, settings) {
+            return reject::reject(skb, headers);
+        }
+        return not_ours(headers);
+    };
     found.flow.track(found.direction, &headers.segment, found.now);
     let has_shortcut = shortcut::is_open(skb, headers, &mut found);
     let Found { flow, direction, .. } = found;
@@ -98,13 +126,27 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     }
     shortcut::note_arrival(skb, headers, flow.leg(direction));
     note(Counter::StackPackets, &headers.tuple);
-    translate(skb, headers, flow, direction)
+    skb.set_note(Note::TRANSLATED);
+    // Firewalls that were written for kube-proxy forward such requests by this mark.
+    if direction == Direction::Request && flow.masquerade != 0 && !device::is_inside() {
+        skb.set_mark(skb.mark() | settings.masquerade_mark);
+    }
+    translate(skb, headers, flow, direction, Exit::AHEAD)
 }
 
 /// Translates the source where that is needed, or undoes a translated destination.
 #[inline(always)]
 fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     let mut found = current_flow(headers, settings);
+    if found.is_none() && !device::is_inside() {
+        if skb.ingress_ifindex() == 0 {
+            if turn::is_due(skb, headers) {
+                return turn::round(skb, headers);
+            }
+        } else if stray::has_come_out(skb, &headers.tuple) {
+            return reject::reject(skb, headers);
+        }
+    }
     if found.is_none() && headers.may_open() {
         found = match open::leaving(skb, &headers.tuple, settings) {
             Outcome::NotOurs => None,
@@ -121,10 +163,11 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         return refuse(Counter::PortsExhausted, &headers.tuple);
     }
     flow.track(direction, &headers.segment, now);
-    if shortcut::may_learn(headers, flow, direction, settings) {
+    let exit = exit::of(skb, Side::EGRESS, flow, direction);
+    if exit == Exit::AHEAD && shortcut::may_learn(headers, flow, direction, settings) {
         shortcut::learn(skb, headers, flow, direction, now);
     }
-    translate(skb, headers, flow, direction)
+    translate(skb, headers, flow, direction, exit)
 }
 
 /// The packet's flow. A UDP flow that has lost its backend ends with the client's next packet, or
@@ -168,18 +211,24 @@ fn not_ours(headers: &Headers) -> Verdict {
 }
 
 #[inline(always)]
-fn translate(skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> Verdict {
+fn translate(
+    skb: Skb,
+    headers: &Headers,
+    flow: &Flow,
+    direction: Direction,
+    exit: Exit,
+) -> Verdict {
     // On the backend's side of the stack, only a translated source needs anything done.
     let faces_backend = (headers.tuple.side == Side::INGRESS) == (direction == Direction::Reply);
     if faces_backend && flow.masquerade == 0 {
         not_ours(headers)
     } else {
-        apply(skb, headers, flow, direction)
+        apply(skb, headers, flow, direction, exit)
     }
 }
 
 global! {
-    fn apply[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> Verdict {
+    fn apply[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction, exit: Exit) -> Verdict {
         let mut skb = skb;
         let to = flow.after(headers.tuple.side, direction);
         let is_counted = direction == meter::direction_at(headers.tuple.side);
@@ -188,10 +237,10 @@ global! {
         }
         if headers.part == Part::First {
             let service = if is_counted { flow.service } else { ServiceId::NONE };
-            fragment::remember(headers, &to, service, flow.locality);
+            fragment::remember(headers, &to, service, flow.locality, exit);
         }
         match rewrite_any(&mut skb, headers, &to) {
-            Some(()) => Verdict::Next,
+            Some(()) => exit::take(skb, headers, exit),
             None => refuse(Counter::Failed, &headers.tuple),
         }
     }

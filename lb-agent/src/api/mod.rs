@@ -4,6 +4,7 @@ mod connect;
 mod lenient;
 mod names;
 mod objects;
+mod pause;
 mod servers;
 mod watch;
 
@@ -11,4 +12,6 @@ pub(crate) use connect::{client_config, describe, new_client, user_config};
 pub use objects::{Kind, Object};
 pub(crate) use objects::{SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL};
 pub(crate) use servers::Servers;
+#[doc(hidden)]
+pub use watch::simulate_agent;
 pub(crate) use watch::watch_all;

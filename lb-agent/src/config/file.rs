@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Parser, ValueEnum};
 use serde_json::Value;
 
-use super::{Config, DetectLocal, ProxyMode, duration};
+use super::{Config, DetectLocal, ProxyMode, duration, values::mark_bit};
 use crate::text::{self, printable};
 
 const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
@@ -14,7 +14,7 @@ const KIND: &str = "KubeProxyConfiguration";
 const MAX_MEBIBYTES: u64 = 1;
 
 /// The flags that lose to the file, even where it is silent, as they do in kube-proxy.
-pub const REPLACED_FLAGS: [&str; 19] = [
+pub const REPLACED_FLAGS: [&str; 20] = [
     "bind_address",
     "cluster_cidr",
     "conntrack_max_per_core",
@@ -27,6 +27,7 @@ pub const REPLACED_FLAGS: [&str; 19] = [
     "detect_local_mode",
     "healthz_bind_address",
     "iptables_localhost_nodeports",
+    "iptables_masquerade_bit",
     "masquerade_all",
     "metrics_bind_address",
     "nodeport_addresses",
@@ -124,6 +125,7 @@ impl Fields {
             detect_local_mode = "detectLocalMode", choice;
             nodeport_addresses = "nodePortAddresses", parsed;
             masquerade_all = &format!("{section}.masqueradeAll"), parsed;
+            iptables_masquerade_bit = &format!("{section}.masqueradeBit"), mark_bit;
             iptables_localhost_nodeports = "iptables.localhostNodePorts", parsed;
             conntrack.max_per_core = "conntrack.maxPerCore", parsed;
             conntrack.min = "conntrack.min", parsed;

@@ -3,11 +3,10 @@
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgMatches};
 
-const WITH_VALUE: [&str; 25] = [
+const WITH_VALUE: [&str; 24] = [
     "config-sync-period",
     "feature-gates",
     "healthz-port",
-    "iptables-masquerade-bit",
     "iptables-min-sync-period",
     "iptables-sync-period",
     "ipvs-exclude-cidrs",

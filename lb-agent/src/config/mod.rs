@@ -43,12 +43,18 @@ pub struct Config {
     /// The cgroup v2 directory that holds the node's own processes [default: the mount's root]
     #[arg(long, value_name = "DIR")]
     pub cgroup_root: Option<PathBuf>,
+    /// Where the pods' namespaces are.
+    #[command(flatten)]
+    pub netns: Namespaces,
     /// Where the node's /proc/sys/net can be written to
     #[arg(long, value_name = "DIR", default_value = "/proc/sys/net")]
     pub proc_sys_net: PathBuf,
     /// Where to answer /healthz and /livez, or empty for nowhere
     #[arg(long, value_name = "ADDRESS[:PORT]", default_value = "0.0.0.0:10256")]
     pub healthz_bind_address: Listen<10256>,
+    /// Where to answer the pod's own probes, /readyz and /livez, or empty for nowhere
+    #[arg(long, value_name = "ADDRESS[:PORT]", default_value = "127.0.0.1:10356")]
+    pub readyz_bind_address: Listen<10356>,
     /// Where to answer /metrics and /proxyMode, or empty for nowhere [default: 127.0.0.1:10249]
     #[arg(long, value_name = "ADDRESS[:PORT]")]
     pub metrics_bind_address: Option<Listen<10249>>,
@@ -93,6 +99,15 @@ pub struct Config {
         help_heading = "Traffic"
     )]
     pub nodeport_addresses: NodePortAddresses,
+    /// Who may connect to NodePorts, besides the node itself [default: everyone]
+    #[arg(
+        long,
+        value_name = "CIDR[,CIDR]",
+        default_value = "",
+        hide_default_value = true,
+        help_heading = "Traffic"
+    )]
+    pub nodeport_source_ranges: Ranges,
     /// Have NodePorts on the addresses that this mode of kube-proxy has them on by default
     #[arg(long, value_name = "MODE", default_value = "iptables", help_heading = "Traffic")]
     pub proxy_mode: ProxyMode,
@@ -111,6 +126,9 @@ pub struct Config {
     /// Translate the source of all ClusterIP traffic
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", help_heading = "Traffic")]
     pub masquerade_all: bool,
+    /// The bit of the firewall mark that requests carry if their source will be translated
+    #[arg(long, value_name = "BIT", default_value_t = 14, value_parser = values::mark_bit, help_heading = "Traffic")]
+    pub iptables_masquerade_bit: u8,
     /// Give a SYN that is sent again with no answer to another backend
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", help_heading = "Traffic")]
     pub failover_on_retry: bool,
@@ -122,8 +140,8 @@ pub struct Config {
     /// Send established flows straight to their next hop
     #[arg(long, default_value = "on", help_heading = "Speed")]
     pub fast_path: Switch,
-    /// Forward between NICs in XDP
-    #[arg(long, default_value = "auto", help_heading = "Speed")]
+    /// Forward between NICs in XDP. Attaching it can reset a link and cost its receive offloads
+    #[arg(long, default_value = "keep", help_heading = "Speed")]
     pub xdp: XdpChoice,
     /// How to attach the TC programs to a device that has none of ours yet
     #[arg(long, default_value = "auto", help_heading = "Speed")]
@@ -135,6 +153,20 @@ pub struct Config {
     /// The sizes of the tables.
     #[command(flatten)]
     pub sizes: Sizes,
+}
+
+/// Where the pods' network namespaces are, for the agent and for `lbctl`.
+#[derive(Clone, Debug, PartialEq, Eq, Args)]
+pub struct Namespaces {
+    /// Where the container runtime keeps the pods' network namespaces
+    #[arg(
+        id = "netns_dir",
+        long = "netns-dir",
+        value_name = "DIR",
+        env = "ZONELB_NETNS_DIR",
+        default_value = "/run/netns"
+    )]
+    pub dir: PathBuf,
 }
 
 /// The conntrack settings that kube-proxy writes, with its defaults. Zero leaves one alone.

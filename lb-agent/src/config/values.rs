@@ -33,6 +33,8 @@ pub enum XdpChoice {
     Generic,
     /// Nowhere
     Off,
+    /// Where an earlier agent has attached it, and nowhere new
+    Keep,
 }
 
 /// kube-proxy's ways of telling pod traffic.
@@ -162,6 +164,11 @@ impl<const PORT: u16> FromStr for Listen<PORT> {
 pub fn duration(text: &str) -> Result<Duration> {
     let signed = if text == "0" { Some(SignedDuration::ZERO) } else { text.parse().ok() };
     signed.and_then(|it| it.try_into().ok()).context("expected a duration such as 90s or 1h30m")
+}
+
+/// The number of a bit of the firewall mark.
+pub fn mark_bit(text: &str) -> Result<u8> {
+    text.parse().ok().filter(|bit| *bit < 32).context("expected a number from 0 to 31")
 }
 
 /// The address of an API server. Without a scheme it is HTTPS.

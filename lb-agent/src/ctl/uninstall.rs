@@ -9,12 +9,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lb_common::{Flow, FlowState, Protocol, SECOND, SettingsFlags};
+use lb_common::{Device, Flow, FlowState, Protocol, SECOND, SettingsFlags};
 
 use crate::{
-    config::duration,
+    config::{Namespaces, duration},
     datapath::{self, Maps, RESIZE_STAGES, pins::Pins, preflight},
-    node::{rules, sockets},
+    node::{firewall::kube_proxy, placement, sockets},
 };
 
 const POLL: Duration = Duration::from_millis(250);
@@ -30,6 +30,9 @@ pub struct Uninstall {
     /// First leave new flows to kube-proxy, and wait until ours have ended, or for this long
     #[arg(long, value_name = "TIMEOUT", num_args = 0..=1, require_equals = true, default_missing_value = "forever", value_parser = timeout)]
     pub drain: Option<Duration>,
+    /// Where the pods' namespaces are.
+    #[command(flatten)]
+    pub netns: Namespaces,
 }
 
 fn timeout(text: &str) -> Result<Duration> {
@@ -74,13 +77,15 @@ pub fn run(pin_dir: &Path, request: &Uninstall, out: &mut impl Write) -> Result<
     }
 
     if let Some((limit, maps)) = request.drain.zip(maps.as_ref()) {
-        if is_here && rules::of_kube_proxy()?.is_empty() {
+        if is_here && kube_proxy::places()?.is_empty() {
             writeln!(out, "Warning: kube-proxy has no rules here, so new connections will fail.")?;
         }
         drain(maps, limit, out)?;
     }
     let cut = open()?;
-    hooks.iter().try_for_each(|pin| pins.remove(*pin))?;
+    // Filters in pods that cannot be reached stay there, and do nothing without this entry.
+    maps.as_ref().map_or(Ok(()), |maps| maps.devices.delete(&Device::ANY_INSIDE))?;
+    placement::detach_all(&pins, &request.netns.dir)?;
     for file in &files {
         fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
     }

@@ -2,50 +2,27 @@
 //! swapped in one step, so no packet finds the hook empty, or finds two.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashSet,
     fs::{self, File},
-    os::{fd::AsFd, unix::fs::MetadataExt},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::MetadataExt,
+    },
     path::Path,
 };
 
 use anyhow::{Context, Result};
-use aya::programs::{
-    CgroupAttachMode, LinkOrder, ProgramFd, SchedClassifier, TcAttachType, XdpMode, links::FdLink,
-    tc::TcAttachOptions,
-};
-use lb_common::Side;
 
 use super::{
-    Programs, clsact,
+    Programs, SOCKET_HOOKS, cgroup, clsact,
     pins::{Hook, Pin, Pins},
-    sys,
+    site::{self, Filters, Framing, SIDES, Site, Standing, Way},
+    sys::{self, Link},
 };
-use crate::config::TcChoice;
 
-/// Those that translate back come first, so that no socket is ever shown a backend.
-pub const SOCKET_HOOKS: [&str; 8] = [
-    "sock_recvmsg4",
-    "sock_recvmsg6",
-    "sock_peername4",
-    "sock_peername6",
-    "sock_sendmsg4",
-    "sock_sendmsg6",
-    "sock_connect4",
-    "sock_connect6",
-];
-
-/// Egress comes first, so that no flow opens whose replies would go untranslated.
-const SIDES: [(Side, Hook, TcAttachType); 2] = [
-    (Side::EGRESS, Hook::Egress, TcAttachType::Egress),
-    (Side::INGRESS, Hook::Ingress, TcAttachType::Ingress),
-];
-
-/// What comes before the IP header on a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Framing {
-    Ethernet,
-    Ip,
-}
+/// Puts a TCX program before all others.
+const FIRST: u32 = 1 << 3;
+const XDP: u32 = 37;
 
 /// Where the XDP program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,152 +32,157 @@ pub enum XdpAttachment {
 }
 
 impl XdpAttachment {
-    const fn hook(self) -> Hook {
+    const ALL: [Self; 2] = [Self::Native, Self::Generic];
+
+    const fn pin(self, index: u32) -> Pin {
         match self {
-            Self::Native => Hook::NativeXdp,
-            Self::Generic => Hook::GenericXdp,
+            Self::Native => Pin::Device(Hook::NativeXdp, index),
+            Self::Generic => Pin::Device(Hook::GenericXdp, index),
+        }
+    }
+
+    const fn flag(self) -> u32 {
+        match self {
+            Self::Native => 1 << 2,
+            Self::Generic => 1 << 1,
         }
     }
 }
 
-/// Whether the kernel has TCX, which came with Linux 6.6.
-pub fn has_tcx() -> bool {
-    SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok()
-}
-
 pub struct Hooks {
     programs: Programs,
+    /// Loaded when the first pod needs them.
+    inside: Option<Programs>,
     pins: Pins,
     has_tcx: bool,
-    choice: TcChoice,
-    /// The hooks of each device that hold these programs, and not earlier ones.
-    current: HashMap<u32, HashSet<Hook>>,
+    /// The way for a device that has none of ours yet.
+    way: Way,
+    /// The ids of these programs, as opposed to an earlier agent's.
+    current: HashSet<u32>,
 }
 
 impl Hooks {
     /// Verifies the programs before any running one is touched.
-    pub fn new(mut programs: Programs, pin_dir: &Path, choice: TcChoice) -> Result<Self> {
+    pub fn new(mut programs: Programs, pin_dir: &Path, preferred: Way) -> Result<Self> {
         programs.verify()?;
         let pins = Pins::under(pin_dir);
         fs::create_dir_all(pins.dir())
             .with_context(|| format!("cannot create {}", pins.dir().display()))?;
-        Ok(Self { programs, pins, has_tcx: has_tcx(), choice, current: HashMap::new() })
+        let has_tcx = site::has_tcx();
+        let way = if has_tcx { preferred } else { Way::Clsact };
+        Ok(Self { programs, inside: None, pins, has_tcx, way, current: HashSet::new() })
+    }
+
+    pub const fn pins(&self) -> &Pins {
+        &self.pins
+    }
+
+    /// A device keeps the way that it was first attached in: both at once would translate twice.
+    pub fn way(&self, standing: &Standing) -> Way {
+        standing.way.unwrap_or(self.way)
     }
 
     /// The pins are named for their cgroup, so that hooks on an earlier one are not kept.
     pub fn attach_sockets(&mut self, cgroup: &File) -> Result<()> {
         let id = cgroup.metadata()?.ino();
-        for name in SOCKET_HOOKS {
-            let (pin, program) = (Pin::Socket(name, id), self.programs.socket(name)?);
-            if !swap(&self.pins, pin, program.fd()?)? {
-                let link = program
-                    .attach(cgroup, CgroupAttachMode::Single)
-                    .with_context(|| format!("cannot attach {name} to the cgroup"))?;
-                FdLink::try_from(program.take_link(link)?)?.pin(self.pins.path(pin))?;
+        for (name, hook) in SOCKET_HOOKS.into_iter().zip(cgroup::ATTACH_TYPES) {
+            let (pin, program) = (Pin::Socket(name, id), self.programs.get(name)?.fd()?.as_fd());
+            if !swap(&self.pins, pin, program)? {
+                let link = Link::create(program, cgroup::target(cgroup), hook, 0).with_context(|| {
+                    format!(
+                        "cannot attach {name} to the cgroup (`lbctl check` names any other owner's \
+                         hook that keeps it out)"
+                    )
+                })?;
+                self.pins.replace(pin, &link)?;
             }
         }
-        self.remove_all(|pin| matches!(pin, Pin::Socket(_, other) if other != id))
-    }
-
-    fn remove_all(&self, is_stale: impl Fn(Pin) -> bool) -> Result<()> {
-        let mut stale = self.pins.list()?.into_iter().filter(|pin| is_stale(*pin));
+        let pins = self.pins.list()?.into_iter();
+        let mut stale = pins.filter(|pin| matches!(pin, Pin::Socket(_, other) if *other != id));
         stale.try_for_each(|pin| self.pins.remove(pin))
     }
 
-    fn is_current(&self, index: u32, hook: Hook) -> bool {
-        self.current.get(&index).is_some_and(|hooks| hooks.contains(&hook))
+    /// Verifies the programs for pods' own ends, so that the first such pod need not wait for that.
+    pub fn prepare_inside(&mut self) -> Result<&mut Programs> {
+        let mut inside = self.inside.take().map_or_else(|| self.programs.for_inside(), Ok)?;
+        SIDES
+            .into_iter()
+            .try_for_each(|side| inside.get(&format!("tc_{}", side.name())).map(drop))?;
+        Ok(self.inside.insert(inside))
     }
 
-    /// A device keeps the way that it was first attached in: both at once would translate twice.
-    fn uses_clsact(&self, index: u32) -> Result<bool> {
-        if self.pins.is_live(Pin::Device(Hook::Egress, index))? {
-            return Ok(false);
-        }
-        Ok(!self.has_tcx
-            || self.choice == TcChoice::Clsact
-            || clsact::is_attached(index, Side::EGRESS)?)
+    pub fn standing(&self, site: Site, filters: &Filters) -> Result<Standing> {
+        site.standing(&self.pins, filters, self.has_tcx, |id| self.current.contains(&id))
     }
 
-    /// We go first on both hooks: a program before ours could end the chain.
-    pub fn attach_tc(&mut self, index: u32, device: &str, framing: Framing) -> Result<()> {
-        if self.is_current(index, Hook::Ingress) {
-            return Ok(());
+    /// Sees to it that a site has these programs, and that they run first: one before ours could end
+    /// the chain. Returns how it is then.
+    pub fn attach_tc(&mut self, site: Site, framing: Framing, held: Standing) -> Result<Standing> {
+        let is_current = |id: &Option<u32>| id.is_some_and(|id| self.current.contains(&id));
+        if held.ours.iter().all(is_current) && !held.can_advance {
+            return Ok(held);
         }
-        // Anyone can delete a filter, so those are looked at every time.
-        if self.is_current(index, Hook::Filters) && self.pins.has_tc(index)? {
-            return Ok(());
-        }
-        let uses_clsact = self.uses_clsact(index)?;
-        if uses_clsact {
-            self.pins.mark(Pin::Device(Hook::Filters, index))?;
-            if clsact::add_qdisc(index)? {
-                self.pins.mark(Pin::Device(Hook::Qdisc, index))?;
+        let way = self.way(&held);
+        if way == Way::Clsact {
+            self.pins.mark(Pin::Device(Hook::Filters, site.key))?;
+            if clsact::add_qdisc(site.index)? {
+                self.pins.mark(Pin::Device(Hook::Qdisc, site.key))?;
             }
         }
-        for (side, hook, attach_type) in SIDES {
+        if site.is_inside() {
+            self.prepare_inside()?;
+        }
+        for (side, own) in SIDES.into_iter().zip(held.ours) {
             let suffix = if framing == Framing::Ip { "_ip" } else { "" };
-            let program = self.programs.tc(&format!("tc_{}{suffix}", side.name()))?;
-            let pin = Pin::Device(hook, index);
-            if uses_clsact {
-                clsact::attach(index, side, program.fd()?.as_fd())?;
-            } else if !swap(&self.pins, pin, program.fd()?)? {
-                let first = TcAttachOptions::TcxOrder(LinkOrder::first());
-                let link = program.attach_with_options(device, attach_type, first)?;
-                FdLink::try_from(program.take_link(link)?)?.pin(self.pins.path(pin))?;
+            let programs = self.inside.as_mut().filter(|_| site.is_inside());
+            let program = programs
+                .unwrap_or(&mut self.programs)
+                .tc(&format!("tc_{}{suffix}", side.name()))?;
+            self.current.insert(program.info()?.id());
+            let (program, pin, facing) = (program.fd()?.as_fd(), site.pin(side), site.facing(side));
+            if way == Way::Clsact {
+                clsact::attach(site.index, facing, site.handle(), program)?;
+            } else if held.can_advance || own.is_none() || !swap(&self.pins, pin, program)? {
+                let link = Link::create(program, site.index, site::tcx(facing), FIRST)
+                    .context("cannot attach a TCX program")?;
+                self.pins.replace(pin, &link)?;
             }
         }
-        let hooks: &[_] =
-            if uses_clsact { &[Hook::Filters] } else { &[Hook::Egress, Hook::Ingress] };
-        self.current.entry(index).or_default().extend(hooks);
-        Ok(())
+        self.standing(site, &Filters::read(site.index)?)
     }
 
-    /// Attaches the XDP program in the way given, or detaches it.
+    /// How the XDP program of this or an earlier agent is attached to a device.
+    pub fn xdp(&self, index: u32) -> Result<Option<XdpAttachment>> {
+        for how in XdpAttachment::ALL {
+            if self.pins.is_live(how.pin(index))? {
+                return Ok(Some(how));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Attaches the XDP program in the way given, or detaches it. Swapping one resets no link.
     pub fn set_xdp(&mut self, index: u32, wanted: Option<XdpAttachment>) -> Result<()> {
-        for other in [XdpAttachment::Native, XdpAttachment::Generic] {
-            if Some(other) != wanted {
-                self.pins.remove(Pin::Device(other.hook(), index))?;
-                self.current.entry(index).or_default().remove(&other.hook());
-            }
+        for other in XdpAttachment::ALL.into_iter().filter(|it| Some(*it) != wanted) {
+            self.pins.remove(other.pin(index))?;
         }
-        let Some(wanted) = wanted.filter(|it| !self.is_current(index, it.hook())) else {
+        let Some(wanted) = wanted else { return Ok(()) };
+        let (pin, program) = (wanted.pin(index), self.programs.xdp()?);
+        if self.pins.program(pin)? == Some(program.info()?.id()) {
             return Ok(());
-        };
-        let (pin, program) = (Pin::Device(wanted.hook(), index), self.programs.xdp()?);
-        if !swap(&self.pins, pin, program.fd()?)? {
-            let mode = if wanted == XdpAttachment::Native { XdpMode::Driver } else { XdpMode::Skb };
-            let link = program.attach_to_if_index(index, mode)?;
-            FdLink::try_from(program.take_link(link)?)?.pin(self.pins.path(pin))?;
         }
-        self.current.entry(index).or_default().insert(wanted.hook());
+        let program = program.fd()?.as_fd();
+        if !swap(&self.pins, pin, program)? {
+            self.pins.replace(pin, &Link::create(program, index, XDP, wanted.flag())?)?;
+        }
         Ok(())
-    }
-
-    /// Detaches from every device but those to `keep`.
-    pub fn retain(&mut self, keep: impl Fn(u32) -> bool) -> Result<()> {
-        self.current.retain(|index, _| keep(*index));
-        self.remove_all(|pin| matches!(pin, Pin::Device(_, index) if !keep(index)))
-    }
-
-    /// Whether someone else has a TCX program on the device. If in doubt, someone has.
-    pub fn has_foreign_tcx(&self, index: u32, device: &str) -> bool {
-        self.has_tcx
-            && SIDES.into_iter().any(|(_, hook, attach_type)| {
-                let ours = usize::from(self.is_current(index, hook));
-                SchedClassifier::query_tcx(device, attach_type)
-                    .map_or(true, |(_, all)| all.len() > ours)
-            })
     }
 }
 
-/// Puts `program` into the link at `pin`. If there is no live one, clears the place and returns false.
-fn swap(pins: &Pins, pin: Pin, program: &ProgramFd) -> Result<bool> {
+/// Puts `program` into the link at `pin`. Returns false if there is no live one.
+fn swap(pins: &Pins, pin: Pin, program: BorrowedFd<'_>) -> Result<bool> {
     let path = pins.path(pin);
-    let swapped = pins.is_live(pin)?
-        && sys::swap_program(&path, program.as_fd())
-            .with_context(|| format!("cannot update {}", path.display()))?;
-    if !swapped {
-        pins.remove(pin)?;
-    }
-    Ok(swapped)
+    Ok(pins.is_live(pin)?
+        && sys::swap_program(&path, program)
+            .with_context(|| format!("cannot update {}", path.display()))?)
 }

@@ -56,6 +56,9 @@ impl Sizes {
 /// Pinned too, but with values for each CPU or each socket, and so not a [`Table`].
 const COUNTERS: &str = "counters";
 const TCP_SOCKETS: &str = "tcp_sockets";
+/// An earlier release has not pinned these, so they are opened only by what needs them.
+const NODE_RANGES: &str = "node_ranges";
+const SOURCES: &str = "sources";
 
 macro_rules! maps {
     ($sizes:ident; $($(#[$doc:meta])* $name:ident: $key:ty => $value:ty = $size:expr,)*) => {
@@ -89,7 +92,7 @@ macro_rules! maps {
             }
 
             /// The names of all pinned maps.
-            pub(crate) const NAMES: &[&str] = &[COUNTERS, TCP_SOCKETS, traffic::NAME, $(stringify!($name)),*];
+            pub(crate) const NAMES: &[&str] = &[COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, traffic::NAME, $(stringify!($name)),*];
         }
     };
 }
@@ -200,13 +203,34 @@ impl Maps {
         TrafficMap::open(&self.dir)
     }
 
+    /// The ranges that are local as a whole, and the clients that may reach NodePorts.
+    pub(crate) fn node_ranges(&self) -> Result<Table<RangeKey, AddressFlags>> {
+        Table::open(&self.dir, NODE_RANGES)
+    }
+
+    /// For devices with a choice, the translated source towards each range.
+    pub(crate) fn sources(&self) -> Result<Table<RangeKey, Addr>> {
+        Table::open(&self.dir, SOURCES)
+    }
+
+    /// What is kept with each of the node's connected sockets.
+    pub(crate) fn connections(&self) -> Result<MapData> {
+        MapData::from_pin(self.dir.join(TCP_SOCKETS)).context("cannot open the sockets' map")
+    }
+
+    /// Whether the node treats an address as its own.
+    pub(crate) fn is_own(&self, addr: Addr) -> Result<bool> {
+        let range = RangeKey::in_list(AddressFlags::LOCAL_RANGES, addr, 128);
+        Ok(std::net::IpAddr::from(addr).is_loopback()
+            || self.addresses.get(&addr)?.is_some()
+            || self.dir.join(NODE_RANGES).exists() && self.node_ranges()?.get(&range)?.is_some())
+    }
+
     /// Whether `target` is a UDP frontend, and `backend` serves it.
     pub(crate) fn serves_udp(&self, target: Endpoint, backend: Endpoint) -> Result<bool> {
         let at = |addr| self.frontends.get(&FrontendKey::new(addr, target.port, Protocol::UDP));
-        let is_own = std::net::IpAddr::from(target.addr).is_loopback()
-            || self.addresses.get(&target.addr)?.is_some();
         let frontend = match at(target.addr)? {
-            None if is_own => at(target.addr.unspecified())?,
+            None if self.is_own(target.addr)? => at(target.addr.unspecified())?,
             frontend => frontend,
         };
         let member = frontend.map(|it| self.members.get(&MemberKey::new(it.port, backend)));

@@ -1,5 +1,6 @@
 //! The kernel's side of the agent: the programs, their maps and their hooks.
 
+pub(crate) mod cgroup;
 pub(crate) mod clsact;
 mod hooks;
 mod maps;
@@ -7,15 +8,17 @@ pub(crate) mod pins;
 pub(crate) mod preflight;
 mod programs;
 mod resize;
+pub(crate) mod site;
 mod sweep;
 mod sys;
 mod table;
 mod trace;
 mod traffic;
 
-pub(crate) use hooks::{Framing, Hooks, SOCKET_HOOKS, XdpAttachment, has_tcx};
+pub(crate) use hooks::{Hooks, XdpAttachment};
 pub use maps::{Maps, Sizes};
 pub use programs::Programs;
+pub(crate) use programs::SOCKET_HOOKS;
 pub(crate) use resize::{STAGES as RESIZE_STAGES, resize};
 pub use sweep::{Reaper, now, now_seconds};
 pub use table::Table;

@@ -7,9 +7,9 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_common::Side;
+use lb_common::Device;
 
-use super::{clsact, hooks::SOCKET_HOOKS, sys};
+use super::{programs::SOCKET_HOOKS, sys::Link};
 
 /// What a device has of ours, in the order in which it is removed: first what opens flows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -25,7 +25,7 @@ pub enum Hook {
 }
 
 impl Hook {
-    const ALL: [Self; 6] = [
+    pub const ALL: [Self; 6] = [
         Self::NativeXdp,
         Self::GenericXdp,
         Self::Ingress,
@@ -51,7 +51,7 @@ impl Hook {
 pub enum Pin {
     /// A socket hook, on the cgroup with this id.
     Socket(&'static str, u64),
-    /// On the device with this index.
+    /// On the device with this index, or inside a pod under a [`Device::inside_key`].
     Device(Hook, u32),
 }
 
@@ -72,6 +72,10 @@ impl Pin {
         }
         let (index, name) = name.split_once('-')?;
         Some(Self::Device(Hook::ALL.into_iter().find(|it| it.name() == name)?, index.parse().ok()?))
+    }
+
+    pub const fn is_inside(self) -> bool {
+        matches!(self, Self::Device(_, key) if Device::is_inside_key(key))
     }
 
     /// Whether it stands for something that only the device's own network namespace can reach.
@@ -113,32 +117,42 @@ impl Pins {
         fs::create_dir_all(&path).with_context(|| format!("cannot create {}", path.display()))
     }
 
-    /// Whether the link is pinned, and what it was attached to is still there.
-    pub fn is_live(&self, pin: Pin) -> Result<bool> {
+    /// The id of the link's program, if it is pinned and what it was attached to is still there.
+    pub fn program(&self, pin: Pin) -> Result<Option<u32>> {
         let path = self.path(pin);
-        sys::is_attached(&path).with_context(|| format!("cannot inspect {}", path.display()))
+        let program = Link::open(&path).and_then(|link| link.map_or(Ok(None), |it| it.program()));
+        program.with_context(|| format!("cannot inspect {}", path.display()))
     }
 
-    /// Whether a device has our TC program on both sides, in either way.
-    pub fn has_tc(&self, index: u32) -> Result<bool> {
-        let has = |hook, side| {
-            anyhow::Ok(self.is_live(Pin::Device(hook, index))? || clsact::is_attached(index, side)?)
+    pub fn is_live(&self, pin: Pin) -> Result<bool> {
+        Ok(self.program(pin)?.is_some())
+    }
+
+    /// Pins a link in place of any other, which is detached last.
+    pub fn replace(&self, pin: Pin, link: &Link) -> Result<()> {
+        let path = self.path(pin);
+        let replace = || {
+            let old = Link::open(&path)?;
+            if old.is_some() {
+                fs::remove_file(&path)?;
+            }
+            link.pin(&path)?;
+            old.map_or(Ok(()), |old| old.detach())
         };
-        Ok(has(Hook::Ingress, Side::INGRESS)? && has(Hook::Egress, Side::EGRESS)?)
+        replace().with_context(|| format!("cannot pin {}", path.display()))
     }
 
-    /// Detaches it at once, if it is there. A link that is only unpinned lingers for a while.
+    /// Removes a mark, or detaches a link at once: one that is only unpinned lingers for a while.
     pub fn remove(&self, pin: Pin) -> Result<()> {
         let path = self.path(pin);
-        if !path.exists() {
-            return Ok(());
-        }
-        match pin {
-            Pin::Device(Hook::Filters, index) => clsact::detach(index)?,
-            Pin::Device(Hook::Qdisc, index) => clsact::remove_qdisc(index)?,
-            _ => sys::detach(&path).with_context(|| format!("cannot detach {}", path.display()))?,
-        }
-        match if pin.is_mark() { fs::remove_dir(&path) } else { fs::remove_file(&path) } {
+        let remove = || {
+            if pin.is_mark() {
+                return fs::remove_dir(&path);
+            }
+            Link::open(&path)?.map_or(Ok(()), |link| link.detach())?;
+            fs::remove_file(&path)
+        };
+        match remove() {
             Err(error) if error.kind() != io::ErrorKind::NotFound => {
                 Err(error).with_context(|| format!("cannot remove {}", path.display()))
             }

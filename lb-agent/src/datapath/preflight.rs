@@ -7,12 +7,29 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use aya::util::KernelVersion;
+use aya::{
+    maps::MapType,
+    programs::ProgramType,
+    sys::{BpfHelper, is_helper_supported, is_map_supported, is_program_supported},
+};
 use nix::sys::statfs::{BPF_FS_MAGIC, CGROUP2_SUPER_MAGIC, statfs};
 use procfs::process::Process;
 
 const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
+
+/// The youngest of the helpers that the programs call.
+const HELPERS: [(ProgramType, BpfHelper, &str); 6] = {
+    use ProgramType::{CgroupSockAddr as Socket, SchedClassifier as Tc};
+    [
+        (Tc, BpfHelper::BPF_FUNC_loop, "the helper bpf_loop"),
+        (Tc, BpfHelper::BPF_FUNC_ktime_get_coarse_ns, "the helper bpf_ktime_get_coarse_ns"),
+        (Tc, BpfHelper::BPF_FUNC_redirect_peer, "the helper bpf_redirect_peer"),
+        (Tc, BpfHelper::BPF_FUNC_redirect_neigh, "the helper bpf_redirect_neigh"),
+        (Socket, BpfHelper::BPF_FUNC_get_netns_cookie, "the helper bpf_get_netns_cookie"),
+        (Socket, BpfHelper::BPF_FUNC_set_retval, "the helper bpf_set_retval"),
+    ]
+};
 
 /// `lbctl check` holds the lock for an instant, to see whether an agent has it.
 const LOCK_PATIENCE: Duration = Duration::from_millis(200);
@@ -32,13 +49,30 @@ pub fn check_capabilities() -> Result<()> {
     Ok(())
 }
 
-pub fn check_kernel() -> Result<KernelVersion> {
-    let version = KernelVersion::current().context("cannot tell the kernel's version")?;
+/// Names what the kernel lacks. Its version says little, as enterprise kernels backport features.
+pub fn check_kernel() -> Result<()> {
+    let mut missing = Vec::new();
+    for (kind, name) in [
+        (ProgramType::SchedClassifier, "TC programs (CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_ACT)"),
+        (ProgramType::CgroupSockAddr, "cgroup socket programs (CONFIG_CGROUP_BPF)"),
+    ] {
+        let failed = || format!("cannot try the kernel for {name}");
+        missing.extend((!is_program_supported(kind).with_context(failed)?).then_some(name));
+    }
+    for (kind, name) in [(MapType::LpmTrie, "prefix tries"), (MapType::LruHash, "LRU maps")] {
+        let failed = || format!("cannot try the kernel for {name}");
+        missing.extend((!is_map_supported(kind).with_context(failed)?).then_some(name));
+    }
+    for (kind, helper, name) in HELPERS {
+        let failed = || format!("cannot try the kernel for {name}");
+        missing.extend((!is_helper_supported(kind, helper).with_context(failed)?).then_some(name));
+    }
     ensure!(
-        version >= KernelVersion::new(6, 1, 0),
-        "cannot load eBPF programs: Linux {version} is too old (use Linux 6.1 or later)"
+        missing.is_empty(),
+        "cannot load eBPF programs: the kernel lacks {} (Linux 6.1 and later have all that zonelb needs)",
+        missing.join(", ")
     );
-    Ok(version)
+    Ok(())
 }
 
 /// Checks that `dir` is, or could be created, on a BPF filesystem.

@@ -11,15 +11,88 @@ use aya::{
     programs::{CgroupSockAddr, Program, ProgramError, SchedClassifier, Xdp},
 };
 
-use super::{Maps, Sizes, hooks::SOCKET_HOOKS, trace};
+use super::{Maps, Sizes, trace};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf.o"));
 
+/// Those that translate back come first, so that no socket is ever shown a backend.
+pub const SOCKET_HOOKS: [&str; 8] = [
+    "sock_recvmsg4",
+    "sock_recvmsg6",
+    "sock_peername4",
+    "sock_peername6",
+    "sock_sendmsg4",
+    "sock_sendmsg6",
+    "sock_connect4",
+    "sock_connect6",
+];
+
 /// The kernel programs. Each goes through the verifier when it is first asked for.
-pub struct Programs(Ebpf);
+pub struct Programs(Ebpf, Recipe);
 
 /// The maps that the programs add flows to.
 pub(super) const FLOW_MAPS: [&str; 3] = ["pod_flows", "outside_flows", "flow_index"];
+
+/// A constant of the programs that is off unless it is named.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Trace,
+    Resizing,
+    Inside,
+}
+
+impl Mode {
+    const fn symbol(self) -> &'static str {
+        match self {
+            Self::Trace => "TRACE",
+            Self::Resizing => "RESIZING",
+            Self::Inside => "INSIDE",
+        }
+    }
+}
+
+/// How the object is loaded.
+#[derive(Clone, Default)]
+struct Recipe {
+    sizes: Vec<(&'static str, u32)>,
+    pins: Vec<(String, PathBuf)>,
+    modes: Vec<Mode>,
+}
+
+impl Recipe {
+    fn new(dir: &Path, sizes: Sizes, pin: impl Fn(&str) -> PathBuf) -> Result<Self> {
+        Ok(Self {
+            sizes: Maps::survey(dir, sizes)?.into_iter().map(|it| (it.0, it.1)).collect(),
+            pins: Maps::NAMES.iter().map(|name| ((*name).into(), pin(name))).collect(),
+            modes: Vec::new(),
+        })
+    }
+
+    fn load(self) -> Result<Programs> {
+        let mut loader = EbpfLoader::new();
+        // The programs read no kernel structures, so the megabytes that describe those can go.
+        loader.btf(None);
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it only hands free memory back to the kernel, which other threads could not reuse.
+        unsafe {
+            libc::malloc_trim(0);
+        }
+        for (name, size) in &self.sizes {
+            loader.map_max_entries(name, *size);
+        }
+        for (name, path) in &self.pins {
+            loader.map_pin_path(name, path);
+        }
+        for mode in &self.modes {
+            loader.override_global(mode.symbol(), &1_u8, true);
+        }
+        let mut object = loader.load(OBJECT).context("cannot create the eBPF maps")?;
+        if self.modes.contains(&Mode::Trace) {
+            trace::start(&mut object)?;
+        }
+        Ok(Programs(object, self))
+    }
+}
 
 impl Programs {
     /// Creates the maps that are not yet pinned under `pin_dir`, and takes over the rest with the
@@ -27,13 +100,9 @@ impl Programs {
     pub fn new(pin_dir: &Path, sizes: Sizes, trace: bool) -> Result<Self> {
         let dir = Maps::folder(pin_dir)?;
         fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
-        let tracing = u8::from(trace);
-        let mut loader = loader(&dir, sizes, |name| dir.join(name))?;
-        let mut programs = Self::load(loader.override_global("TRACE", &tracing, true))?;
-        if trace {
-            trace::start(&mut programs.0)?;
-        }
-        Ok(programs)
+        let mut recipe = Recipe::new(&dir, sizes, |name| dir.join(name))?;
+        recipe.modes.extend(trace.then_some(Mode::Trace));
+        recipe.load()
     }
 
     /// Programs that use the map at `main` for each name, and find flows at `other` too. A map that
@@ -44,21 +113,23 @@ impl Programs {
         main: impl Fn(&str) -> PathBuf,
         other: impl Fn(&str) -> PathBuf,
     ) -> Result<Self> {
-        let others = FLOW_MAPS.map(|name| (format!("other_{name}"), other(name)));
-        let mut loader = loader(dir, sizes, main)?;
-        for (name, path) in &others {
-            loader.map_pin_path(name, path);
-        }
-        Self::load(loader.override_global("RESIZING", &1_u8, true))
+        let mut recipe = Recipe::new(dir, sizes, main)?;
+        recipe.pins.extend(FLOW_MAPS.map(|name| (format!("other_{name}"), other(name))));
+        recipe.modes.push(Mode::Resizing);
+        recipe.load()
     }
 
     /// Programs with maps of their own that hold nothing, to find out whether the kernel takes them.
     pub(crate) fn on_trial() -> Result<Self> {
-        Self::load(&mut EbpfLoader::new())
+        Recipe::default().load()
     }
 
-    fn load(loader: &mut EbpfLoader) -> Result<Self> {
-        loader.load(OBJECT).map(Self).context("cannot create the eBPF maps")
+    /// The same programs over the same maps, for a pod's own end of its link.
+    #[doc(hidden)]
+    pub fn for_inside(&self) -> Result<Self> {
+        let mut recipe = self.1.clone();
+        recipe.modes.push(Mode::Inside);
+        recipe.load()
     }
 
     /// Verifies every program that is always needed.
@@ -104,24 +175,6 @@ impl Programs {
     }
 }
 
-fn loader<'a>(dir: &Path, sizes: Sizes, pin: impl Fn(&str) -> PathBuf) -> Result<EbpfLoader<'a>> {
-    let mut loader = EbpfLoader::new();
-    // The programs read no kernel structures, so the megabytes that describe those can go.
-    loader.btf(None);
-    #[cfg(target_env = "gnu")]
-    // SAFETY: it only hands free memory back to the kernel, which other threads could not reuse.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-    for (name, size, _) in Maps::survey(dir, sizes)? {
-        loader.map_max_entries(name, size);
-    }
-    for name in Maps::NAMES {
-        loader.map_pin_path(name, pin(name));
-    }
-    Ok(loader)
-}
-
 /// The verifier's log runs to megabytes, and gives its reason at the end.
 fn refusal(name: &str, error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else {
@@ -132,8 +185,8 @@ fn refusal(name: &str, error: ProgramError) -> anyhow::Error {
     let lines: Vec<_> =
         log.lines().take_while(|line| !line.starts_with("verification time")).collect();
     anyhow!(
-        "the kernel refuses the program {name}: {io_error}: {} (zonelb needs Linux 6.1 or later, \
-         with CONFIG_NET_CLS_ACT and CONFIG_CGROUP_BPF; RUST_LOG=debug shows the verifier's log)",
+        "the kernel refuses the program {name}: {io_error}: {} (zonelb needs the verifier of \
+         Linux 6.1 or later; RUST_LOG=debug shows the verifier's log)",
         lines[lines.len().saturating_sub(5)..].join("; ")
     )
 }

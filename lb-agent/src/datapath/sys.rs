@@ -10,8 +10,11 @@ use std::{
     path::Path,
 };
 
+const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO: i32 = 15;
+const PROG_QUERY: i32 = 16;
+const LINK_CREATE: i32 = 28;
 const LINK_UPDATE: i32 = 29;
 const LINK_DETACH: i32 = 34;
 
@@ -39,37 +42,87 @@ pub fn writable<T: ?Sized>(value: &mut T) -> u64 {
     std::ptr::from_mut(value).expose_provenance() as u64
 }
 
-fn open(pin: &Path) -> io::Result<Option<OwnedFd>> {
-    let path = CString::new(pin.as_os_str().as_bytes())?;
-    // SAFETY: the block is a path and no flags.
-    let fd = unsafe { bpf(OBJ_GET, &mut [readable(path.as_c_str()), 0]) }?;
-    // SAFETY: the kernel has just opened it for us.
-    Ok(fd.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }))
+/// An attachment of a program, which lasts while it is open or pinned.
+pub struct Link(OwnedFd);
+
+impl Link {
+    /// Attaches to a device by its index, or to a cgroup by its descriptor. aya would go by the
+    /// kernel's version number, and by names that need not be text.
+    pub fn create(program: BorrowedFd<'_>, target: u32, hook: u32, flags: u32) -> io::Result<Self> {
+        let mut attr = [program.as_raw_fd().cast_unsigned(), target, hook, flags];
+        // SAFETY: the block is a descriptor, a target, an attach type and flags.
+        let fd = unsafe { bpf(LINK_CREATE, &mut attr) }?.ok_or(io::ErrorKind::NotFound)?;
+        // SAFETY: the kernel has just opened it for us.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    pub fn open(pin: &Path) -> io::Result<Option<Self>> {
+        let path = CString::new(pin.as_os_str().as_bytes())?;
+        // SAFETY: the block is a path and no flags.
+        let fd = unsafe { bpf(OBJ_GET, &mut [readable(path.as_c_str()), 0]) }?;
+        // SAFETY: the kernel has just opened it for us.
+        Ok(fd.map(|fd| Self(unsafe { OwnedFd::from_raw_fd(fd) })))
+    }
+
+    pub fn pin(&self, at: &Path) -> io::Result<()> {
+        #[repr(C)]
+        struct Attr(u64, i32, u32);
+        let path = CString::new(at.as_os_str().as_bytes())?;
+        let mut attr = Attr(readable(path.as_c_str()), self.0.as_raw_fd(), 0);
+        // SAFETY: the block is a path, a descriptor and no flags.
+        unsafe { bpf(OBJ_PIN, &mut attr) }?.map(drop).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    /// The id of its program, if it is a TCX, XDP or cgroup link that still has its target.
+    pub fn program(&self) -> io::Result<Option<u32>> {
+        #[repr(C)]
+        struct Attr(i32, u32, u64);
+        // For all three kinds, `bpf_link_info` names the target in its fifth word.
+        let mut info = [0_u32; 6];
+        // SAFETY: the block is a descriptor, a length, and a buffer of that length.
+        unsafe { bpf(OBJ_GET_INFO, &mut Attr(self.0.as_raw_fd(), 24, writable(&mut info))) }?;
+        Ok((info[4] != 0).then_some(info[2]))
+    }
+
+    /// Takes its program off the hook.
+    pub fn detach(&self) -> io::Result<()> {
+        // SAFETY: the block is a descriptor.
+        unsafe { bpf(LINK_DETACH, &mut self.0.as_raw_fd()) }.map(drop)
+    }
 }
 
-/// Whether a TCX, XDP or cgroup link is pinned here, and still has its device or cgroup.
-pub fn is_attached(pin: &Path) -> io::Result<bool> {
+/// The ids of the programs on a hook of a device or a cgroup, in the order in which they run.
+pub fn attached(target: u32, hook: u32, flags: u32) -> io::Result<Vec<u32>> {
+    /// The kernel allows no more on a TCX hook.
+    const MOST: u32 = 64;
     #[repr(C)]
-    struct Attr(i32, u32, u64);
-    let Some(link) = open(pin)? else { return Ok(false) };
-    // For all three kinds, `bpf_link_info` names the target in its fifth word.
-    let mut info = [0_u32; 6];
-    // SAFETY: the block is a descriptor, a length, and a buffer of that length.
-    unsafe { bpf(OBJ_GET_INFO, &mut Attr(link.as_raw_fd(), 24, writable(&mut info))) }?;
-    Ok(info[4] != 0)
-}
-
-/// Takes the program of a pinned link off its hook.
-pub fn detach(pin: &Path) -> io::Result<()> {
-    let Some(link) = open(pin)? else { return Ok(()) };
-    // SAFETY: the block is a descriptor.
-    unsafe { bpf(LINK_DETACH, &mut link.as_raw_fd()) }.map(drop)
+    struct Attr {
+        asked: [u32; 4],
+        ids: u64,
+        count: u32,
+        /// The kernel writes a revision at the end, whatever size it is told.
+        rest: [u32; 9],
+    }
+    let mut ids = vec![0; MOST as usize];
+    loop {
+        let count = u32::try_from(ids.len()).unwrap_or(MOST);
+        let mut attr =
+            Attr { asked: [target, hook, flags, 0], ids: writable(&mut *ids), count, rest: [0; 9] };
+        // SAFETY: the block asks for ids alone, and has room for `count` of them.
+        let outcome = unsafe { bpf(PROG_QUERY, &mut attr) };
+        ids.resize(attr.count as usize, 0);
+        match outcome {
+            Err(error) if error.raw_os_error() == Some(libc::ENOSPC) && attr.count > count => {}
+            Ok(None) => return Ok(Vec::new()),
+            outcome => return outcome.map(|_| ids),
+        }
+    }
 }
 
 /// Replaces the program of a pinned link in one step. Returns false if there is no such link, or if
 /// what it was attached to has gone.
 pub fn swap_program(pin: &Path, program: BorrowedFd<'_>) -> io::Result<bool> {
-    let Some(link) = open(pin)? else { return Ok(false) };
+    let Some(Link(link)) = Link::open(pin)? else { return Ok(false) };
     // SAFETY: the block is two descriptors and no flags.
     match unsafe { bpf(LINK_UPDATE, &mut [link.as_raw_fd(), program.as_raw_fd(), 0, 0]) } {
         Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => Ok(false),

@@ -150,14 +150,16 @@ impl<K: Pod, V: Pod> Table<K, V> {
         Ok(left)
     }
 
-    /// Makes a small table equal to `wanted`.
+    /// Makes a small table equal to `wanted`. The greatest keys go in first: in a trie those are the
+    /// longest prefixes, so no exception is missing while its rule is in force.
     pub(crate) fn replace_all(&self, wanted: &BTreeMap<K, V>) -> Result<()>
     where
         K: Ord,
         V: Eq,
     {
         let held: BTreeMap<_, _> = self.entries()?.into_iter().collect();
-        for (key, value) in wanted.iter().filter(|(key, value)| held.get(key) != Some(value)) {
+        for (key, value) in wanted.iter().rev().filter(|(key, value)| held.get(key) != Some(value))
+        {
             self.put(key, value)?;
         }
         held.keys().filter(|key| !wanted.contains_key(key)).try_for_each(|key| self.delete(key))

@@ -1,4 +1,4 @@
-//! Port 10256 and the health check node ports, with kube-proxy's status codes, headers and JSON.
+//! The probes and the health check node ports, with kube-proxy's status codes, headers and JSON.
 
 mod checks;
 
@@ -28,6 +28,8 @@ const PATIENCE: Duration = Duration::from_mins(1);
 pub struct Health {
     /// The hooks are attached and the tables are complete.
     pub ready: bool,
+    /// This agent has synced, as opposed to an earlier one.
+    pub has_synced: bool,
     pub eligible: bool,
     /// Since when a change has been waiting to be written.
     pub waiting_since: Option<Instant>,
@@ -48,6 +50,7 @@ impl Health {
     fn probe(&self, path: &str) -> Reply {
         let (healthy, eligible) = match path {
             "/healthz" => (self.is_healthy(), Some(self.eligible)),
+            "/readyz" => (self.has_synced && self.is_healthy(), None),
             "/livez" => (self.is_live(), None),
             _ => return not_found(),
         };
@@ -101,7 +104,7 @@ fn json_reply(ok: bool, body: String) -> Reply {
     )
 }
 
-/// Answers `/healthz` and `/livez`. It never returns.
+/// Answers `/healthz`, `/readyz` and `/livez`. It never returns.
 pub async fn serve_probes(address: SocketAddr, health: Receiver<Health>, metrics: Arc<Metrics>) {
     let answer = move |path: &str| {
         let reply = health.borrow().probe(path);

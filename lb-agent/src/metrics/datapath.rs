@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use lb_common::{Counter, DeviceFlags, FrontendFlags, FrontendKind};
+use lb_common::{Counter, Device, DeviceFlags, FrontendFlags, FrontendKind};
 use prometheus::Registry;
 
 use super::{counters, gauges, level};
@@ -27,7 +27,8 @@ pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
 
     let help = "Devices with our TC hooks, and those among them that forward in XDP";
     let attached = gauges(to, "zonelb_devices_attached", help, &["hook"])?;
-    let devices = maps.devices.entries()?;
+    let mut devices = maps.devices.entries()?;
+    devices.retain(|(key, _)| *key != Device::ANY_INSIDE);
     let in_xdp = devices.iter().filter(|(_, device)| device.flags.contains(DeviceFlags::XDP));
     attached.with_label_values(&["tc"]).set(level(devices.len()));
     attached.with_label_values(&["xdp"]).set(level(in_xdp.count()));

@@ -3,6 +3,7 @@
 mod datapath;
 mod proxy;
 mod services;
+mod warnings;
 
 use std::{
     net::SocketAddr,
@@ -18,7 +19,7 @@ use prometheus::{
     IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder, core::Collector,
 };
 
-pub use self::proxy::ProxyMetrics;
+pub use self::{proxy::ProxyMetrics, warnings::Warnings};
 use crate::{
     api::Servers,
     datapath::{Maps, now_seconds},
@@ -29,6 +30,7 @@ use crate::{
 pub struct Metrics {
     registry: Registry,
     pub proxy: ProxyMetrics,
+    pub warnings: Warnings,
     entries: IntGaugeVec,
     pub left_out: IntGauge,
     pub unattached: IntGauge,
@@ -69,6 +71,7 @@ impl Metrics {
             .set(1);
         Ok(Self {
             proxy: ProxyMetrics::new(to)?,
+            warnings: Warnings::default(),
             entries: gauges(to, "zonelb_table_entries", "Entries in use", &["table"])?,
             left_out: gauge(
                 to,
@@ -110,6 +113,7 @@ impl Metrics {
             "How long ago the tables were last known to match the API, or 0 while it is watched",
         )?
         .set(if is_watching { 0 } else { age.into() });
+        self.warnings.read(&now)?;
         if let Some(maps) = self.maps.get() {
             datapath::read(maps, &now)?;
             services::read(maps, &now)?;

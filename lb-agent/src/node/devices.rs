@@ -1,63 +1,67 @@
-//! Which links get our hooks, and what the programs are told about them and the node's addresses.
-//! Pure.
+//! Which links get our hooks, and what the programs are told about them. Pure.
 
-use std::{collections::BTreeMap, net::IpAddr};
-
-use ipnet::IpNet;
-use lb_common::{Addr, AddressFlags, Device, DeviceFlags};
-
-use super::links::{Kind, Link, Links};
-use crate::{
-    config::{Config, DetectLocal},
-    datapath::Framing,
-    model::Family,
+use std::{
+    collections::{BTreeMap, HashSet},
+    net::IpAddr,
 };
 
-/// The devices to attach to. Each packet must cross exactly one of them on its way in, and one on
-/// its way out. `primary` is the Node's primary addresses.
-pub fn devices(
-    links: &Links,
-    config: &Config,
-    primary: &[IpAddr],
-) -> BTreeMap<u32, (Device, Framing)> {
+use lb_common::{Device, DeviceFlags};
+
+use super::{
+    addresses::is_link_local,
+    links::{Address, Kind, Link, Links, Network},
+    sources::Sources,
+};
+use crate::{
+    config::{Config, DetectLocal},
+    datapath::site::{Filters, Framing},
+};
+
+/// The devices to attach to, by index.
+pub type Devices = BTreeMap<u32, (Device, Framing)>;
+
+/// Each packet must cross exactly one of them on its way in, and one on its way out. `primary` is
+/// the Node's primary addresses.
+pub fn devices(network: &Network, config: &Config, primary: &[IpAddr]) -> Devices {
+    let links = &network.links;
+    let (sources, carriers) = (Sources::new(links, primary), parents(links, Kind::Stacked));
     let device = |(index, link): (&u32, &Link)| {
-        let master = link.master.and_then(|master| links.get(&master));
-        let framing = link.framing.filter(|_| is_edge(link, master))?;
-        let bridge = master.filter(|master| master.kind == Kind::Bridge);
+        let master = link.master.and_then(|master| links.get_key_value(&master));
+        let framing = link.framing.filter(|_| is_edge(link, master.map(|it| it.1)))?;
+        let bridged = master.filter(|(_, master)| master.kind == Kind::Bridge);
+        let (bridge, (routed_as, routed)) =
+            (bridged.map(|it| it.1), bridged.unwrap_or((index, link)));
         let is_pod = matches!(link.kind, Kind::Veth | Kind::PodDevice)
             && !is_uplink(link, primary)
             && link.addresses.iter().all(|address| is_pod_gateway(address, config))
             && bridge.is_none_or(|bridge| !is_uplink(bridge, primary));
-        let has_stacked = links.values().any(|it| is_stacked_here(it) && it.parent == Some(*index));
-        let is_shaped = link.has_traffic_control || bridge.is_some_and(|it| it.has_traffic_control);
+        let has_stacked = carriers.contains(index);
+        let is_plain = framing == Framing::Ethernet
+            && link.needs_no_route
+            && !link.is_shaped
+            && bridge.is_none_or(|it| !it.is_shaped && it.filters == Filters::default());
 
-        let mut flags = DeviceFlags::empty();
+        let mut device = sources.device(*routed_as, routed);
+        let flags = &mut device.flags;
         flags.set(DeviceFlags::POD, is_pod);
         flags.set(DeviceFlags::PEER, is_pod && link.kind == Kind::Veth);
-        flags.set(DeviceFlags::DETECTED, is_detected(bridge.unwrap_or(link), config));
+        flags.set(DeviceFlags::DETECTED, is_detected(routed, config));
         flags.set(DeviceFlags::BRIDGE_PORT, bridge.is_some());
         // A pod's link may be about to join a bridge, and the pod may send before we hear of that.
         flags.set(DeviceFlags::SHARED, bridge.is_some() || has_stacked || is_pod);
-        flags
-            .set(DeviceFlags::SHORTCUT, framing == Framing::Ethernet && !is_shaped && !has_stacked);
-        let source = |family: Family| {
-            // A Node's status need not list an address of each family that it has.
-            let mut uplinks = links.values().filter(|it| it.has_gateway);
-            source_address(bridge.unwrap_or(link), family, primary)
-                .or_else(|| family.among(primary).next())
-                .or_else(|| uplinks.find_map(|it| source_address(it, family, primary)))
-                .map_or_else(Addr::default, Addr::from)
-        };
-        let device = Device {
-            snat_v4: source(Family::V4),
-            snat_v6: source(Family::V6),
-            flags,
-            peer_netns: link.parent_netns.filter(|_| is_pod).unwrap_or(-1),
-            spare: [0; 2],
-        };
+        flags.set(DeviceFlags::SHORTCUT, is_plain && !has_stacked);
+        flags.set(DeviceFlags::MARKED_ROUTES, !is_pod && network.routing.goes_by_marks);
+        device.peer_netns = link.parent_netns.filter(|_| is_pod).unwrap_or(-1);
+        device.mac_tail = link.mac_tail;
         Some((*index, (device, framing)))
     };
     links.iter().filter_map(device).collect()
+}
+
+/// The links that have one of this kind on top of them, in this namespace.
+pub fn parents(links: &Links, kind: Kind) -> HashSet<u32> {
+    let here = links.values().filter(|it| it.kind == kind && it.parent_netns.is_none());
+    here.filter_map(|it| it.parent).collect()
 }
 
 /// Whether packets enter and leave the node's stack here, and not on a device above or below.
@@ -66,25 +70,21 @@ fn is_edge(link: &Link, master: Option<&Link>) -> bool {
         Kind::Bridge | Kind::Vrf | Kind::Inert => false,
         // With both ends here, it is a patch between bridges or a pod's link that is not yet moved.
         Kind::Veth | Kind::Stacked => link.parent_netns.is_some(),
-        Kind::Nic | Kind::PodDevice | Kind::Other => true,
+        Kind::Nic | Kind::PodDevice | Kind::Vlan | Kind::Other => true,
     };
     own_traffic && master.is_none_or(|master| matches!(master.kind, Kind::Bridge | Kind::Vrf))
 }
 
-fn is_stacked_here(link: &Link) -> bool {
-    link.kind == Kind::Stacked && link.parent_netns.is_none()
-}
-
 /// A node's own link can be a veth too, as it is in kind.
 fn is_uplink(link: &Link, primary: &[IpAddr]) -> bool {
-    link.has_gateway || link.addresses.iter().any(|address| primary.contains(&address.addr()))
+    link.has_gateway || link.addresses.iter().any(|address| primary.contains(&address.ip))
 }
 
 /// Whether a pod's link could have this address. A subnet of another kind means a network of hosts.
-fn is_pod_gateway(address: &IpNet, config: &Config) -> bool {
-    is_link_local(address.addr())
-        || address.prefix_len() == address.max_prefix_len()
-        || config.cluster_cidr.0.iter().any(|pods| pods.contains(address))
+fn is_pod_gateway(Address { ip, subnet, .. }: &Address, config: &Config) -> bool {
+    is_link_local(*ip)
+        || subnet.prefix_len() == subnet.max_prefix_len()
+        || config.cluster_cidr.0.iter().any(|pods| pods.contains(subnet))
 }
 
 fn is_detected(arrives_on: &Link, config: &Config) -> bool {
@@ -100,41 +100,6 @@ fn is_detected(arrives_on: &Link, config: &Config) -> bool {
     }
 }
 
-const fn is_link_local(ip: IpAddr) -> bool {
-    match ip {
-        IpAddr::V4(ip) => ip.is_link_local(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    }
-}
-
-/// The Node's own address if the link has it: any other may be a virtual one that moves away.
-fn source_address(link: &Link, family: Family, primary: &[IpAddr]) -> Option<IpAddr> {
-    let usable = link.addresses.iter().map(IpNet::addr);
-    let usable = usable.filter(|ip| Family::of(*ip) == family && !is_link_local(*ip));
-    usable.min_by_key(|ip| !primary.contains(ip))
-}
-
-/// The node's own addresses, and which of them have NodePorts.
-pub fn addresses(
-    links: &Links,
-    config: &Config,
-    primary: &[IpAddr],
-) -> BTreeMap<Addr, AddressFlags> {
-    let flags = |ip: IpAddr| {
-        let ranges = config.node_port_ranges(Family::of(ip), primary);
-        let listed = ranges.is_empty() || ranges.iter().any(|range| range.contains(&ip));
-        match ip {
-            _ if !listed => AddressFlags::empty(),
-            _ if ip.is_loopback() && !config.has_loopback_node_ports() => AddressFlags::empty(),
-            IpAddr::V4(_) if ip.is_loopback() => AddressFlags::NODE_PORTS,
-            IpAddr::V6(_) if ip.is_loopback() || is_link_local(ip) => AddressFlags::empty(),
-            _ => AddressFlags::all(),
-        }
-    };
-    let all = links.values().flat_map(|link| &link.addresses).map(IpNet::addr);
-    all.map(|ip| (ip.into(), flags(ip))).collect()
-}
-
 #[cfg(test)]
 mod tests {
     use clap::Parser;
@@ -142,12 +107,15 @@ mod tests {
     use super::*;
 
     fn link(name: &str, kind: Kind, addresses: &[&str]) -> Link {
+        let subnets = addresses.iter().map(|text| text.parse::<ipnet::IpNet>().unwrap());
         Link {
             name: name.into(),
             kind,
             framing: Some(Framing::Ethernet),
             parent_netns: (kind == Kind::Veth).then_some(7),
-            addresses: addresses.iter().map(|text| text.parse().unwrap()).collect(),
+            addresses: subnets
+                .map(|subnet| Address { ip: subnet.addr(), subnet, is_source: true })
+                .collect(),
             ..Link::default()
         }
     }
@@ -156,7 +124,8 @@ mod tests {
     fn hooked(links: impl IntoIterator<Item = Link>) -> Vec<String> {
         let links: Links = (1..).zip(links).collect();
         let config = Config::parse_from(["lb-agent", "--cluster-cidr=10.244.0.0/16"]);
-        let devices = devices(&links, &config, &[]);
+        let devices =
+            devices(&Network { links: links.clone(), ..Network::default() }, &config, &[]);
         let mark =
             |device: &Device| if device.flags.contains(DeviceFlags::POD) { " (pod)" } else { "" };
         devices
@@ -177,12 +146,17 @@ mod tests {
     }
 
     #[test]
-    fn a_link_without_an_address_borrows_the_nodes_or_else_the_uplinks() {
+    fn a_link_without_an_address_borrows_what_the_kernel_lends_or_else_the_nodes() {
         let uplink = Link { has_gateway: true, ..link("eth0", Kind::Nic, &["192.168.0.2/24"]) };
-        let links = Links::from([(1, uplink), (2, link("cali0", Kind::Veth, &[]))]);
-        let (node, of_uplink): (IpAddr, IpAddr) = ([10, 0, 0, 9].into(), [192, 168, 0, 2].into());
-        for (primary, expected) in [(&[node][..], node), (&[], of_uplink)] {
-            let devices = devices(&links, &Config::parse_from(["lb-agent"]), primary);
+        let [lent, node, of_uplink] =
+            [[10, 0, 0, 8], [10, 0, 0, 9], [192, 168, 0, 2]].map(IpAddr::from);
+        for (borrowed_v4, primary, expected) in
+            [(Some(lent), &[node][..], lent), (None, &[node], node), (None, &[], of_uplink)]
+        {
+            let pod = Link { borrowed_v4, ..link("cali0", Kind::Veth, &[]) };
+            let network =
+                Network { links: [(1, uplink.clone()), (2, pod)].into(), ..Network::default() };
+            let devices = devices(&network, &Config::parse_from(["lb-agent"]), primary);
             assert_eq!(devices[&2].0.snat_v4, expected.into());
         }
     }

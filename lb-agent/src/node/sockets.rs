@@ -4,27 +4,32 @@
 use std::{
     collections::HashSet,
     net::{SocketAddr, UdpSocket},
-    os::fd::AsFd,
+    os::fd::{AsFd, AsRawFd},
 };
 
 use anyhow::{Context, Result};
-use lb_common::{Endpoint, FrontendKey, FrontendKind, Protocol, SocketKey, SocketView};
+use lb_common::{Connection, Endpoint, FrontendKey, FrontendKind, Protocol, SocketKey, SocketView};
 use log::info;
+use netlink_packet_core::{Emitable, NLA_F_NESTED, Parseable};
 use netlink_packet_sock_diag::{
-    AF_INET, AF_INET6, IPPROTO_UDP, SockDiagDestroy, SockDiagMessage,
-    inet::{ExtensionFlags, InetRequest, SocketId, StateFlags},
+    AF_INET, AF_INET6, IPPROTO_UDP, SOCK_DIAG_BY_FAMILY, SockDiagDestroy, SockDiagMessage,
+    inet::{ExtensionFlags, InetRequest, InetResponseHeader, SocketId, StateFlags},
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::conntrack::Inherited;
 use crate::{
     datapath::Maps,
-    netlink::{Netlink, errno},
+    netlink::{Netlink, Raw, attribute, errno},
 };
+
+/// Asks for what a map keeps with each socket, and where the answer has it.
+const WITH_STORAGE: u16 = 2 | NLA_F_NESTED;
+const STORAGE_MAP: u16 = 1;
+const STORED_VALUE: [u16; 3] = [20, 1, 3];
 
 /// The number by which the socket hooks know this network namespace.
 pub fn netns_cookie() -> Result<u64> {
-    use std::os::fd::AsRawFd;
     const SO_NETNS_COOKIE: i32 = 71;
     let socket = UdpSocket::bind("0.0.0.0:0").context("cannot open a socket")?;
     let (mut cookie, mut len) = (0_u64, 8);
@@ -44,31 +49,41 @@ pub fn abort_stale(
     written: &HashSet<FrontendKey>,
     inherited: &Inherited,
 ) -> Result<()> {
-    let netlink = Netlink::open(NETLINK_SOCK_DIAG)?;
+    let (netlink, connections) = (Netlink::open(NETLINK_SOCK_DIAG)?, maps.connections()?);
+    let map = attribute(STORAGE_MAP, &connections.fd().as_fd().as_raw_fd().to_ne_bytes());
     for (family, any) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-        let request = |socket_id| {
-            SockDiagMessage::InetRequest(InetRequest {
-                family,
-                protocol: IPPROTO_UDP,
-                extensions: ExtensionFlags::empty(),
-                states: StateFlags::ESTABLISHED,
-                socket_id,
-            })
+        let request = |socket_id| InetRequest {
+            family,
+            protocol: IPPROTO_UDP,
+            extensions: ExtensionFlags::empty(),
+            states: StateFlags::ESTABLISHED,
+            socket_id,
         };
-        for reply in netlink.dump(&request(any)).context("cannot list UDP sockets")? {
-            let SockDiagMessage::InetResponse(socket) = reply else { continue };
-            let id = socket.header.socket_id;
+        let mut list = Raw::<56>::new(SOCK_DIAG_BY_FAMILY, &[attribute(WITH_STORAGE, &map)]);
+        request(any).emit(&mut list.header);
+        let sockets: Vec<Raw<72>> = netlink.dump_as(&list).context("cannot list UDP sockets")?;
+        for socket in sockets {
+            let id = InetResponseHeader::parse(&socket.header[..])?.socket_id;
+            let stored = socket.attributes().value(&STORED_VALUE);
+            let stored =
+                stored.and_then(|it| bytemuck::try_pod_read_unaligned::<Connection>(it).ok());
             let peer = SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
             let own = SocketAddr::new(id.source_address.to_canonical(), id.source_port);
-            if inherited.has(own.into(), peer.into())
-                || !is_stale(maps, u64::from_le_bytes(id.cookie), peer.into(), written)?
-            {
+            // An earlier release has kept nothing with the sockets that it connected.
+            let key =
+                SocketKey::new(u64::from_le_bytes(id.cookie), peer.into(), SocketView::REVERSE);
+            let named = match stored.filter(|it| it.backend == key.peer) {
+                None => maps.udp_sockets.get(&key)?.map(|it| it.peer),
+                stored => stored.map(|it| it.frontend),
+            };
+            if inherited.has(own.into(), key.peer) || !is_stale(maps, named, key.peer, written)? {
                 continue;
             }
             info!(
                 "aborting a UDP socket of the node that is connected to {peer}, so that it moves"
             );
-            if let Err(error) = netlink.request(SockDiagDestroy::new(request(id)))
+            if let Err(error) =
+                netlink.request(SockDiagDestroy::new(SockDiagMessage::InetRequest(request(id))))
                 && !matches!(errno(&error), Some(libc::ENOENT | libc::ESTALE))
             {
                 return Err(error.context("cannot abort it (is CONFIG_INET_DIAG_DESTROY set?)"));
@@ -78,21 +93,20 @@ pub fn abort_stale(
     Ok(())
 }
 
+/// `named` is the frontend that the socket connected to, if `peer` is a backend of that.
 fn is_stale(
     maps: &Maps,
-    cookie: u64,
+    named: Option<Endpoint>,
     peer: Endpoint,
     written: &HashSet<FrontendKey>,
 ) -> Result<bool> {
     let key = |at: Endpoint| FrontendKey::new(at.addr, at.port, Protocol::UDP);
-    let Some(named) = maps.udp_sockets.get(&SocketKey::new(cookie, peer, SocketView::REVERSE))?
-    else {
+    let Some(named) = named else {
         let frontend = maps.frontends.get(&key(peer))?.filter(|_| written.contains(&key(peer)));
         let Some(frontend) = frontend else { return Ok(false) };
         // A node-local cache may be serving that address, and rightly have the socket.
-        let is_held =
-            frontend.kind == FrontendKind::CLUSTER_IP && maps.addresses.get(&peer.addr)?.is_some();
+        let is_held = frontend.kind == FrontendKind::CLUSTER_IP && maps.is_own(peer.addr)?;
         return Ok(!is_held && frontend.set(frontend.route(lb_common::Client::Node, false)).len > 0);
     };
-    Ok(!maps.serves_udp(named.peer, peer)?)
+    Ok(!maps.serves_udp(named, peer)?)
 }

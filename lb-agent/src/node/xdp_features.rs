@@ -24,16 +24,13 @@ pub fn transmitters() -> Result<HashSet<u32>> {
     let message = |kind, command, attributes| Raw { kind, header: [command, 1, 0, 0], attributes };
     let replies =
         netlink.request(message(CONTROLLER, GET_FAMILY, attribute(FAMILY_NAME, b"netdev\0")))?;
-    let id = replies.iter().find_map(|reply| reply.attribute(&[FAMILY_ID]));
+    let id = replies.iter().find_map(|reply| reply.attributes().array(&[FAMILY_ID]));
     let family = u16::from_ne_bytes(id.context("the kernel has no netdev family")?);
 
     let devices = netlink.dump(&message(family, GET_DEVICE, Vec::new()))?;
     let index_if_able = |device: &Raw| {
-        let features = u64::from_ne_bytes(device.attribute(&[XDP_FEATURES])?);
-        device
-            .attribute(&[DEVICE_INDEX])
-            .map(u32::from_ne_bytes)
-            .filter(|_| features & CAN_TRANSMIT != 0)
+        let features = u64::from_ne_bytes(device.attributes().array(&[XDP_FEATURES])?);
+        device.attributes().number(&[DEVICE_INDEX]).filter(|_| features & CAN_TRANSMIT != 0)
     };
     Ok(devices.iter().filter_map(index_if_able).collect())
 }

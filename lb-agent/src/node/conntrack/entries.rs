@@ -1,6 +1,6 @@
 //! Conntrack's entries, over netlink.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use lb_common::{Endpoint, Port, Protocol};
@@ -35,7 +35,7 @@ pub struct Direction {
     pub to: Endpoint,
 }
 
-/// A UDP flow whose destination netfilter translates.
+/// A flow whose destination netfilter translates.
 pub struct Translated {
     pub original: Direction,
     pub backend: Endpoint,
@@ -68,7 +68,7 @@ impl Conntrack {
         let tuple =
             [attribute(ADDRESSES, &addresses.concat()), attribute(TRANSPORT, &transport.concat())];
         let attributes = [&attribute(ORIGINAL, &tuple.concat())[..], more].concat();
-        match self.0.request(Raw { kind, header: [family, 0, 0, 0], attributes }) {
+        match self.0.request(Raw::<4> { kind, header: [family, 0, 0, 0], attributes }) {
             Err(error) if errno(&error) == Some(libc::ENOENT) => Ok(false),
             result => result.map(|_| true),
         }
@@ -84,11 +84,11 @@ impl Conntrack {
     }
 
     /// The kernel does the choosing, as the whole table may run to a million entries.
-    pub fn translated_udp(&self) -> Result<Vec<Translated>> {
+    pub fn translated(&self, protocol: Protocol) -> Result<Vec<Translated>> {
         let attributes = [
             attribute(STATUS, &HAS_DNAT.to_be_bytes()),
             attribute(STATUS_MASK, &HAS_DNAT.to_be_bytes()),
-            attribute(ORIGINAL, &attribute(TRANSPORT, &attribute(1, &[Protocol::UDP.0]))),
+            attribute(ORIGINAL, &attribute(TRANSPORT, &attribute(1, &[protocol.0]))),
             attribute(FILTER, &attribute(1, &FILTER_BY_PROTOCOL.to_ne_bytes())),
         ]
         .concat();
@@ -104,16 +104,16 @@ impl Conntrack {
 }
 
 fn translated(entry: &Raw) -> Option<Translated> {
+    let entry = entry.attributes();
     // In each pair of attributes, the source comes first and then the destination.
     let endpoint = |tuple, end: u16| {
-        let v4 = entry.attribute::<4>(&[tuple, ADDRESSES, 1 + end]).map(Ipv4Addr::from);
-        let v6 = entry.attribute::<16>(&[tuple, ADDRESSES, 3 + end]).map(Ipv6Addr::from);
-        let port = u16::from_be_bytes(entry.attribute(&[tuple, TRANSPORT, 2 + end])?);
-        Some(Endpoint::new(v4.map(IpAddr::V4).or(v6.map(IpAddr::V6))?.into(), Port::new(port)))
+        let ip = [1, 3].into_iter().find_map(|pair| entry.ip(&[tuple, ADDRESSES, pair + end]))?;
+        let port = u16::from_be_bytes(entry.array(&[tuple, TRANSPORT, 2 + end])?);
+        Some(Endpoint::new(ip.into(), Port::new(port)))
     };
     Some(Translated {
         original: Direction { from: endpoint(ORIGINAL, 0)?, to: endpoint(ORIGINAL, 1)? },
         backend: endpoint(REPLY, 0)?,
-        is_stream: u32::from_be_bytes(entry.attribute(&[STATUS])?) & IS_ASSURED != 0,
+        is_stream: entry.big_endian(&[STATUS])? & IS_ASSURED != 0,
     })
 }

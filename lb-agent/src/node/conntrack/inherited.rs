@@ -30,7 +30,7 @@ fn key(original: &Direction) -> Tuple {
 impl Inherited {
     /// Takes in the flows that netfilter translates now. If there are too many, streams come first.
     pub fn adopt(&mut self, maps: &Maps) -> Result<()> {
-        let mut found = Conntrack::open()?.translated_udp()?;
+        let mut found = Conntrack::open()?.translated(Protocol::UDP)?;
         found.sort_by_key(|flow| !flow.is_stream);
         for flow in found.iter().take(maps.bystanders.max_entries() as usize / 2) {
             maps.bystanders.put(&key(&flow.original), &(now()? + LEASE))?;
@@ -74,4 +74,15 @@ impl Inherited {
         }
         Ok(ended.iter().map(|it| FrontendKey::new(it.to.addr, it.to.port, Protocol::UDP)).collect())
     }
+}
+
+/// Whether netfilter translates any TCP connection to an address that is not the node's own. If
+/// not, none to such a frontend can be kube-proxy's.
+pub fn has_inherited_tcp(maps: &Maps) -> Result<bool> {
+    for connection in Conntrack::open()?.translated(Protocol::TCP)? {
+        if !maps.is_own(connection.original.to.addr)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

@@ -1,5 +1,7 @@
 //! `lbctl check`: whether zonelb can run on this node, and whether it does. It changes nothing.
 
+mod network;
+
 use std::{
     fs::{File, TryLockError},
     io::Write,
@@ -7,7 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow};
-use clap::{Args, Parser};
+use clap::Args;
 use kube::{Api, api::ListParams};
 use lb_common::{Settings, SettingsFlags};
 use serde::Serialize;
@@ -15,15 +17,9 @@ use serde::Serialize;
 use super::output::{Format, json};
 use crate::{
     api::{self, Object},
-    config::{self, Config},
-    datapath::{
-        self, Maps, Programs, SOCKET_HOOKS,
-        pins::{Pin, Pins},
-        preflight,
-    },
+    config::{self, Namespaces},
+    datapath::{self, Maps, Programs, preflight},
     model::Node,
-    node::{devices, links, rules, sockets},
-    reconcile::primary,
     text::printable,
 };
 
@@ -33,6 +29,9 @@ pub struct Check {
     /// The agent's --cgroup-root
     #[arg(long, value_name = "DIR")]
     pub cgroup_root: Option<PathBuf>,
+    /// Where the pods' namespaces are.
+    #[command(flatten)]
+    pub netns: Namespaces,
     /// Ask the API for the zone label [default: what the agent last saw]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
@@ -96,6 +95,7 @@ pub fn run(pin_dir: &Path, request: &Check, out: &mut impl Write) -> Result<bool
     let settings = installed(pin_dir);
     let known = settings.as_ref().ok().copied().flatten();
     let cgroup = preflight::cgroup_root(request.cgroup_root.as_deref());
+    let sockets = cgroup.as_ref().ok().map(|dir| network::socket_hooks(dir));
     let mut findings = vec![
         finding("privileges", preflight::check_capabilities().and_then(|()| Outcome::ok("enough"))),
         finding("kernel", kernel()),
@@ -108,11 +108,14 @@ pub fn run(pin_dir: &Path, request: &Check, out: &mut impl Write) -> Result<bool
     ];
     if let Some(settings) = &known {
         findings.push(finding("agent", agent(pin_dir)));
-        findings.push(finding("hooks", hooks(pin_dir, settings)));
+        findings.push(finding("hooks", network::hooks(pin_dir, &request.netns.dir, settings)));
         findings.push(finding("shortcut", shortcut(settings)));
     }
+    findings.push(finding("devices", network::devices()));
+    findings.push(finding("firewall", network::firewall()));
+    findings.extend(sockets.map(|it| finding("sockets", it)));
     findings.push(finding("zone", zone(request, known.as_ref())));
-    findings.push(finding("kube-proxy", kube_proxy()));
+    findings.push(finding("kube-proxy", network::kube_proxy()));
 
     if request.output == Format::Json {
         writeln!(out, "{}", json("checks", &findings)?)?;
@@ -137,15 +140,16 @@ fn installed(pin_dir: &Path) -> Result<Option<Settings>> {
 }
 
 fn kernel() -> Result<Outcome> {
-    let version = preflight::check_kernel()?;
+    let version = nix::sys::utsname::uname()?.release().to_string_lossy().into_owned();
     if preflight::check_capabilities().is_err() {
         return Outcome::warning(
             format!("Linux {version}; the programs were not tried"),
             "run this as root",
         );
     }
+    preflight::check_kernel()?;
     Programs::on_trial()?.verify()?;
-    let by = if datapath::has_tcx() { "TCX" } else { "clsact" };
+    let by = if datapath::site::has_tcx() { "TCX" } else { "clsact" };
     Outcome::ok(format!("Linux {version} takes the programs, and has {by} for them"))
 }
 
@@ -181,38 +185,6 @@ fn agent(pin_dir: &Path) -> Result<Outcome> {
             "start lb-agent, or remove the datapath with `lbctl uninstall`",
         ),
     }
-}
-
-fn hooks(pin_dir: &Path, settings: &Settings) -> Result<Outcome> {
-    if settings.netns_cookie != sockets::netns_cookie()? {
-        return Outcome::warning(
-            "this is not the agent's network namespace, so its devices cannot be seen",
-            "run this on the node or in the agent's pod",
-        );
-    }
-    let (pins, links) = (Pins::under(pin_dir), links::scan()?);
-    let wanted =
-        devices::devices(&links, &Config::try_parse_from(["lb-agent"])?, &primary(settings));
-    let mut missing = Vec::new();
-    for index in wanted.keys() {
-        if !pins.has_tc(*index)? {
-            missing.push(links[index].name.clone());
-        }
-    }
-    let mut live = 0;
-    for pin in pins.list()?.into_iter().filter(|pin| matches!(pin, Pin::Socket(..))) {
-        live += usize::from(pins.is_live(pin)?);
-    }
-    if live < SOCKET_HOOKS.len() {
-        missing.push("the node's sockets".into());
-    }
-    if missing.is_empty() {
-        return Outcome::ok(format!("on {} devices and the node's sockets", wanted.len()));
-    }
-    Outcome::failed(
-        format!("missing on {}", missing.join(", ")),
-        "start or restart lb-agent; its log says why a device refuses them",
-    )
 }
 
 fn shortcut(settings: &Settings) -> Result<Outcome> {
@@ -270,18 +242,4 @@ fn fetch_node(kubeconfig: &Path, name: &str) -> Result<Option<Node>> {
             nodes.map_err(|it| anyhow!(api::describe(it))).context("cannot read the Node")?;
         Ok(nodes.items.into_iter().find_map(|node| node.model))
     })
-}
-
-fn kube_proxy() -> Result<Outcome> {
-    let places = rules::of_kube_proxy()?;
-    if places.is_empty() {
-        return Outcome::ok("none of its rules are left");
-    }
-    Outcome::warning(
-        format!(
-            "it has rules in {}, which serve the connections that it opened",
-            places.join(" and ")
-        ),
-        "once it is stopped and those have ended, run `kube-proxy --cleanup`",
-    )
 }

@@ -1,0 +1,184 @@
+//! The findings about the node's devices, and about what other owners have put into its kernel.
+
+use std::{collections::BTreeSet, path::Path};
+
+use anyhow::Result;
+use clap::Parser;
+use lb_common::{DeviceFlags, Settings};
+
+use super::Outcome;
+use crate::{
+    config::Config,
+    datapath::{
+        SOCKET_HOOKS, cgroup,
+        pins::{Hook, Pin, Pins},
+        preflight,
+        site::{self, Company, Filters, Site},
+    },
+    node::{
+        devices,
+        firewall::{self, Bypassed, kube_proxy},
+        gaps::{self, Cause, Gap},
+        links,
+        pods::{self, Search},
+        sockets,
+    },
+    reconcile::primary,
+};
+
+fn list(items: impl IntoIterator<Item: ToString>, between: &str) -> String {
+    items.into_iter().map(|it| it.to_string()).collect::<Vec<_>>().join(between)
+}
+
+fn remedies(gaps: &[Gap]) -> String {
+    list(gaps.iter().map(|it| it.cause.remedy()).collect::<BTreeSet<_>>(), "; ")
+}
+
+/// What only root may ask for is no failure of the node.
+fn as_root(look: impl FnOnce() -> Result<Outcome>) -> Result<Outcome> {
+    match preflight::check_capabilities() {
+        Ok(()) => look(),
+        Err(_) => Outcome::warning("not looked at", "run this as root"),
+    }
+}
+
+/// How it is with the hooks, as the kernel has them and not as the agent believes.
+#[derive(Default)]
+struct Survey {
+    hooked: usize,
+    missing: Vec<String>,
+    gaps: Vec<Gap>,
+}
+
+impl Survey {
+    fn of_devices(pins: &Pins, netns_dir: &Path, settings: &Settings) -> Result<Self> {
+        let (network, has_tcx, mut survey) = (links::scan()?, site::has_tcx(), Self::default());
+        let wanted =
+            devices::devices(&network, &Config::try_parse_from(["lb-agent"])?, &primary(settings));
+        let mut bare = BTreeSet::new();
+        for (index, (device, _)) in &wanted {
+            let link = &network.links[index];
+            let standing =
+                match Site::on_node(*index).standing(pins, &link.filters, has_tcx, |_| false) {
+                    Err(_) if nix::net::if_::if_indextoname(*index).is_err() => continue,
+                    standing => standing?,
+                };
+            let is_pod = device.flags.contains(DeviceFlags::POD) && link.parent_netns.is_some();
+            if !standing.is_hooked() {
+                bare.insert(*index);
+                continue;
+            }
+            survey.hooked += 1;
+            survey.gaps.extend(standing.is_behind.then(|| Gap::new(&link.name, Cause::Behind)));
+            let is_filtered = is_pod && standing.company == Company::Stateful;
+            survey.gaps.extend(is_filtered.then(|| Gap::new(&link.name, Cause::PodUnreachable)));
+        }
+        let (mut unseen, peers) = (bare.clone(), |index| bare.contains(&index));
+        Search { dir: netns_dir, links: &network.links, peers: &peers, guests: true }.run(
+            |end| {
+                if !pods::is_guest(end.site.key) {
+                    unseen.remove(&end.via);
+                }
+                let standing = Filters::read(end.site.index)
+                    .and_then(|it| end.site.standing(pins, &it, has_tcx, |_| false));
+                match standing {
+                    Ok(it) if it.is_hooked() => {
+                        survey.hooked += 1;
+                        survey
+                            .gaps
+                            .extend(it.is_behind.then(|| Gap::new(&end.name, Cause::Behind)));
+                    }
+                    _ => survey.missing.push(end.name),
+                }
+            },
+        )?;
+        // The agent may reach namespaces that this process cannot.
+        for index in unseen {
+            let pin = |hook| Pin::Device(hook, pods::peer_key(index));
+            if pins.is_live(pin(Hook::Ingress))? || pins.path(pin(Hook::Filters)).exists() {
+                survey.hooked += 1;
+            } else {
+                survey.missing.push(network.links[&index].name.clone());
+            }
+        }
+        Ok(survey)
+    }
+}
+
+pub fn hooks(pin_dir: &Path, netns_dir: &Path, settings: &Settings) -> Result<Outcome> {
+    if settings.netns_cookie != sockets::netns_cookie()? {
+        return Outcome::warning(
+            "this is not the agent's network namespace, so its devices cannot be seen",
+            "run this on the node or in the agent's pod",
+        );
+    }
+    let pins = Pins::under(pin_dir);
+    let Survey { hooked, mut missing, gaps } = Survey::of_devices(&pins, netns_dir, settings)?;
+    let mut live = 0;
+    for pin in pins.list()?.into_iter().filter(|pin| matches!(pin, Pin::Socket(..))) {
+        live += usize::from(pins.is_live(pin)?);
+    }
+    if live < SOCKET_HOOKS.len() {
+        missing.push("the node's sockets".into());
+    }
+    if !missing.is_empty() {
+        let missing = format!("missing on {}", missing.join(", "));
+        return Outcome::failed(
+            list([missing].into_iter().chain(gaps.iter().map(Gap::to_string)), "; "),
+            "start or restart lb-agent; its log says why a device refuses them",
+        );
+    }
+    match &gaps[..] {
+        [] => Outcome::ok(format!("on {hooked} devices and the node's sockets")),
+        _ if gaps.iter().any(|it| it.cause == Cause::Behind) => {
+            Outcome::failed(list(&gaps, "; "), &remedies(&gaps))
+        }
+        _ => Outcome::warning(list(&gaps, "; "), &remedies(&gaps)),
+    }
+}
+
+pub fn devices() -> Result<Outcome> {
+    as_root(|| {
+        let gaps: Vec<_> = gaps::of_links(&links::scan()?.links).chain(gaps::of_ipsec()?).collect();
+        if gaps.is_empty() {
+            return Outcome::ok("all are of kinds that are served");
+        }
+        Outcome::warning(list(&gaps, "; "), &remedies(&gaps))
+    })
+}
+
+pub fn firewall() -> Result<Outcome> {
+    as_root(|| {
+        let chains = [firewall::bypassed_in_nftables()?, firewall::bypassed_in_legacy()?].concat();
+        if chains.is_empty() {
+            return Outcome::ok("no rule ahead of NAT drops by destination");
+        }
+        Outcome::warning(
+            format!("{} {}", list(&chains, " and "), Bypassed::MEANING),
+            Bypassed::REMEDY,
+        )
+    })
+}
+
+pub fn socket_hooks(cgroup: &Path) -> Result<Outcome> {
+    as_root(|| match &cgroup::foreign_hooks(cgroup)?[..] {
+        [] => Outcome::ok("no other owner has cgroup socket hooks"),
+        hooks => Outcome::warning(
+            cgroup::warning(hooks),
+            "if they are leftovers, remove them with their owner's clean-up command or reboot the node",
+        ),
+    })
+}
+
+pub fn kube_proxy() -> Result<Outcome> {
+    as_root(|| match &kube_proxy::places()?[..] {
+        [] => Outcome::ok("none of its rules are left"),
+        places => Outcome::warning(
+            format!(
+                "it has rules in {}, which serve the connections that it opened",
+                places.join(" and ")
+            ),
+            "once it is stopped and those have ended, run `kube-proxy --cleanup`",
+        ),
+    })
+}

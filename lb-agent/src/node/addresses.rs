@@ -1,0 +1,100 @@
+//! Which addresses are the node's own, and who may reach NodePorts on them. Pure.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use ipnet::IpNet;
+use lb_common::{Addr, AddressFlags, RangeKey};
+
+use super::links::Network;
+use crate::{config::Config, model::Family};
+
+/// The key of a range in one of the node's lists.
+pub fn in_list(list: u32, range: IpNet) -> RangeKey {
+    let host_bits = range.max_prefix_len() - range.prefix_len();
+    RangeKey::in_list(list, range.network().into(), (128 - host_bits).into())
+}
+
+pub const fn is_link_local(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    }
+}
+
+fn is_single(range: &IpNet) -> bool {
+    range.prefix_len() == range.max_prefix_len()
+}
+
+/// `primary` is the Node's primary addresses.
+fn flags(range: IpNet, config: &Config, primary: &[IpAddr]) -> AddressFlags {
+    let ip = range.addr();
+    let open = config.node_port_ranges(Family::of(ip), primary);
+    match ip {
+        _ if !open.is_empty() && !open.iter().any(|it| it.contains(&range)) => {
+            AddressFlags::empty()
+        }
+        _ if ip.is_loopback() && !config.has_loopback_node_ports() => AddressFlags::empty(),
+        IpAddr::V4(_) if ip.is_loopback() => AddressFlags::NODE_PORTS,
+        IpAddr::V6(_) if ip.is_loopback() || is_link_local(ip) => AddressFlags::empty(),
+        _ => AddressFlags::all(),
+    }
+}
+
+/// The node's single addresses, and which of them have NodePorts.
+pub fn singles(
+    network: &Network,
+    config: &Config,
+    primary: &[IpAddr],
+) -> BTreeMap<Addr, AddressFlags> {
+    // Those of a VRF are in a table of its own.
+    let on_links = network.links.values().flat_map(|link| &link.addresses).map(|it| it.ip);
+    let routed = network.routing.local.iter().filter(|it| is_single(it)).map(IpNet::addr);
+    on_links.chain(routed).map(|ip| (ip.into(), flags(ip.into(), config, primary))).collect()
+}
+
+/// The ranges that are local as a whole, and the clients that may reach NodePorts.
+pub fn ranges(
+    network: &Network,
+    config: &Config,
+    primary: &[IpAddr],
+) -> BTreeMap<RangeKey, AddressFlags> {
+    let mut table = BTreeMap::new();
+    // The socket hooks take all of 127.0.0.0/8 for 127.0.0.1.
+    for local in
+        network.routing.local.iter().filter(|it| !is_single(it) && !it.addr().is_loopback())
+    {
+        let open = config.node_port_ranges(Family::of(local.addr()), primary);
+        for range in open.into_iter().filter(|it| local.contains(it)).chain([*local]) {
+            table.insert(in_list(AddressFlags::LOCAL_RANGES, range), flags(range, config, primary));
+        }
+    }
+    let allowed = &config.nodeport_source_ranges.0;
+    if !allowed.is_empty() {
+        let everyone =
+            Family::ALL.into_iter().filter_map(|it| IpNet::new(it.unspecified(), 0).ok());
+        let clients = everyone.map(|range| (range, AddressFlags::empty()));
+        for (range, flags) in clients.chain(allowed.iter().map(|it| (*it, AddressFlags::all()))) {
+            table.insert(in_list(AddressFlags::NODE_PORT_CLIENTS, range), flags);
+        }
+    }
+    table
+}
+
+/// Where health check ports listen. The unspecified address stands for all of its family.
+pub fn listening(
+    singles: &BTreeMap<Addr, AddressFlags>,
+    config: &Config,
+    primary: &[IpAddr],
+) -> Vec<IpAddr> {
+    let open = singles.iter().filter(|(_, flags)| flags.contains(AddressFlags::NODE_PORTS));
+    let open: Vec<IpAddr> = open.map(|(addr, _)| (*addr).into()).collect();
+    let mut addresses = Vec::new();
+    for family in Family::ALL {
+        if config.node_port_ranges(family, primary).is_empty() {
+            addresses.push(family.unspecified());
+        } else {
+            addresses.extend(family.among(&open));
+        }
+    }
+    addresses
+}

@@ -1,0 +1,26 @@
+//! Finds kube-proxy's rules.
+
+use anyhow::Result;
+
+use super::{legacy, nftables};
+use crate::model::Family;
+
+pub const TABLE: &str = "kube-proxy";
+const SERVICES_CHAIN: &str = "KUBE-SERVICES";
+
+/// The places that hold some.
+pub fn places() -> Result<Vec<&'static str>> {
+    let chains = nftables::chains()?;
+    let mut in_legacy = false;
+    for family in Family::ALL {
+        in_legacy |=
+            legacy::table(family, "nat")?.is_some_and(|it| it.chains.contains_key(SERVICES_CHAIN));
+    }
+    let places = [
+        ("nftables", chains.iter().any(|it| it.table == TABLE)),
+        ("iptables", chains.iter().any(|it| it.name == SERVICES_CHAIN)),
+        ("iptables-legacy", in_legacy),
+        ("IPVS", nix::net::if_::if_nametoindex("kube-ipvs0").is_ok()),
+    ];
+    Ok(places.into_iter().filter_map(|(place, found)| found.then_some(place)).collect())
+}

@@ -27,7 +27,7 @@ spec:
       # It refuses, and is tried again, for as long as an agent runs on its node.
       initContainers:
         - name: uninstall
-          image: "localhost/zonelb:0.1.0"
+          image: "localhost/zonelb:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -46,8 +46,10 @@ spec:
           command: [lbctl, uninstall, "--drain=10m"]
           volumeMounts:
             - {name: bpffs, mountPath: /sys/fs/bpf}
+            - {name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer}
       containers:
         - name: done
           image: registry.k8s.io/pause:3.10
       volumes:
         - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
+        - {name: netns, hostPath: {path: /run/netns, type: DirectoryOrCreate}}

@@ -64,7 +64,7 @@ spec:
         kubernetes.io/os: linux
       containers:
         - name: agent
-          image: "localhost/zonelb:0.1.0"
+          image: "localhost/zonelb:0.2.0"
           imagePullPolicy: IfNotPresent
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
@@ -83,6 +83,7 @@ spec:
           args:
             - --cgroup-root=/host/cgroup
             - --proc-sys-net=/host/net
+            - --readyz-bind-address=127.0.0.1:10356
           env:
             - name: NODE_NAME
               valueFrom:
@@ -96,11 +97,11 @@ spec:
               cpu: 100m
               memory: 192Mi
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 10256, path: /livez}
+            httpGet: {host: 127.0.0.1, port: 10356, path: /livez}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 10256, path: /healthz}
+            httpGet: {host: 127.0.0.1, port: 10356, path: /readyz}
             periodSeconds: 2
             timeoutSeconds: 5
           volumeMounts:
@@ -108,7 +109,9 @@ spec:
             - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
             # A container's own /proc/sys is read-only.
             - {name: net, mountPath: /host/net}
+            - {name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer}
       volumes:
         - {name: bpffs, hostPath: {path: /sys/fs/bpf, type: Directory}}
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: net, hostPath: {path: /proc/sys/net, type: Directory}}
+        - {name: netns, hostPath: {path: /run/netns, type: DirectoryOrCreate}}

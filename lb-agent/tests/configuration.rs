@@ -50,7 +50,8 @@ metricsBindAddress: 0.0.0.0:10249\noomScoreAdj: -998\nudpIdleTimeout: 250ms\n";
 
 #[test]
 fn the_mode_chooses_the_section_and_the_node_port_addresses() -> Result<()> {
-    let sections = "iptables: {masqueradeAll: false}\nnftables: {masqueradeAll: true}\n";
+    let sections = "iptables: {masqueradeAll: false, masqueradeBit: 0}
+nftables: {masqueradeAll: true, masqueradeBit: 31}\n";
     let primary = ["192.0.2.1".parse()?];
     for (mode, nftables) in [("nftables", true), ("ipvs", false)] {
         let config = load(format!("{HEAD}{sections}mode: {mode}"), &[])?.config;
@@ -59,6 +60,7 @@ fn the_mode_chooses_the_section_and_the_node_port_addresses() -> Result<()> {
             (nftables, nftables)
         );
         assert_eq!(config.node_port_ranges(Family::V4, &primary).len(), usize::from(nftables));
+        assert_eq!(config.iptables_masquerade_bit, if nftables { 31 } else { 0 });
         assert!(!config.has_loopback_node_ports());
     }
     Ok(())
@@ -104,6 +106,7 @@ fn a_bad_file_gets_its_name_and_the_cause() {
         (with("mode: userspace"), "expected one of iptables, ipvs, nftables"),
         (with("conntrack: {min: -1}"), "conntrack.min is \"-1\""),
         (with("conntrack: {udpTimeout: 30}"), "expected a duration"),
+        (with("iptables: {masqueradeBit: 32}"), "expected a number from 0 to 31"),
         (with("conntrack: 7"), "expected a section"),
         (with("detectLocalMode: BridgeInterface"), "needs detectLocal.bridgeInterface"),
         ([&with("# caf")[..], b"\xe9"].concat(), "line 3 is not UTF-8"),

@@ -162,7 +162,7 @@ impl AddressFlags {
     pub const NODE_PORT_CLIENTS: u32 = 1;
 }
 
-/// Kept with a socket of the node that has connected to a frontend, and freed with it.
+/// Kept for a socket of the node that has connected to a frontend, until it is closed.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Connection {

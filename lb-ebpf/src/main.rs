@@ -41,8 +41,8 @@ mod trace;
 mod turn;
 
 use aya_ebpf::{
-    macros::{cgroup_sock_addr, classifier, xdp},
-    programs::{SockAddrContext, TcContext, XdpContext},
+    macros::{cgroup_sock, cgroup_sock_addr, classifier, xdp},
+    programs::{SockAddrContext, SockContext, TcContext, XdpContext},
 };
 use lb_common::Side;
 
@@ -126,6 +126,12 @@ fn sock_peername4(ctx: SockAddrContext) -> i32 {
 #[cgroup_sock_addr(getpeername6)]
 fn sock_peername6(ctx: SockAddrContext) -> i32 {
     socket::peer_to_frontend::<Ipv6>(&ctx);
+    socket::ALLOW
+}
+
+#[cgroup_sock(sock_release)]
+fn sock_release(ctx: SockContext) -> i32 {
+    socket::forget(&ctx);
     socket::ALLOW
 }
 

@@ -84,9 +84,12 @@ pub static BYSTANDERS: LruHashMap<Tuple, u64> = LruHashMap::with_max_entries(1, 
 pub static SUSPECTS: LruHashMap<Endpoint, u64> = LruHashMap::with_max_entries(1, 0);
 #[map(name = "udp_sockets")]
 pub static UDP_SOCKETS: LruHashMap<SocketKey, SocketPeer> = LruHashMap::with_max_entries(1, 0);
-/// Connected UDP sockets are in here too. The name is the pinned one.
+/// By their cookies. The agent could not read what is kept with a UDP socket itself.
+#[map(name = "udp_connections")]
+pub static UDP_CONNECTIONS: HashMap<u64, Connection> =
+    HashMap::with_max_entries(65_536, BPF_F_NO_PREALLOC);
 #[btf_map(name = "tcp_sockets")]
-static CONNECTIONS: SkStorage<Connection> = SkStorage::new();
+static TCP_SOCKETS: SkStorage<Connection> = SkStorage::new();
 
 /// A flow is too big for the stack, so it is put together here.
 #[map(name = "draft")]
@@ -131,7 +134,7 @@ pub unsafe trait Table: Sized {
         unsafe { bpf_map_update_elem(self.raw(), key, value, flags.into()) == 0 }
     }
 
-    /// Adds or replaces an entry of an LRU map, which always has room.
+    /// Adds or replaces an entry, if there is room. An LRU map always has some.
     #[inline(always)]
     fn put(&self, key: &Self::Key, value: &Self::Value) {
         self.update(key, value, BPF_ANY);
@@ -184,10 +187,10 @@ pub fn icmp_error() -> Option<&'static mut icmp::Error> {
     QUOTED.entry(&0)
 }
 
-/// What is kept with a full socket. With `create`, a socket that has nothing gets zeros.
+/// What is kept with a TCP socket. With `create`, a socket that has nothing gets zeros.
 #[inline(always)]
-pub fn connection(socket: *mut bpf_sock, create: bool) -> Option<&'static mut Connection> {
-    let map = core::ptr::from_ref(&CONNECTIONS).cast_mut().cast();
+pub fn tcp_connection(socket: *mut bpf_sock, create: bool) -> Option<&'static mut Connection> {
+    let map = core::ptr::from_ref(&TCP_SOCKETS).cast_mut().cast();
     let flags = if create { BPF_SK_STORAGE_GET_F_CREATE.into() } else { 0 };
     // SAFETY: the verifier checks the socket, and its storage stays valid while the program runs.
     unsafe {

@@ -3,7 +3,7 @@
 use aya_ebpf::{
     bindings::{BPF_TCP_ESTABLISHED, bpf_sock, bpf_sock_addr},
     helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_set_retval},
-    programs::SockAddrContext,
+    programs::{SockAddrContext, SockContext},
 };
 use lb_common::{
     Addr, AddressFlags, Client, Connection, Counter, Endpoint, FlowState, Frontend, FrontendKind,
@@ -13,7 +13,7 @@ use lb_common::{
 use crate::{
     bystander,
     kernel::{self, OWN_NETNS},
-    maps::{self, Table, UDP_SOCKETS, count},
+    maps::{self, Table, UDP_CONNECTIONS, UDP_SOCKETS, count},
     meter,
     packet::Skb,
     service,
@@ -137,9 +137,23 @@ fn set_peer<H: Hook>(ctx: &SockAddrContext, peer: &Endpoint) {
 }
 
 #[inline(always)]
-fn udp_key(ctx: &SockAddrContext, peer: &Endpoint, view: SocketView) -> SocketKey {
+fn cookie(ctx: &SockAddrContext) -> u64 {
     // SAFETY: the context is valid while the program runs.
-    SocketKey::new(unsafe { bpf_get_socket_cookie(ctx.sock_addr.cast()) }, *peer, view)
+    unsafe { bpf_get_socket_cookie(ctx.sock_addr.cast()) }
+}
+
+#[inline(always)]
+fn udp_key(ctx: &SockAddrContext, peer: &Endpoint, view: SocketView) -> SocketKey {
+    SocketKey::new(cookie(ctx), *peer, view)
+}
+
+#[inline(always)]
+fn connection(ctx: &SockAddrContext, protocol: Protocol) -> Option<&'static mut Connection> {
+    if protocol == Protocol::UDP {
+        UDP_CONNECTIONS.entry(&cookie(ctx))
+    } else {
+        maps::tcp_connection(socket(ctx), false)
+    }
 }
 
 #[inline(always)]
@@ -190,7 +204,7 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
             }
         }
         if call == Call::Connect
-            && let Some(connection) = maps::connection(socket(ctx), false)
+            && let Some(connection) = connection(ctx, protocol)
         {
             *connection = Connection::default();
         }
@@ -226,7 +240,9 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
     }
     if call == Call::Send {
         remember(&udp_key(ctx, &target, SocketView::FORWARD), &backend);
-    } else if let Some(connection) = maps::connection(socket(ctx), true) {
+    } else if protocol == Protocol::UDP {
+        UDP_CONNECTIONS.put(&cookie(ctx), &Connection { frontend: target, backend });
+    } else if let Some(connection) = maps::tcp_connection(socket(ctx), true) {
         *connection = Connection { frontend: target, backend };
     }
     set_peer::<H>(ctx, &backend);
@@ -279,20 +295,33 @@ fn refuse(reason: Counter) -> i32 {
 }
 
 /// The frontend that a UDP socket named when it was given this backend. The table of all sockets
-/// forgets the longest silent ones, and what is kept with a connected socket stays.
+/// forgets the longest silent ones, and that of the connected ones does not.
 #[inline(always)]
 fn stands_for(ctx: &SockAddrContext, backend: &Endpoint) -> Option<&'static Endpoint> {
     if let Some(known) = UDP_SOCKETS.entry(&udp_key(ctx, backend, SocketView::REVERSE)) {
         return Some(&known.peer);
     }
-    is_connected(ctx).then(|| named(socket(ctx), backend))?
+    is_connected(ctx).then(|| named(connection(ctx, Protocol::UDP), backend))?
 }
 
 /// The frontend that a socket connected to, if it was given this backend.
 #[inline(always)]
-fn named(socket: *mut bpf_sock, backend: &Endpoint) -> Option<&'static Endpoint> {
-    let connection = maps::connection(socket, false)?;
-    (connection.backend == *backend).then_some(&connection.frontend)
+fn named(
+    connection: Option<&'static mut Connection>,
+    backend: &Endpoint,
+) -> Option<&'static Endpoint> {
+    connection.filter(|it| it.backend == *backend).map(|it| &it.frontend)
+}
+
+/// Runs as any socket is closed.
+#[inline(always)]
+pub fn forget(ctx: &SockContext) {
+    // SAFETY: the context is valid while the program runs.
+    unsafe {
+        if (&raw const (*ctx.sock).protocol).read_volatile() == Protocol::UDP.0.into() {
+            UDP_CONNECTIONS.delete(&bpf_get_socket_cookie(ctx.sock.cast()));
+        }
+    }
 }
 
 /// `recvmsg`, which has hooks only for UDP.
@@ -317,11 +346,13 @@ pub fn peer_to_frontend<H: Hook>(ctx: &SockAddrContext) -> Option<()> {
         // It was the first subflow that went through `connect`.
         let own = Endpoint::new(H::bound(ctx), own_port(ctx));
         let arriving = Tuple::new(&backend, &own, Protocol::TCP, Side::INGRESS);
-        kernel::with_tcp_socket(ctx.sock_addr.cast(), &arriving, |it| named(it, &backend).copied())?
+        kernel::with_tcp_socket(ctx.sock_addr.cast(), &arriving, |it| {
+            named(maps::tcp_connection(it, false), &backend).copied()
+        })?
     } else if protocol(ctx)? == Protocol::UDP {
         *stands_for(ctx, &backend)?
     } else {
-        *named(socket(ctx), &backend)?
+        *named(connection(ctx, Protocol::TCP), &backend)?
     };
     set_peer::<H>(ctx, &frontend);
     Some(())
@@ -331,6 +362,10 @@ pub fn peer_to_frontend<H: Hook>(ctx: &SockAddrContext) -> Option<()> {
 #[inline(always)]
 pub fn has_translated(skb: Skb, tuple: &Tuple) -> bool {
     let key = SocketKey::new(skb.socket_cookie(), tuple.destination(), SocketView::REVERSE);
-    UDP_SOCKETS.entry(&key).is_some()
-        || skb.socket().is_some_and(|socket| named(socket, &key.peer).is_some())
+    if tuple.protocol == Protocol::UDP {
+        UDP_SOCKETS.entry(&key).is_some()
+            || named(UDP_CONNECTIONS.entry(&key.cookie), &key.peer).is_some()
+    } else {
+        named(skb.socket().and_then(|it| maps::tcp_connection(it, false)), &key.peer).is_some()
+    }
 }

@@ -26,10 +26,15 @@ resources:
     memory: 192Mi
 
 maxUnavailable: 10%
+# The loopback port on which the agent answers its pod's probes. kube-proxy does not use it.
+probePort: 10356
 
 hostPaths:
   bpffs: /sys/fs/bpf
   cgroup: /sys/fs/cgroup
+  # Where the container runtime keeps the pods' network namespaces. It must be on a shared mount,
+  # as it is under systemd. If this is empty, no pod can be hooked from inside.
+  netns: /run/netns
 
 # A second DaemonSet, which runs `lbctl uninstall` on the nodes that the agent has left.
 uninstall:

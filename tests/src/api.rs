@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use ureq::{Agent, http::Request};
 
-pub(crate) const PROXY_PORT: u16 = 8001;
+/// Where `kubectl proxy` listens.
+pub const PROXY_PORT: u16 = 8001;
 
 /// The Services of the default namespace.
 pub const SERVICES: &str = "/api/v1/namespaces/default/services";

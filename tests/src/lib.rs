@@ -5,6 +5,7 @@ pub mod api;
 pub mod cgroups;
 pub mod cluster;
 pub mod control_plane;
+pub mod guest;
 pub mod host;
 pub mod image;
 pub mod load;

@@ -110,7 +110,7 @@ pub fn lint() -> Result<()> {
         command
     };
     run(&mut clippy("--workspace --exclude lb-ebpf --all-targets"))?;
-    run(&mut clippy("--workspace --exclude lb-ebpf --test smoke"))?;
+    run(&mut clippy("--workspace --exclude lb-ebpf --test smoke --test nics"))?;
     let ebpf = "-p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf";
     run(clippy(ebpf).env("RUSTC_BOOTSTRAP", "1"))?;
     // lb-agent's build script has just left it there.

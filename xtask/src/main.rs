@@ -33,12 +33,8 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         filter: Vec<String>,
     },
-    /// Run the packet tests and a smoke test on arm64 Linux 6.1 and 6.12, under QEMU
-    Vm {
-        /// Fetch and build what they need, and stop
-        #[arg(long)]
-        build_only: bool,
-    },
+    /// Run tests on Linux 6.1 and 6.12 under QEMU: on arm64, and on x86_64 with real NIC drivers
+    Vm(vm::Options),
     /// Run rustfmt and clippy, count the programs' stack, and compare the manifests with the chart
     Lint,
     /// Render the one-file manifests from the chart
@@ -58,7 +54,7 @@ fn inside(task: &Task) -> Result<()> {
     match task {
         Task::Demo { keep } => demo::run(*keep),
         Task::Bench(options) => bench::measure(options),
-        Task::Vm { .. } => vm::run(),
+        Task::Vm(options) => vm::run(options),
         _ => anyhow::bail!("this task does not run in a sandbox"),
     }
 }
@@ -81,10 +77,10 @@ fn run(task: &Task) -> Result<()> {
         Task::Setup => setup::cluster().and_then(|()| setup::containers()),
         Task::Manifests => manifests::write(),
         Task::Dist { architectures } => dist::build(architectures),
-        Task::Vm { build_only } => {
+        Task::Vm(options) => {
             setup::cluster()?;
-            vm::prepare()?;
-            if *build_only { Ok(()) } else { in_sandbox() }
+            vm::prepare(options)?;
+            if options.build_only { Ok(()) } else { in_sandbox() }
         }
         Task::Lint => {
             setup::compilers().and_then(|()| cargo::lint()).and_then(|()| manifests::check())

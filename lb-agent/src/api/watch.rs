@@ -106,7 +106,7 @@ async fn watch<T: Kind>(
             let asked =
                 status(&error).and_then(|it| it.details.as_ref()).map(|it| it.retry_after_seconds);
             let next = next_listing(&error, code, is_listing.then_some(listing));
-            if next == Some(Listing::Paged) && code.is_some_and(|it| it.is_client_error()) {
+            if next == Some(Listing::Paged) {
                 debug!("the API server does not stream its list of {plural}: {}", describe(error));
                 servers.back_off(place, Duration::ZERO).await;
                 break Listing::Paged;

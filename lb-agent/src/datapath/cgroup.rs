@@ -9,7 +9,7 @@ use super::{programs::SOCKET_HOOKS, sys};
 use crate::text::printable;
 
 /// The kernel's number for each of [`SOCKET_HOOKS`].
-pub(super) const ATTACH_TYPES: [u32; 8] = [19, 20, 29, 30, 14, 15, 10, 11];
+pub(super) const ATTACH_TYPES: [u32; 9] = [34, 19, 20, 29, 30, 14, 15, 10, 11];
 /// Asks for the programs of a cgroup's ancestors too.
 const EFFECTIVE: u32 = 1;
 
@@ -19,8 +19,9 @@ pub(super) fn target(cgroup: &File) -> u32 {
 
 fn collect(dir: &Path, flags: u32, ids: &mut BTreeSet<u32>) -> Result<()> {
     let cgroup = File::open(dir)?;
-    for hook in ATTACH_TYPES {
-        ids.extend(sys::attached(target(&cgroup), hook, flags)?);
+    // The first only hears of sockets that are closed.
+    for hook in &ATTACH_TYPES[1..] {
+        ids.extend(sys::attached(target(&cgroup), *hook, flags)?);
     }
     for child in dir.read_dir()?.flatten().filter(|it| it.file_type().is_ok_and(|it| it.is_dir())) {
         // Cgroups come and go with their pods.

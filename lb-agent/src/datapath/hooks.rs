@@ -2,7 +2,7 @@
 //! swapped in one step, so no packet finds the hook empty, or finds two.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet, hash_map::Entry},
     fs::{self, File},
     os::{
         fd::{AsFd, BorrowedFd},
@@ -12,6 +12,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use aya::programs::ProgramFd;
+use lb_common::Side;
 
 use super::{
     Programs, SOCKET_HOOKS, cgroup, clsact,
@@ -49,10 +51,18 @@ impl XdpAttachment {
     }
 }
 
+/// One loading of the programs.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Loading {
+    is_inside: bool,
+    /// A TCX hook takes no program twice, so ours gets ahead of another owner's by a twin.
+    is_twin: bool,
+}
+
 pub struct Hooks {
     programs: Programs,
-    /// Loaded when the first pod needs them.
-    inside: Option<Programs>,
+    /// Each is loaded when it is first needed.
+    copies: HashMap<Loading, Programs>,
     pins: Pins,
     has_tcx: bool,
     /// The way for a device that has none of ours yet.
@@ -70,7 +80,7 @@ impl Hooks {
             .with_context(|| format!("cannot create {}", pins.dir().display()))?;
         let has_tcx = site::has_tcx();
         let way = if has_tcx { preferred } else { Way::Clsact };
-        Ok(Self { programs, inside: None, pins, has_tcx, way, current: HashSet::new() })
+        Ok(Self { programs, copies: HashMap::new(), pins, has_tcx, way, current: HashSet::new() })
     }
 
     pub const fn pins(&self) -> &Pins {
@@ -103,12 +113,23 @@ impl Hooks {
     }
 
     /// Verifies the programs for pods' own ends, so that the first such pod need not wait for that.
-    pub fn prepare_inside(&mut self) -> Result<&mut Programs> {
-        let mut inside = self.inside.take().map_or_else(|| self.programs.for_inside(), Ok)?;
-        SIDES
-            .into_iter()
-            .try_for_each(|side| inside.get(&format!("tc_{}", side.name())).map(drop))?;
-        Ok(self.inside.insert(inside))
+    pub fn prepare_inside(&mut self) -> Result<()> {
+        let inside = Loading { is_inside: true, is_twin: false };
+        SIDES.into_iter().try_for_each(|side| self.tc(inside, side, Framing::Ethernet).map(drop))
+    }
+
+    /// A TC program and its id.
+    fn tc(&mut self, loading: Loading, side: Side, framing: Framing) -> Result<(u32, ProgramFd)> {
+        let programs = match self.copies.entry(loading) {
+            _ if loading == Loading::default() => &mut self.programs,
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert(self.programs.again(loading.is_inside)?),
+        };
+        let suffix = if framing == Framing::Ip { "_ip" } else { "" };
+        let program = programs.tc(&format!("tc_{}{suffix}", side.name()))?;
+        let id = program.info()?.id();
+        self.current.insert(id);
+        Ok((id, program.fd()?.try_clone()?))
     }
 
     pub fn standing(&self, site: Site, filters: &Filters) -> Result<Standing> {
@@ -129,17 +150,13 @@ impl Hooks {
                 self.pins.mark(Pin::Device(Hook::Qdisc, site.key))?;
             }
         }
-        if site.is_inside() {
-            self.prepare_inside()?;
-        }
         for (side, own) in SIDES.into_iter().zip(held.ours) {
-            let suffix = if framing == Framing::Ip { "_ip" } else { "" };
-            let programs = self.inside.as_mut().filter(|_| site.is_inside());
-            let program = programs
-                .unwrap_or(&mut self.programs)
-                .tc(&format!("tc_{}{suffix}", side.name()))?;
-            self.current.insert(program.info()?.id());
-            let (program, pin, facing) = (program.fd()?.as_fd(), site.pin(side), site.facing(side));
+            let usual = Loading { is_inside: site.is_inside(), is_twin: false };
+            let (id, mut program) = self.tc(usual, side, framing)?;
+            if way == Way::Tcx && held.can_advance && own == Some(id) {
+                program = self.tc(Loading { is_twin: true, ..usual }, side, framing)?.1;
+            }
+            let (program, pin, facing) = (program.as_fd(), site.pin(side), site.facing(side));
             if way == Way::Clsact {
                 clsact::attach(site.index, facing, site.handle(), program)?;
             } else if held.can_advance || own.is_none() || !swap(&self.pins, pin, program)? {

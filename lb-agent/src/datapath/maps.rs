@@ -8,10 +8,10 @@ use std::{
 use anyhow::{Context, Result, bail};
 use aya::maps::{Map, MapData, PerCpuArray};
 use lb_common::{
-    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Counter, Device, Endpoint,
-    Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, HealthCheck,
-    LAYOUT_VERSION, MemberKey, PortId, PortInfo, Protocol, RangeKey, Settings, SocketKey,
-    SocketPeer, Tuple,
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter, Device,
+    Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey,
+    HealthCheck, LAYOUT_VERSION, MemberKey, PortId, PortInfo, Protocol, RangeKey, Settings,
+    SocketKey, SocketPeer, Tuple,
 };
 
 use super::{Table, TrafficMap, traffic};
@@ -59,6 +59,7 @@ const TCP_SOCKETS: &str = "tcp_sockets";
 /// An earlier release has not pinned these, so they are opened only by what needs them.
 const NODE_RANGES: &str = "node_ranges";
 const SOURCES: &str = "sources";
+const UDP_CONNECTIONS: &str = "udp_connections";
 
 macro_rules! maps {
     ($sizes:ident; $($(#[$doc:meta])* $name:ident: $key:ty => $value:ty = $size:expr,)*) => {
@@ -92,7 +93,7 @@ macro_rules! maps {
             }
 
             /// The names of all pinned maps.
-            pub(crate) const NAMES: &[&str] = &[COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, traffic::NAME, $(stringify!($name)),*];
+            pub(crate) const NAMES: &[&str] = &[COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, UDP_CONNECTIONS, traffic::NAME, $(stringify!($name)),*];
         }
     };
 }
@@ -213,9 +214,9 @@ impl Maps {
         Table::open(&self.dir, SOURCES)
     }
 
-    /// What is kept with each of the node's connected sockets.
-    pub(crate) fn connections(&self) -> Result<MapData> {
-        MapData::from_pin(self.dir.join(TCP_SOCKETS)).context("cannot open the sockets' map")
+    /// The node's connected UDP sockets, by their cookies.
+    pub(crate) fn udp_connections(&self) -> Result<Table<u64, Connection>> {
+        Table::open(&self.dir, UDP_CONNECTIONS)
     }
 
     /// Whether the node treats an address as its own.

@@ -15,8 +15,9 @@ use super::{Maps, Sizes, trace};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf.o"));
 
-/// Those that translate back come first, so that no socket is ever shown a backend.
-pub const SOCKET_HOOKS: [&str; 8] = [
+/// Those that clean up and translate back come first, so that no socket is ever shown a backend.
+pub const SOCKET_HOOKS: [&str; 9] = [
+    "sock_release",
     "sock_recvmsg4",
     "sock_recvmsg6",
     "sock_peername4",
@@ -124,17 +125,17 @@ impl Programs {
         Recipe::default().load()
     }
 
-    /// The same programs over the same maps, for a pod's own end of its link.
+    /// The same programs over the same maps again: for the node, or for a pod's own end of its link.
     #[doc(hidden)]
-    pub fn for_inside(&self) -> Result<Self> {
+    pub fn again(&self, inside: bool) -> Result<Self> {
         let mut recipe = self.1.clone();
-        recipe.modes.push(Mode::Inside);
+        recipe.modes.extend(inside.then_some(Mode::Inside));
         recipe.load()
     }
 
     /// Verifies every program that is always needed.
     pub(crate) fn verify(&mut self) -> Result<()> {
-        let mut needed = ["tc_egress", "tc_ingress"].into_iter().chain(SOCKET_HOOKS);
+        let mut needed = SOCKET_HOOKS.into_iter().chain(["tc_egress", "tc_ingress"]);
         needed.try_for_each(|name| self.get(name).map(drop))
     }
 
@@ -151,6 +152,7 @@ impl Programs {
             match program {
                 Program::SchedClassifier(program) => program.load(),
                 Program::Xdp(program) => program.load(),
+                Program::CgroupSock(program) => program.load(),
                 Program::CgroupSockAddr(program) => program.load(),
                 _ => Err(ProgramError::UnexpectedProgramType),
             }

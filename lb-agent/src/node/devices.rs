@@ -50,7 +50,7 @@ pub fn devices(network: &Network, config: &Config, primary: &[IpAddr]) -> Device
         // A pod's link may be about to join a bridge, and the pod may send before we hear of that.
         flags.set(DeviceFlags::SHARED, bridge.is_some() || has_stacked || is_pod);
         flags.set(DeviceFlags::SHORTCUT, is_plain && !has_stacked);
-        flags.set(DeviceFlags::MARKED_ROUTES, !is_pod && network.routing.goes_by_marks);
+        flags.set(DeviceFlags::MARKED_ROUTES, network.routing.goes_by_marks);
         device.peer_netns = link.parent_netns.filter(|_| is_pod).unwrap_or(-1);
         device.mac_tail = link.mac_tail;
         Some((*index, (device, framing)))

@@ -8,25 +8,19 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_common::{Connection, Endpoint, FrontendKey, FrontendKind, Protocol, SocketKey, SocketView};
+use lb_common::{Endpoint, FrontendKey, FrontendKind, Protocol, SocketKey, SocketView};
 use log::info;
-use netlink_packet_core::{Emitable, NLA_F_NESTED, Parseable};
 use netlink_packet_sock_diag::{
-    AF_INET, AF_INET6, IPPROTO_UDP, SOCK_DIAG_BY_FAMILY, SockDiagDestroy, SockDiagMessage,
-    inet::{ExtensionFlags, InetRequest, InetResponseHeader, SocketId, StateFlags},
+    AF_INET, AF_INET6, IPPROTO_UDP, SockDiagDestroy, SockDiagMessage,
+    inet::{ExtensionFlags, InetRequest, SocketId, StateFlags},
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::conntrack::Inherited;
 use crate::{
     datapath::Maps,
-    netlink::{Netlink, Raw, attribute, errno},
+    netlink::{Netlink, errno},
 };
-
-/// Asks for what a map keeps with each socket, and where the answer has it.
-const WITH_STORAGE: u16 = 2 | NLA_F_NESTED;
-const STORAGE_MAP: u16 = 1;
-const STORED_VALUE: [u16; 3] = [20, 1, 3];
 
 /// The number by which the socket hooks know this network namespace.
 pub fn netns_cookie() -> Result<u64> {
@@ -49,32 +43,28 @@ pub fn abort_stale(
     written: &HashSet<FrontendKey>,
     inherited: &Inherited,
 ) -> Result<()> {
-    let (netlink, connections) = (Netlink::open(NETLINK_SOCK_DIAG)?, maps.connections()?);
-    let map = attribute(STORAGE_MAP, &connections.fd().as_fd().as_raw_fd().to_ne_bytes());
+    let (netlink, connections) = (Netlink::open(NETLINK_SOCK_DIAG)?, maps.udp_connections()?);
     for (family, any) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-        let request = |socket_id| InetRequest {
-            family,
-            protocol: IPPROTO_UDP,
-            extensions: ExtensionFlags::empty(),
-            states: StateFlags::ESTABLISHED,
-            socket_id,
+        let request = |socket_id| {
+            SockDiagMessage::InetRequest(InetRequest {
+                family,
+                protocol: IPPROTO_UDP,
+                extensions: ExtensionFlags::empty(),
+                states: StateFlags::ESTABLISHED,
+                socket_id,
+            })
         };
-        let mut list = Raw::<56>::new(SOCK_DIAG_BY_FAMILY, &[attribute(WITH_STORAGE, &map)]);
-        request(any).emit(&mut list.header);
-        let sockets: Vec<Raw<72>> = netlink.dump_as(&list).context("cannot list UDP sockets")?;
-        for socket in sockets {
-            let id = InetResponseHeader::parse(&socket.header[..])?.socket_id;
-            let stored = socket.attributes().value(&STORED_VALUE);
-            let stored =
-                stored.and_then(|it| bytemuck::try_pod_read_unaligned::<Connection>(it).ok());
+        for reply in netlink.dump(&request(any)).context("cannot list UDP sockets")? {
+            let SockDiagMessage::InetResponse(socket) = reply else { continue };
+            let id = socket.header.socket_id;
             let peer = SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
             let own = SocketAddr::new(id.source_address.to_canonical(), id.source_port);
-            // An earlier release has kept nothing with the sockets that it connected.
+            // An earlier release has noted its connected sockets only among all the others.
             let key =
                 SocketKey::new(u64::from_le_bytes(id.cookie), peer.into(), SocketView::REVERSE);
-            let named = match stored.filter(|it| it.backend == key.peer) {
+            let named = match connections.get(&key.cookie)?.filter(|it| it.backend == key.peer) {
                 None => maps.udp_sockets.get(&key)?.map(|it| it.peer),
-                stored => stored.map(|it| it.frontend),
+                connection => connection.map(|it| it.frontend),
             };
             if inherited.has(own.into(), key.peer) || !is_stale(maps, named, key.peer, written)? {
                 continue;
@@ -82,8 +72,7 @@ pub fn abort_stale(
             info!(
                 "aborting a UDP socket of the node that is connected to {peer}, so that it moves"
             );
-            if let Err(error) =
-                netlink.request(SockDiagDestroy::new(SockDiagMessage::InetRequest(request(id))))
+            if let Err(error) = netlink.request(SockDiagDestroy::new(request(id)))
                 && !matches!(errno(&error), Some(libc::ENOENT | libc::ESTALE))
             {
                 return Err(error.context("cannot abort it (is CONFIG_INET_DIAG_DESTROY set?)"));

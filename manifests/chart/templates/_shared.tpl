@@ -36,3 +36,15 @@ nodeSelector:
   {{ $key }}: {{ $value | quote }}
   {{- end }}
 {{- end }}
+
+{{- define "zonelb.netnsMount" -}}
+{{- if .Values.hostPaths.netns -}}
+- {name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer}
+{{- end }}
+{{- end }}
+
+{{- define "zonelb.netnsVolume" -}}
+{{- with .Values.hostPaths.netns -}}
+- {name: netns, hostPath: {path: {{ . }}, type: DirectoryOrCreate}}
+{{- end }}
+{{- end }}

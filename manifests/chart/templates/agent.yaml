@@ -29,6 +29,7 @@ spec:
           args:
             - --cgroup-root=/host/cgroup
             - --proc-sys-net=/host/net
+            - --readyz-bind-address=127.0.0.1:{{ .Values.probePort }}
             {{- with .Values.apiServers }}
             - {{ printf "--api-server=%s" (join "," .) | quote }}
             {{- end }}
@@ -53,11 +54,11 @@ spec:
           {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
           livenessProbe:
-            httpGet: {host: 127.0.0.1, port: 10256, path: /livez}
+            httpGet: {host: 127.0.0.1, port: {{ .Values.probePort }}, path: /livez}
             timeoutSeconds: 5
             failureThreshold: 6
           readinessProbe:
-            httpGet: {host: 127.0.0.1, port: 10256, path: /healthz}
+            httpGet: {host: 127.0.0.1, port: {{ .Values.probePort }}, path: /readyz}
             periodSeconds: 2
             timeoutSeconds: 5
           volumeMounts:
@@ -65,6 +66,7 @@ spec:
             - {name: cgroup, mountPath: /host/cgroup, readOnly: true}
             # A container's own /proc/sys is read-only.
             - {name: net, mountPath: /host/net}
+            {{- with include "zonelb.netnsMount" . }}{{ nindent 12 . }}{{ end }}
             {{- if .Values.kubeProxyConfigMap }}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             {{- end }}
@@ -72,6 +74,7 @@ spec:
         - {name: bpffs, hostPath: {path: {{ .Values.hostPaths.bpffs }}, type: Directory}}
         - {name: cgroup, hostPath: {path: {{ .Values.hostPaths.cgroup }}, type: Directory}}
         - {name: net, hostPath: {path: /proc/sys/net, type: Directory}}
+        {{- with include "zonelb.netnsVolume" . }}{{ nindent 8 . }}{{ end }}
         {{- with .Values.kubeProxyConfigMap }}
         - {name: kube-proxy, configMap: {name: {{ quote . }}}}
         {{- end }}

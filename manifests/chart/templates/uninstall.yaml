@@ -24,9 +24,11 @@ spec:
           command: [lbctl, uninstall, "--drain={{ .Values.uninstall.drain }}"]
           volumeMounts:
             - {name: bpffs, mountPath: /sys/fs/bpf}
+            {{- with include "zonelb.netnsMount" . }}{{ nindent 12 . }}{{ end }}
       containers:
         - name: done
           image: {{ .Values.uninstall.pauseImage }}
       volumes:
         - {name: bpffs, hostPath: {path: {{ .Values.hostPaths.bpffs }}, type: Directory}}
+        {{- with include "zonelb.netnsVolume" . }}{{ nindent 8 . }}{{ end }}
 {{- end }}

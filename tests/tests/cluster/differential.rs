@@ -27,7 +27,7 @@ struct Probe<'a> {
     from: &'a Host,
     transport: Transport,
     to: SocketAddr,
-    /// Under the external Cluster policy only kube-proxy hides the client from a local backend.
+    /// A socket of the node is given its source by the route to the backend, and not to the frontend.
     local_source_differs: bool,
     story: String,
 }
@@ -121,9 +121,7 @@ fn random_services_behave_as_under_kube_proxy(cluster: &Cluster) -> Result<()> {
                     if from.name == "a1" { Tcp } else { *TRANSPORTS.choose(&mut rng).unwrap() };
                 let external = web.frontends(a1, family, transport)?.get(frontend).copied();
                 let to = external.unwrap_or(web.service.at(family));
-                let local_source_differs = external.is_some()
-                    && spec["externalTrafficPolicy"] == "Cluster"
-                    || from.name == "a1";
+                let local_source_differs = from.name == "a1";
                 let story = format!(
                     "seed {seed}: {transport:?} from {} to {to}, {spec}, {endpoints:?}",
                     from.name

@@ -4,7 +4,7 @@ use std::{io::Read, net::SocketAddr};
 
 use lb_tests::{
     host::Ips,
-    network::{address, lan_ips},
+    network::{address, lan_ips, pod_ips},
     packet::{chunks, sctp},
 };
 use socket2::{Domain, Protocol, Socket, Type};
@@ -91,10 +91,11 @@ fn the_cluster_policy_follows_hints_and_translates_the_source(cluster: &Cluster)
                 }
             }
         }
-        // The one difference: kube-proxy hides the client from a local backend too.
-        let seen =
-            ask(&cluster.outside, transport, web.frontends(a2, family, transport)?[0])?.client;
-        assert_eq!(seen.ip() == cluster.outside.ips.of(family), a2.proxy.is_zonelb());
+        let to_local = web.frontends(a2, family, transport)?[0];
+        assert_eq!(
+            ask(&cluster.outside, transport, to_local)?.client.ip(),
+            pod_ips(2, 1).of(family)
+        );
     }
     Ok(())
 }
@@ -261,13 +262,13 @@ fn sctp_reaches_its_backend(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-struct RawSctp {
+pub struct RawSctp {
     socket: Socket,
     port: u16,
 }
 
 impl RawSctp {
-    fn open(host: &Host, family: Family, port: u16) -> Result<Self> {
+    pub fn open(host: &Host, family: Family, port: u16) -> Result<Self> {
         // A kernel that does have SCTP would abort an association that it knows nothing of.
         host.nft("table inet quiet { chain out { type filter hook output priority 0; meta l4proto sctp @th,96,8 6 drop; }; }")?;
         let domain = family.pick(Domain::IPV4, Domain::IPV6);
@@ -276,7 +277,7 @@ impl RawSctp {
         Ok(Self { socket, port })
     }
 
-    fn send(&self, to: SocketAddr, tag: u32, chunk: u8, value: &[u8]) -> Result<()> {
+    pub fn send(&self, to: SocketAddr, tag: u32, chunk: u8, value: &[u8]) -> Result<()> {
         self.socket.send_to(
             &sctp(self.port, to.port(), tag, chunk, value)?,
             &SocketAddr::new(to.ip(), 0).into(),
@@ -285,7 +286,7 @@ impl RawSctp {
     }
 
     /// Receives a packet, checks every byte of it, and returns its sender.
-    fn expect(&self, tag: u32, chunk: u8, value: &[u8]) -> Result<SocketAddr> {
+    pub fn expect(&self, tag: u32, chunk: u8, value: &[u8]) -> Result<SocketAddr> {
         let sender = self
             .socket
             .peek_sender()

@@ -4,18 +4,25 @@
 mod affinity;
 mod agent;
 mod clients;
+mod cloud;
 mod configuration;
 mod differential;
 mod external;
+mod firewall;
 mod flags;
+mod foreign;
 mod health;
 mod lifetime;
+mod links;
+mod manners;
 mod metering;
 mod metrics;
 mod migration;
 mod neighbours;
+mod node;
 mod outage;
 mod pressure;
+mod relay;
 mod selection;
 mod shortcut;
 mod size;
@@ -108,6 +115,24 @@ mod prelude {
         node.proxy.command(&node.host, flags)?.context("the node has no proxy")
     }
 
+    /// The finding with this name of an `lbctl check` command, and whether the whole check passed.
+    pub fn finding_of(check: &mut std::process::Command, name: &str) -> Result<(Value, bool)> {
+        let output = check.args(["-o", "json"]).output()?;
+        let report: Value = serde_json::from_slice(&output.stdout)?;
+        let all = report["checks"].as_array().context("no checks")?;
+        for one in all {
+            ensure!((one["status"] == "ok") == one["remedy"].is_null(), "{one}");
+        }
+        let found =
+            all.iter().find(|it| it["name"] == name).with_context(|| format!("{report}"))?;
+        Ok((found.clone(), output.status.success()))
+    }
+
+    /// [`finding_of`] a node's check, with these flags after a space.
+    pub fn finding(node: &Node, flags: &str, name: &str) -> Result<(Value, bool)> {
+        finding_of(&mut node.lbctl_command(&format!("check{flags}")), name)
+    }
+
     /// Waits until a node's proxy has logged some text.
     pub fn expect_logged(node: &Node, text: &str) -> Result<()> {
         eventually(&format!("the proxy logs {text:?}"), || {
@@ -125,6 +150,8 @@ enum Need {
     Shortcut,
     /// It is about XDP, which must be on.
     Xdp,
+    /// It is about classic filters, as kernels without TCX have them.
+    Clsact,
     /// The kind of network cannot matter to it.
     AnyNetwork,
     /// It would disturb others. It may leave the first node's proxy in any state.
@@ -150,6 +177,8 @@ macro_rules! scenarios {
 pub(crate) use scenarios;
 
 const SCENARIOS: &[&[Scenario]] = &[
+    // These mostly wait, so they begin first.
+    manners::ALL,
     selection::ALL,
     clients::ALL,
     lifetime::ALL,
@@ -157,6 +186,11 @@ const SCENARIOS: &[&[Scenario]] = &[
     affinity::ALL,
     size::ALL,
     neighbours::ALL,
+    cloud::ALL,
+    firewall::ALL,
+    foreign::ALL,
+    links::ALL,
+    node::ALL,
     shortcut::ALL,
     health::ALL,
     flags::ALL,
@@ -209,6 +243,7 @@ impl Rig {
             Need::Ours => self.proxy.is_zonelb(),
             Need::Shortcut => [FAST, CLSACT, XDP].contains(&self.proxy),
             Need::Xdp => self.proxy == XDP,
+            Need::Clsact => self.proxy == CLSACT,
             Need::AnyNetwork => self.network.pods == Pods::Routed && self.proxy != XDP,
             Need::Alone => true,
         }

@@ -12,6 +12,7 @@ use crate::{prelude::*, upgrade::programs_on};
 
 scenarios! {
     taking_over_from_kube_proxy_breaks_no_connection[Shortcut, Alone],
+    node_ports_outlive_a_takeover_from_iptables_mode_on_a_node_that_drops[Shortcut, Alone],
     draining_back_to_kube_proxy_breaks_no_connection[Shortcut, AnyNetwork, Alone],
     uninstall_removes_all_that_is_ours_and_no_more[Shortcut, Alone],
     check_names_each_fault_and_its_remedy[Shortcut, AnyNetwork, Alone],
@@ -48,18 +49,6 @@ impl Drop for KubeProxy<'_> {
     }
 }
 
-/// The finding of `lbctl check` with this name, and whether the check as a whole passed.
-fn finding(node: &Node, flags: &str, name: &str) -> Result<(Value, bool)> {
-    let output = node.lbctl_command(&format!("check -o json{flags}")).output()?;
-    let report: Value = serde_json::from_slice(&output.stdout)?;
-    let all = report["checks"].as_array().context("no checks")?;
-    for one in all {
-        ensure!((one["status"] == "ok") == one["remedy"].is_null(), "{one}");
-    }
-    let found = all.iter().find(|it| it["name"] == name).with_context(|| format!("{report}"))?;
-    Ok((found.clone(), output.status.success()))
-}
-
 fn taking_over_from_kube_proxy_breaks_no_connection(cluster: &Cluster) -> Result<()> {
     let [a1, a2, ..] = cluster.nodes()?;
     let web = spread_out(cluster, 30_020)?;
@@ -86,6 +75,49 @@ fn taking_over_from_kube_proxy_breaks_no_connection(cluster: &Cluster) -> Result
     cluster.update(&web, &[(&a2.servers[0]).into()])?;
     assert_eq!(stream.ask()?.server, a2.servers[0].name);
     Ok(())
+}
+
+fn node_ports_outlive_a_takeover_from_iptables_mode_on_a_node_that_drops(
+    cluster: &Cluster,
+) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let web = crate::external::Exposed::create(cluster, &json!({}), &[(&b1.servers[0]).into()])?;
+    let mut ways = Vec::new();
+    for (family, transport) in every_way() {
+        ways.extend(web.frontends(a1, family, transport)?.map(|to| (transport, to)));
+    }
+    let connect =
+        || ways.iter().map(|(transport, to)| Client::connect(&cluster.outside, *transport, *to));
+    let ask_all =
+        |clients: &[Client]| clients.iter().cycle().take(40).try_for_each(|it| it.ask().map(drop));
+    let both = |words: &str| {
+        ["iptables", "ip6tables"]
+            .iter()
+            .try_for_each(|it| a1.host.run(&format!("{it} -w {words}")).map(drop))
+    };
+    a1.wipe_proxy()?;
+    let outcome = (|| {
+        both("-P FORWARD DROP")?;
+        for (tool, pods) in
+            ["iptables", "ip6tables"].into_iter().zip(lb_tests::network::CLUSTER_CIDR)
+        {
+            a1.host.run(&format!("{tool} -w -A FORWARD -s {pods} -j ACCEPT"))?;
+        }
+        a1.spawn_other(Proxy::KubeProxy("iptables"), &["--iptables-localhost-nodeports=false"])?;
+        cluster.settle()?;
+        let theirs: Vec<_> = connect().collect::<Result<_>>()?;
+        ask_all(&theirs)?;
+        cluster.restart_proxy(a1, &[])?;
+        expect_logged(a1, "the tables are complete")?;
+        ask_all(&connect().collect::<Result<Vec<_>>>()?)?;
+        ensure!(a1.counter("flows_opened")? >= 12);
+        ask_all(&theirs)
+    })();
+    for words in ["-P FORWARD ACCEPT", "-F", "-X", "-t nat -F", "-t nat -X", "-t mangle -X"] {
+        both(words)?;
+    }
+    a1.host.run("conntrack -F")?;
+    outcome
 }
 
 fn draining_back_to_kube_proxy_breaks_no_connection(cluster: &Cluster) -> Result<()> {
@@ -116,7 +148,7 @@ fn draining_back_to_kube_proxy_breaks_no_connection(cluster: &Cluster) -> Result
         ensure!(drain.wait()?.success() && drain.log().contains(" 0 flows cut"), drain.tail());
         Ok(())
     })?;
-    assert_eq!(programs_on(a1, "eth0")?, [0, 0]);
+    assert_eq!(programs_on(&a1.host, "eth0")?, [0, 0]);
     Ok(())
 }
 
@@ -147,7 +179,7 @@ fn uninstall_removes_all_that_is_ours_and_no_more(cluster: &Cluster) -> Result<(
         fs::read_dir(&dir)?.map(|it| Ok(it?.file_name())).collect::<Result<Vec<_>>>()?,
         ["theirs"]
     );
-    assert_eq!((state()?, programs_on(a1, &a1.client.name)?), (before, [0, 0]));
+    assert_eq!((state()?, programs_on(&a1.host, &a1.client.name)?), (before, [0, 0]));
     expect_dropped(&a1.client, Tcp, web.at(Family::V4))?;
     expect_dropped(&a1.host, Tcp, web.at(Family::V4))?;
     fs::remove_file(format!("{dir}/theirs"))?;
@@ -166,7 +198,7 @@ fn check_names_each_fault_and_its_remedy(cluster: &Cluster) -> Result<()> {
     let is = |status: &str, passed| (Some(status.to_owned()), passed);
     let report = a1.lbctl("check")?;
     ensure!(
-        report.lines().count() == 10 && report.lines().all(|it| it.starts_with("ok")),
+        report.lines().count() == 13 && report.lines().all(|it| it.starts_with("ok")),
         "{report}"
     );
     assert_eq!(status(" --cgroup-root=/run", "cgroup")?, is("failed", false));

@@ -59,7 +59,12 @@ fn a_dead_or_silent_api_server_is_left_for_the_next(cluster: &Cluster) -> Result
     // One server under two addresses stands for two, and nothing listens on the third.
     let [dead, first, second] = [(Family::V4, 6444), (Family::V4, 6443), (Family::V6, 6443)]
         .map(|(family, port)| cluster.switch.ips.at(family, port));
-    cluster.restart_proxy(a1, &[&format!("--api-server={dead},https://{first},{second}")])?;
+    // The agent begins with any of them.
+    eventually("the dead one has been left for the next", || {
+        cluster.restart_proxy(a1, &[&format!("--api-server={dead},https://{first},{second}")])?;
+        ensure!(a1.with_proxy(|it| it.log().contains(&dead.to_string()))?);
+        Ok(())
+    })?;
     let received = || {
         Ok::<_, anyhow::Error>(a1.metrics()?["kubeproxy_sync_proxy_rules_service_changes_total"])
     };

@@ -20,10 +20,10 @@ scenarios! {
 }
 
 /// How many programs are on each side of a device, by TCX and by clsact together.
-pub fn programs_on(node: &Node, device: &str) -> Result<[usize; 2]> {
+pub fn programs_on(host: &Host, device: &str) -> Result<[usize; 2]> {
     let count = |side, name| {
-        let (_, by_tcx) = node.host.enter(|| Ok(SchedClassifier::query_tcx(device, side)?))?;
-        let filters = node.host.run(&format!("tc filter show dev {device} {name}"))?;
+        let (_, by_tcx) = host.enter(|| Ok(SchedClassifier::query_tcx(device, side)?))?;
+        let filters = host.run(&format!("tc filter show dev {device} {name}"))?;
         anyhow::Ok(by_tcx.len() + filters.matches("direct-action").count())
     };
     Ok([count(TcAttachType::Ingress, "ingress")?, count(TcAttachType::Egress, "egress")?])
@@ -31,7 +31,7 @@ pub fn programs_on(node: &Node, device: &str) -> Result<[usize; 2]> {
 
 fn expect_one_on_each_hook(node: &Node) -> Result<()> {
     for device in ["eth0", &node.client.name, &node.servers[0].name] {
-        assert_eq!(programs_on(node, device)?, [1, 1], "on {device}");
+        assert_eq!(programs_on(&node.host, device)?, [1, 1], "on {device}");
     }
     Ok(())
 }
@@ -123,7 +123,7 @@ fn changing_the_way_of_attaching_adds_no_second_program(cluster: &Cluster) -> Re
     // Unlike a link, a filter can be deleted by anyone.
     a1.host.run("tc qdisc del dev eth0 clsact")?;
     eventually("the hooks are back", || {
-        ensure!(programs_on(a1, "eth0")? == [1, 1]);
+        ensure!(programs_on(&a1.host, "eth0")? == [1, 1]);
         Ok(())
     })
 }

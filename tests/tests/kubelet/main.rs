@@ -44,11 +44,35 @@ fn await_rollout(name: &str) -> Result<()> {
     kubectl(&format!("-n kube-system rollout status daemonset/{name} --timeout=90s")).map(drop)
 }
 
+fn add_flags(flags: &[&str]) -> Result<()> {
+    let add =
+        |it| json!({ "op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": it });
+    let patch: Value = flags.iter().map(add).collect();
+    kubectl(&format!("-n kube-system patch daemonset/zonelb --type=json -p {patch}")).map(drop)
+}
+
+/// An agent that cannot reach the API server forwards by the old tables, and is not ready.
+fn a_bad_rollout_stops() -> Result<()> {
+    add_flags(&["--api-server=127.0.0.1:1"])?;
+    eventually("the kubelet finds the agent unready", || {
+        let events = kubectl("-n kube-system get events")?;
+        let log = kubectl("-n kube-system logs daemonset/zonelb")?;
+        ensure!(log.contains("127.0.0.1:1"), "{log}");
+        let pod = kubectl("-n kube-system get pods -o name")?;
+        let is_failure = |line: &str| line.contains(pod.trim()) && line.contains("statuscode: 503");
+        ensure!(events.lines().any(is_failure), "{events}");
+        Ok(())
+    })?;
+    ensure!(kubectl("-n kube-system rollout status daemonset/zonelb --timeout=3s").is_err());
+    Ok(())
+}
+
 /// Starts a real pod, and returns its network namespace with a test server in it.
-fn run_pod(api: &Api, node: &Host, name: &str) -> Result<Host> {
+fn run_pod(api: &Api, node: &Host, name: &str, annotations: &Value) -> Result<Host> {
     let spec =
         json!({ "nodeName": node.name, "containers": [{ "name": "main", "image": node::PAUSE }] });
-    let pod = json!({ "metadata": { "name": name, "labels": { "app": name } }, "spec": spec });
+    let metadata = json!({ "name": name, "labels": { "app": name }, "annotations": annotations });
+    let pod = json!({ "metadata": metadata, "spec": spec });
     eventually("the namespace has its service account", || api.create(PODS, &pod))?;
     let ips = within(Duration::from_secs(90), "the pod runs", || {
         let status = api.get(&format!("{PODS}/{name}"))?["status"].take();
@@ -100,7 +124,8 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     ensure!(kubectl(&format!("get secrets {account}")).is_err(), "RBAC is off");
 
     node::install_cni()?;
-    let (client, _server) = (run_pod(api, node, "client")?, run_pod(api, node, "server")?);
+    let plain_pod = |name| run_pod(api, node, name, &json!({}));
+    let (client, _server) = (plain_pod("client")?, plain_pod("server")?);
     let web = Service::named(api, "web", &selecting("server", &json!({})))?;
     let ways = FAMILIES.map(|family| [(&client, web.at(family)), (node, web.at(family))]).concat();
     for (from, to) in &ways {
@@ -125,8 +150,7 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     let agent = || kubectl("-n kube-system get pods -o name");
     let before = agent()?;
     load::during(&ways, || {
-        let add = r#"[{"op":"add","path":"/spec/template/spec/containers/0/args/-","value":"--max-flows=300000"}]"#;
-        kubectl(&format!("-n kube-system patch daemonset/zonelb --type=json -p {add}"))?;
+        add_flags(&["--max-flows=300000", "--tc=clsact"])?;
         await_rollout("zonelb")
     })?;
     assert_ne!(agent()?, before);
@@ -134,6 +158,14 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
         kubectl("-n kube-system logs daemonset/zonelb")?.contains("the maps have their new sizes")
     );
     open.ask()?;
+
+    // By clsact such a pod can be hooked only from inside, through the mount of its namespace.
+    let limited =
+        run_pod(api, node, "limited", &json!({ "kubernetes.io/egress-bandwidth": "10M" }))?;
+    eventually("it has Services", || traffic::ask(&limited, Transport::Udp, web.at(Family::V4)))?;
+    ensure!(node.run("tc qdisc show")?.contains("qdisc ingress"), "the pod is not limited");
+    in_agent("lbctl check")?;
+    load::during(&ways, a_bad_rollout_stops)?;
 
     kubectl("apply --validate=strict --dry-run=server -f examples -f netperf.yaml")?;
     kubectl("delete -f zonelb.yaml")?;
@@ -143,6 +175,7 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     kubectl("apply --validate=strict -f /run/uninstall.yaml")?;
     await_rollout("zonelb-uninstall")?;
     ensure!(!fs::exists("/sys/fs/bpf/zonelb")?);
+    ensure!(!limited.run("tc qdisc show")?.contains("clsact"), "hooks are left inside a pod");
     traffic::expect_dropped(&client, Transport::Tcp, web.at(Family::V4))
 }
 

@@ -35,6 +35,8 @@ pub fn isolate() -> Result<()> {
     for (kind, at) in [("tmpfs", "/var/lib"), ("tmpfs", "/var/log"), ("bpf", "/sys/fs/bpf")] {
         mount_fresh(kind, at.as_ref())?;
     }
+    // As under systemd, so that the agent's pod sees the namespaces of later pods.
+    mount(None::<&str>, sandbox::RUN, None::<&str>, MsFlags::MS_SHARED, None::<&str>)?;
     for (name, value) in MACHINE_SETTINGS {
         let file = format!("/run/{}", name.replace('/', "."));
         fs::write(&file, value)?;
@@ -99,14 +101,16 @@ pub fn start_kubelet(node: &Host) -> Result<Daemon> {
     Daemon::start("kubelet", command.arg(format!("--node-labels={ZONE_LABEL}=a")))
 }
 
-/// Routed veths, as kindnet has them.
+/// Routed veths, as kindnet has them, and the bandwidth plugin.
 pub fn install_cni() -> Result<()> {
     let ipam = json!({
         "type": "host-local",
         "ranges": pod_cidrs(1).map(|subnet| json!([{ "subnet": subnet }])),
         "routes": [{ "dst": "0.0.0.0/0" }, { "dst": "::/0" }],
     });
-    let list = json!({ "cniVersion": "0.4.0", "name": "pods", "plugins": [{ "type": "ptp", "ipam": ipam }] });
+    let limits = json!({ "type": "bandwidth", "capabilities": { "bandwidth": true } });
+    let plugins = json!([{ "type": "ptp", "ipam": ipam }, limits]);
+    let list = json!({ "cniVersion": "0.4.0", "name": "pods", "plugins": plugins });
     // containerd notices a write, but not a file that is moved into place.
     Ok(fs::write("/run/cni/pods.conflist", list.to_string())?)
 }

@@ -121,6 +121,12 @@ impl Datapath {
             .put(&DEVICE, &Device { snat_v4, snat_v6, flags, peer_netns: -1, ..Device::default() })
     }
 
+    pub fn change_settings(&self, change: impl FnOnce(&mut Settings)) -> Result<()> {
+        let mut settings = self.maps.read_settings()?;
+        change(&mut settings);
+        self.maps.settings.put(&0, &settings)
+    }
+
     fn add_services(&self) -> Result<()> {
         let protocols = [Protocol::TCP, Protocol::UDP, Protocol::SCTP];
         let mut cluster = Cluster::new("here");

@@ -30,9 +30,7 @@ impl Scene {
     fn new(spec: &Value, nodes: &[&'static str]) -> Result<Self> {
         let Cast { pod, frontend, .. } = cast(Family::V4);
         let datapath = Datapath::new()?;
-        let mut settings = datapath.maps.read_settings()?;
-        settings.flags.insert(SettingsFlags::FAILOVER);
-        datapath.maps.settings.put(&0, &settings)?;
+        datapath.change_settings(|it| it.flags.insert(SettingsFlags::FAILOVER))?;
 
         let endpoint = |(host, node): (usize, &&str)| {
             let (address, zone) = (format!("10.9.0.{host}"), &node[..1]);

@@ -27,8 +27,10 @@ use crate::datapath::Datapath;
 fn every_program_passes_the_verifier() -> anyhow::Result<()> {
     for trace in [false, true] {
         let mut datapath = Datapath::with(datapath::SMALL, trace)?;
+        let mut inside = datapath.programs.again(true)?;
+        ["tc_ingress", "tc_egress"].into_iter().try_for_each(|name| inside.get(name).map(drop))?;
         let names = datapath.programs.names();
-        assert_eq!(names.len(), 14);
+        assert_eq!(names.len(), 15);
         for name in names {
             let instructions = datapath.programs.get(&name)?.info()?.verified_instruction_count();
             // Older verifiers take five times the steps of newer ones. More than this would slow

@@ -1,6 +1,7 @@
 //! The stack path.
 
 use lb_agent::datapath::Reaper;
+use lb_common::SettingsFlags;
 
 use crate::prelude::*;
 
@@ -159,6 +160,28 @@ fn a_service_without_endpoints_answers_and_a_local_one_does_not() -> Result<()> 
 }
 
 #[test]
+fn a_segment_without_a_flow_is_reset_once_no_other_proxy_can_own_it() -> Result<()> {
+    let mut datapath = Datapath::new()?;
+    datapath.change_settings(|it| it.flags.insert(SettingsFlags::SOLE_PROXY))?;
+    for Cast { outsider, frontend, node_port, .. } in FAMILIES.map(cast) {
+        let stray = Packet::new(outsider, frontend, Body::Tcp(ACK, 100, 500));
+        let reset = Packet {
+            body: Body::Tcp(RST, 500, 0),
+            macs: [stray.macs[1], stray.macs[0]],
+            ..stray.between(frontend, outsider)
+        };
+        datapath.expect("tc_ingress", &stray, REDIRECT, &reset)?;
+        // The kernel answers for its own addresses, and nobody answers a reset.
+        let other = Packet { body: Body::Tcp(RST | ACK, 100, 500), ..stray.clone() };
+        for packet in [stray.between(outsider, node_port), other] {
+            datapath.expect("tc_ingress", &packet, NEXT, &packet)?;
+        }
+    }
+    assert_eq!(datapath.counter(Counter::StraysReset)?, 2);
+    Ok(())
+}
+
+#[test]
 fn the_nodes_own_packet_makes_way_for_a_translated_source() -> Result<()> {
     let mut datapath = Datapath::new()?;
     let Cast { outsider, node_port, backend, snat, .. } = cast(Family::V4);
@@ -167,8 +190,7 @@ fn the_nodes_own_packet_makes_way_for_a_translated_source() -> Result<()> {
         [outsider, backend],
         [snat, backend],
     )?;
-    let settings = datapath.maps.read_settings()?;
-    datapath.maps.settings.put(&0, &lb_common::Settings { snat_count: 2, ..settings })?;
+    datapath.change_settings(|it| it.snat_count = 2)?;
     let (own, moved) = (Packet::new(snat, backend, Body::Udp), (snat.ip(), snat.port() + 1).into());
     datapath.expect("tc_egress", &own, NEXT, &own.between(moved, backend))?;
     datapath.expect(

@@ -7,19 +7,19 @@ use std::{
     process::Command,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lb_tests::{process::output, sandbox::tools_dir};
 
 use crate::cargo::run;
 
 /// One of the machine's own sources of packages.
-pub struct Source {
-    pub origin: String,
-    pub url: String,
-    pub suite: String,
+struct Source {
+    origin: String,
+    url: String,
+    suite: String,
 }
 
-pub fn sources() -> Result<Vec<Source>> {
+fn sources() -> Result<Vec<Source>> {
     let list = || {
         let format = "$(ORIGIN) $(REPO_URI) $(RELEASE)";
         output(Command::new("apt-get").args([
@@ -38,6 +38,28 @@ pub fn sources() -> Result<Vec<Source>> {
         Some(Source { origin: origin.into(), url: url.into(), suite: suite.into() })
     };
     Ok(list()?.lines().filter_map(source).collect())
+}
+
+/// The release whose kernels and tools the guests run.
+pub const GUEST_SUITE: &str = "bookworm";
+
+/// The `deb` lines of a Debian release, with its backports, on the machine's own mirrors.
+fn debian_sources(release: Option<&str>) -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    for Source { url, suite, .. } in sources()?.into_iter().filter(|it| it.origin == "Debian") {
+        let release = release.or(suite.split('-').next()).unwrap_or_default();
+        let pockets: &[_] =
+            if suite.ends_with("-security") { &["-security"] } else { &["", "-backports"] };
+        lines.extend(pockets.iter().map(|pocket| format!("deb {url} {release}{pocket} main")));
+    }
+    lines.sort();
+    lines.dedup();
+    ensure!(!lines.is_empty(), "the machines are Debian's, and apt knows no Debian source here");
+    Ok(lines)
+}
+
+pub fn guest_sources() -> Result<Vec<String>> {
+    debian_sources(Some(GUEST_SUITE))
 }
 
 pub struct Apt {
@@ -103,4 +125,28 @@ pub fn unpack_own(name: &str, packages: &[&str]) -> Result<PathBuf> {
     lines.dedup();
     lines.first().context("apt knows no Debian or Ubuntu source")?;
     Apt::new("own", None, &lines)?.unpack(packages, &into).map(|()| into)
+}
+
+/// Unpacks the newest build of a package for the machine's own release, with all that it needs and
+/// the machine lacks. Installing it would upgrade the machine's other packages.
+pub fn unpack_backport(name: &str, package: &str) -> Result<()> {
+    let apt = Apt::new("backports", None, &debian_sources(None)?)?;
+    fs::copy("/var/lib/dpkg/status", apt.dir.join("status"))?;
+    let arguments = [
+        "--simulate",
+        "--no-install-recommends",
+        "--reinstall",
+        "--target-release",
+        "/-backports$/",
+        "install",
+        package,
+    ];
+    let plan = apt.run("apt-get", &arguments)?;
+    // Each line is `Inst NAME [OLD] (VERSION ...`, with the old version only if there is one.
+    let pinned = |line: &str| {
+        let (name, rest) = line.strip_prefix("Inst ")?.split_once(' ')?;
+        Some(format!("{name}={}", rest.split_once('(')?.1.split(' ').next()?))
+    };
+    let packages: Vec<_> = plan.lines().filter_map(pinned).collect();
+    apt.unpack(&packages.iter().map(String::as_str).collect::<Vec<_>>(), &tools_dir()?.join(name))
 }

@@ -24,11 +24,13 @@ use crate::cargo::{cargo, run};
 
 const BPF_LINKER: &str = "0.10.4";
 /// Programs, and the Debian packages that have them.
-const SYSTEM: [(&str, &str); 8] = [
+const SYSTEM: [(&str, &str); 10] = [
     ("ip", "iproute2"),
     ("tc", "iproute2"),
     ("unshare", "util-linux"),
     ("setpriv", "util-linux"),
+    ("setarch", "util-linux"),
+    ("iptables-legacy", "iptables"),
     ("openssl", "openssl"),
     ("nft", "nftables"),
     ("ethtool", "ethtool"),
@@ -121,7 +123,6 @@ pub fn compilers() -> Result<()> {
 
 /// What only the benchmarks need.
 pub fn benchmarks() -> Result<()> {
-    system_packages(&[("iptables-legacy", "iptables")])?;
     // With thousands of Services, kube-proxy's iptables mode is fastest on the legacy tools.
     let legacy = find("xtables-legacy-multi").context("the legacy iptables tools are missing")?;
     for name in ["iptables", "ip6tables"] {
@@ -171,11 +172,39 @@ pub fn target(arch: &str) -> Result<()> {
     system_packages(&[(&gcc, &package), (&libc, &format!("libc6-dev-{}-cross", go_arch(arch)))])
 }
 
-/// What running a machine of another architecture takes.
-pub fn emulator() -> Result<()> {
-    system_packages(&[
-        ("qemu-system-aarch64", "qemu-system-arm"),
-        ("cpio", "cpio"),
-        ("xz", "xz-utils"),
-    ])
+/// What running a machine of an architecture takes.
+pub fn emulator(arch: &str) -> Result<()> {
+    system_packages(&[("cpio", "cpio"), ("xz", "xz-utils")])?;
+    if arch == "aarch64" {
+        return system_packages(&[("qemu-system-aarch64", "qemu-system-arm")]);
+    }
+    let has_igb =
+        || output(x86_emulator()?.args(["-device", "help"])).map(|it| it.contains("\"igb\""));
+    if !has_igb().unwrap_or(false) {
+        debian::unpack_backport("qemu", "qemu-system-x86")?;
+    }
+    ensure!(has_igb()?, "this QEMU has no igb NIC: install QEMU 8 or later");
+    Ok(())
+}
+
+/// The QEMU that has been unpacked, or else the machine's own.
+pub fn x86_emulator() -> Result<Command> {
+    let dir = tools_dir()?.join("qemu");
+    if !dir.exists() {
+        return Ok(Command::new("qemu-system-x86_64"));
+    }
+    let (mut qemu, libraries) =
+        (Command::new(dir.join("usr/bin/qemu-system-x86_64")), format!("lib/{ARCH}-linux-gnu"));
+    qemu.env(
+        "LD_LIBRARY_PATH",
+        std::env::join_paths([dir.join("usr").join(&libraries), dir.join(&libraries)])?,
+    );
+    qemu.env("QEMU_MODULE_DIR", dir.join("usr").join(libraries).join("qemu"));
+    for firmware in [&dir, Path::new("/")]
+        .map(|it| ["qemu", "seabios"].map(|name| it.join("usr/share").join(name)))
+        .concat()
+    {
+        qemu.arg("-L").arg(firmware);
+    }
+    Ok(qemu)
 }

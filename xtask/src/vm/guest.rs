@@ -1,4 +1,4 @@
-//! The guest's kernel, and an initramfs with its modules, a few tools and the tests.
+//! The guests' kernels, and an initramfs with their modules, a few tools and the tests.
 
 use std::{
     fs,
@@ -11,121 +11,177 @@ use anyhow::{Context, Result, ensure};
 use lb_tests::sandbox;
 use serde_json::Value;
 
-use super::KERNELS;
 use crate::{
     cargo::{TESTED, run, static_cargo},
     setup::{
         self,
-        debian::{Apt, Source, sources},
+        debian::{Apt, GUEST_SUITE, guest_sources},
     },
 };
 
 pub const PASSED: &str = "every test has passed";
 
-const ARCH: &str = "aarch64";
-const SUITE: &str = "bookworm";
-/// BusyBox, and `ip` and `tc` with their libraries.
-const TOOLS: &str = "busybox-static iproute2 libbpf1 libbsd0 libc6 libcap2 libelf1 libmd0 libmnl0 libxtables12 zlib1g";
-/// With what they depend on. Those that a kernel has built in are not found, and not needed.
-const MODULES: &str = "veth sch_ingress cls_bpf virtio virtio_ring virtio_net virtio_pci virtio_pci_legacy_dev \
-    virtio_pci_modern_dev net_failover failover dimlib nfnetlink nf_conntrack nf_conntrack_netlink \
-    nf_defrag_ipv4 nf_defrag_ipv6 libcrc32c crc32c_generic inet_diag udp_diag";
+/// BusyBox, and the libraries of `ip` and `tc`.
+const TOOLS: &str =
+    "busybox-static libbpf1 libbsd0 libc6 libcap2 libelf1 libmd0 libmnl0 libxtables12 zlib1g";
+/// What they depend on is added. Those that a kernel has built in are not found, and not needed.
+const MODULES: &str =
+    "veth sch_ingress cls_bpf virtio_net virtio_pci nf_conntrack_netlink crc32c_generic udp_diag";
 
-fn init() -> String {
-    format!(
-        "#!/bin/busybox sh
-export PATH=/zonelb:/sbin:/bin:/applets ZONELB_FUZZ_ROUNDS=2000 RUST_BACKTRACE=0
-busybox mkdir -p /applets /proc /sys /dev /run /tmp /var && /bin/busybox --install -s /applets
+/// An architecture, and what its machines run.
+pub struct Platform {
+    pub arch: &'static str,
+    pub debian: &'static str,
+    /// How the names of its kernel packages end.
+    flavour: &'static str,
+    tools: &'static str,
+    modules: &'static str,
+    /// For cargo.
+    targets: &'static str,
+    /// A shell command that fails unless the tests pass.
+    tests: &'static str,
+}
+
+pub const ARM: Platform = Platform {
+    arch: "aarch64",
+    debian: "arm64",
+    flavour: "-cloud-arm64-unsigned",
+    tools: "iproute2",
+    modules: "",
+    targets: "--profile emulated --test packets --test smoke",
+    // The loader parses the kernel's types for each test, needlessly and here slowly.
+    tests: "mount -t tmpfs none /sys/kernel/btf; packets --quiet; status=$?; umount /sys/kernel/btf
+            smoke --nocapture && [ $status = 0 ]",
+};
+
+pub const X86: Platform = Platform {
+    arch: "x86_64",
+    debian: "amd64",
+    flavour: "-amd64-unsigned",
+    // netkit needs a younger iproute2 than the release has.
+    tools: "iproute2/BACKPORTS libselinux1 libpcre2-8-0 ethtool wireguard-tools",
+    modules: "igb bonding 8021q ipip wireguard ipvlan ip_gre xfrm_interface xfrm_user sctp",
+    targets: "--release --test nics",
+    tests: "modprobe igb; nics --nocapture",
+};
+
+impl Platform {
+    fn init(&self) -> String {
+        format!(
+            "#!/bin/busybox sh
+export PATH=/zonelb:/usr/sbin:/usr/bin:/sbin:/bin:/applets ZONELB_FUZZ_ROUNDS=2000 RUST_BACKTRACE=0
+busybox mkdir -p /applets /proc /sbin /sys /dev /run /tmp /var && /bin/busybox --install -s /applets
 ln -s /applets/modprobe /sbin/ && ln -s /run /var/ && depmod
 mount -t proc proc /proc && mount -t sysfs sys /sys && mount -t devtmpfs dev /dev
 mount -t tmpfs run /run && mount -t bpf bpf /sys/fs/bpf && mount -t cgroup2 cgroup /sys/fs/cgroup
 modprobe -qa crc32c_generic virtio_pci virtio_net
-/sbin/ip link set eth0 up && /sbin/ip address add 10.0.2.15/24 dev eth0
+api=$(basename $(dirname $(grep -l ^52:54 /sys/class/net/*/address)))
+env ip link set $api up && env ip address add 10.0.2.15/24 dev $api
 uname -srm
-# The loader parses the kernel's types for each test, needlessly and here slowly.
-mount -t tmpfs none /sys/kernel/btf; packets --quiet; status=$?; umount /sys/kernel/btf
-smoke --nocapture && [ $status = 0 ] && echo '{PASSED}'
+{} && echo '{PASSED}'
 poweroff -f
-"
-    )
-}
-
-fn top() -> Result<PathBuf> {
-    Ok(sandbox::tools_dir()?.join("vm"))
-}
-
-pub fn dir(kernel: &str) -> Result<PathBuf> {
-    Ok(top()?.join(format!("linux-{kernel}")))
-}
-
-/// Fetches and builds all that the machines need.
-pub fn prepare() -> Result<()> {
-    setup::emulator()?;
-    setup::target(ARCH)?;
-    fetch()?;
-    let (root, programs) = (top()?.join("root"), top()?.join("root/zonelb"));
-    fs::create_dir_all(&programs)?;
-    for (name, file) in build()? {
-        fs::copy(file, programs.join(name))?;
+",
+            self.tests
+        )
     }
-    fs::write(root.join("init"), init())?;
-    fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
-    KERNELS.into_iter().try_for_each(|kernel| pack(&root, &dir(kernel)?))
-}
 
-fn fetch() -> Result<()> {
-    let root = top()?.join("root");
-    if root.exists() {
-        return Ok(());
+    fn dir(&self) -> Result<PathBuf> {
+        Ok(sandbox::tools_dir()?.join("vm").join(self.debian))
     }
-    let line = |Source { origin, url, suite }| {
-        let pocket = if suite.ends_with("-security") { "-security" } else { "" };
-        (origin == "Debian").then(|| format!("deb {url} {SUITE}{pocket} main"))
-    };
-    let mut lines: Vec<_> = sources()?.into_iter().filter_map(line).collect();
-    lines.dedup();
-    ensure!(!lines.is_empty(), "the kernels are Debian's, and apt knows no Debian source here");
-    let apt = Apt::new("arm64", Some("arm64"), &lines)?;
-    for kernel in KERNELS {
-        let names = apt.run("apt-cache", &["pkgnames", &format!("linux-image-{kernel}.")])?;
-        let numbers = |name: &&str| -> Vec<u32> {
-            name.split(|it: char| !it.is_ascii_digit()).filter_map(|it| it.parse().ok()).collect()
-        };
-        let newest =
-            names.lines().filter(|it| it.ends_with("-cloud-arm64-unsigned")).max_by_key(numbers);
-        if !dir(kernel)?.exists() {
-            apt.unpack(
-                &[newest.with_context(|| format!("Debian has no Linux {kernel}"))?],
-                &dir(kernel)?,
-            )?;
+
+    pub fn kernel_dir(&self, kernel: &str) -> Result<PathBuf> {
+        Ok(self.dir()?.join(format!("linux-{kernel}")))
+    }
+
+    /// Fetches and builds all that its machines with these kernels need.
+    pub fn prepare(&self, kernels: &[&str]) -> Result<()> {
+        setup::emulator(self.arch)?;
+        setup::target(self.arch)?;
+        let (root, programs) = (self.dir()?.join("root"), self.dir()?.join("root/zonelb"));
+        self.fetch(&root, kernels)?;
+        fs::create_dir_all(&programs)?;
+        for (name, file) in self.build()? {
+            fs::copy(file, programs.join(name))?;
         }
+        fs::write(root.join("init"), self.init())?;
+        fs::set_permissions(root.join("init"), fs::Permissions::from_mode(0o755))?;
+        kernels.iter().try_for_each(|kernel| self.pack(&root, &self.kernel_dir(kernel)?))
     }
-    apt.unpack(&TOOLS.split(' ').collect::<Vec<_>>(), &root)
-}
 
-/// The binaries and the tests, by name.
-fn build() -> Result<Vec<(String, PathBuf)>> {
-    let line = format!(
-        "build --profile emulated {TESTED} --bins --test packets --test smoke --message-format=json-render-diagnostics"
-    );
-    let output = static_cargo(&line, ARCH)?.stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "cannot build for {ARCH}");
-    let program = |line: &str| {
-        let message: Value = serde_json::from_str(line).ok()?;
-        Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
-    };
-    Ok(String::from_utf8(output.stdout)?.lines().filter_map(program).collect())
-}
+    fn fetch(&self, root: &Path, kernels: &[&str]) -> Result<()> {
+        let missing: Vec<_> = kernels
+            .iter()
+            .filter(|it| !self.kernel_dir(it).is_ok_and(|dir| dir.exists()))
+            .collect();
+        if missing.is_empty() && root.exists() {
+            return Ok(());
+        }
+        let apt = Apt::new(self.debian, Some(self.debian), &guest_sources()?)?;
+        for kernel in missing {
+            let names = apt.run("apt-cache", &["pkgnames", &format!("linux-image-{kernel}.")])?;
+            let numbers = |name: &&str| -> Vec<u32> {
+                name.split(|it: char| !it.is_ascii_digit())
+                    .filter_map(|it| it.parse().ok())
+                    .collect()
+            };
+            // Other flavours have a word there, and not the end of a version.
+            let is_flavour = |name: &&str| {
+                let version = name.strip_suffix(self.flavour);
+                version.is_some_and(|it| it.ends_with(|last: char| last.is_ascii_digit()))
+            };
+            let newest = names.lines().filter(is_flavour).max_by_key(numbers);
+            let newest = newest.with_context(|| format!("Debian has no Linux {kernel}"))?;
+            apt.unpack(&[newest], &self.kernel_dir(kernel)?)?;
+        }
+        if root.exists() {
+            return Ok(());
+        }
+        let tools = format!("{TOOLS} {}", self.tools)
+            .replace("BACKPORTS", &format!("{GUEST_SUITE}-backports"));
+        apt.unpack(&tools.split(' ').collect::<Vec<_>>(), root)
+    }
 
-/// The kernel unpacks one archive after another, so the modules get their own.
-fn pack(root: &Path, kernel: &Path) -> Result<()> {
-    let script = r#"set -e
-        cd "$2"; cp boot/vmlinuz-* vmlinuz; rm -rf chosen
-        to=chosen/lib/modules/$(basename boot/vmlinuz-* | cut -d- -f2-); mkdir -p "$to"
-        for name in $3; do find . -path ./chosen -prune -o -name "$name.ko*" -exec cp {} "$to" ';'; done
-        find chosen -name '*.xz' -exec xz -d {} +
-        for dir in "$1" chosen; do
-            (cd "$dir"; find . -path ./usr/share -prune -o -print | cpio --quiet -o -H newc -R 0:0)
-        done > initrd"#;
-    run(Command::new("sh").args(["-c", script, "pack"]).args([root, kernel]).arg(MODULES))
+    /// The binaries and the tests, by name.
+    fn build(&self) -> Result<Vec<(String, PathBuf)>> {
+        let line = format!(
+            "build {TESTED} --bins {} --message-format=json-render-diagnostics",
+            self.targets
+        );
+        let output = static_cargo(&line, self.arch)?.stderr(Stdio::inherit()).output()?;
+        ensure!(output.status.success(), "cannot build for {}", self.arch);
+        let program = |line: &str| {
+            let message: Value = serde_json::from_str(line).ok()?;
+            Some((
+                message["target"]["name"].as_str()?.into(),
+                message["executable"].as_str()?.into(),
+            ))
+        };
+        Ok(String::from_utf8(output.stdout)?.lines().filter_map(program).collect())
+    }
+
+    /// The kernel unpacks one archive after another, so the modules get their own.
+    fn pack(&self, root: &Path, kernel: &Path) -> Result<()> {
+        let script = r#"set -e
+            cd "$2"; cp boot/vmlinuz-* vmlinuz; rm -rf chosen
+            to=chosen/lib/modules/$(basename boot/vmlinuz-* | cut -d- -f2-); mkdir -p "$to"
+            find . -name '*.ko*' > modules
+            choose() {
+                for file in $(grep -E "/$(echo "$1" | tr _- ..)\.ko" modules); do
+                    copy=$to/$(basename "$file" .xz)
+                    [ -e "$copy" ] && continue
+                    xz -dcf "$file" > "$copy"
+                    for next in $(tr '\0' '\n' < "$copy" | sed -n 's/^depends=//p' | tr , ' '); do choose "$next"; done
+                done
+            }
+            for name in $3; do choose "$name"; done
+            for dir in "$1" chosen; do
+                (cd "$dir"; find . -path ./usr/share -prune -o -print | cpio --quiet -o -H newc -R 0:0)
+            done > initrd"#;
+        let modules = format!("{MODULES} {}", self.modules);
+        run(Command::new("sh")
+            .args(["-c", script, "pack"])
+            .args([root, kernel])
+            .arg(modules)
+            .env("LC_ALL", "C"))
+    }
 }

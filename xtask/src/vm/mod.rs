@@ -1,46 +1,100 @@
-//! The packet tests and a smoke test on Debian's arm64 kernels, under QEMU.
+//! Tests on Debian's kernels under QEMU: the packet tests and a smoke test on arm64, and a node
+//! with real NIC drivers on x86_64.
 
 mod guest;
+mod machine;
 
-use std::{fs, process::Command, time::Duration};
+use std::{
+    fs,
+    sync::{Mutex, PoisonError},
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
-use lb_tests::{api::Api, control_plane::ControlPlane, network::Network, process::Daemon, within};
+use lb_tests::{api::Api, control_plane::ControlPlane, host::Host, network::Network, within};
 
-pub use self::guest::prepare;
+use self::machine::Machine;
 
-const KERNELS: [&str; 2] = ["6.1", "6.12"];
-const PATIENCE: Duration = Duration::from_mins(10);
+const PATIENCE: Duration = Duration::from_mins(15);
 
-fn boot(kernel: &str) -> Result<Daemon> {
-    let (dir, name) = (guest::dir(kernel)?, format!("linux-{}", kernel.replace('.', "-")));
-    let mut qemu = Command::new("qemu-system-aarch64");
-    // QEMU's own network leads to the sandbox, and so to the API server and nowhere else.
-    let machine = "-machine virt -cpu cortex-a72 -smp 1 -m 1536 -nographic -no-reboot \
-                   -netdev user,id=net -device virtio-net-pci,netdev=net,romfile=";
-    qemu.args(machine.split_whitespace()).arg("-kernel").arg(dir.join("vmlinuz"));
-    qemu.arg("-initrd").arg(dir.join("initrd"));
-    Daemon::start(&name, qemu.arg("-append").arg(format!("quiet panic=-1 ZONELB_VM={name}")))
+/// Which machines to run.
+#[derive(clap::Args)]
+pub struct Options {
+    /// Fetch and build what they need, and stop
+    #[arg(long)]
+    pub build_only: bool,
+    /// Run one of the four x86_64 machines, as CI does
+    #[arg(long)]
+    quick: bool,
+    /// Run only the machines with this in their names, such as arm64, 6-1- or igb
+    filter: Option<String>,
+}
+
+impl Options {
+    fn machines(&self) -> Result<Vec<Machine>> {
+        let is_named =
+            |it: &Machine| it.name().contains(self.filter.as_deref().unwrap_or_default());
+        let mut chosen = Machine::all();
+        chosen.retain(|it| is_named(it) && (!self.quick || it.is_quick()));
+        ensure!(!chosen.is_empty(), "no machine has such a name");
+        Ok(chosen)
+    }
+}
+
+/// Fetches and builds all that the machines need.
+pub fn prepare(options: &Options) -> Result<()> {
+    let machines = options.machines()?;
+    for platform in [&guest::X86, &guest::ARM] {
+        let mut kernels: Vec<_> = machines
+            .iter()
+            .filter(|it| it.platform.arch == platform.arch)
+            .map(|it| it.kernel)
+            .collect();
+        kernels.dedup();
+        if !kernels.is_empty() {
+            platform.prepare(&kernels)?;
+        }
+    }
+    Ok(())
+}
+
+/// Runs a machine until it is off, and returns whether its tests have passed.
+fn passes(machine: &Machine, number: u8, switch: &Host) -> Result<bool> {
+    let (start, qemu) = (Instant::now(), machine.boot(number, switch)?);
+    let is_over = || {
+        let state = fs::read_to_string(format!("/proc/{}/stat", qemu.id()))?;
+        state.contains(") Z").then_some(()).context("it is still running")
+    };
+    let ended = within(PATIENCE, "the machine is off", is_over);
+    println!("\n=== {}, in {:.0?}\n{}", machine.name(), start.elapsed(), qemu.log());
+    Ok(ended.is_ok() && qemu.log().contains(guest::PASSED))
 }
 
 /// What the sandbox's first process does.
-pub fn run() -> Result<()> {
-    Network::switch()?;
+pub fn run(options: &Options) -> Result<()> {
+    let switch = Network::switch()?;
     let mut control_plane = ControlPlane::start()?;
     control_plane.wait(&Api::default())?;
-    let machines: Vec<_> = KERNELS.into_iter().map(boot).collect::<Result<_>>()?;
-    let mut failed = Vec::new();
-    for (kernel, machine) in KERNELS.into_iter().zip(machines) {
-        let is_over = || {
-            let state = fs::read_to_string(format!("/proc/{}/stat", machine.id()))?;
-            state.contains(") Z").then_some(()).context("it is still running")
-        };
-        let ended = within(PATIENCE, "the machine is off", is_over);
-        println!("\n=== Linux {kernel} on arm64\n{}", machine.log());
-        if ended.is_err() || !machine.log().contains(guest::PASSED) {
-            failed.push(kernel);
+    let waiting = Mutex::new((0..).zip(options.machines()?));
+    let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let work = || {
+        let mut failed = Vec::new();
+        while let Some((number, machine)) = next() {
+            failed.extend((!passes(&machine, number, &switch)?).then(|| machine.name()));
         }
-    }
-    ensure!(failed.is_empty(), "the tests failed on Linux {}", failed.join(" and "));
+        anyhow::Ok(failed)
+    };
+    // A machine that shared its CPU would miss its tests' deadlines.
+    let cpus = thread::available_parallelism()?.get();
+    let failed = thread::scope(|scope| {
+        let workers: Vec<_> = (0..cpus).map(|_| scope.spawn(work)).collect();
+        workers
+            .into_iter()
+            .map(|it| it.join().ok().context("a thread panicked")?)
+            .collect::<Result<Vec<_>>>()
+    });
+    let failed = failed?.concat();
+    ensure!(failed.is_empty(), "the tests failed on {}", failed.join(" and "));
     Ok(())
 }

@@ -114,11 +114,16 @@ pub fn hooks(pin_dir: &Path, netns_dir: &Path, settings: &Settings) -> Result<Ou
     }
     let pins = Pins::under(pin_dir);
     let Survey { hooked, mut missing, gaps } = Survey::of_devices(&pins, netns_dir, settings)?;
-    let mut live = 0;
-    for pin in pins.list()?.into_iter().filter(|pin| matches!(pin, Pin::Socket(..))) {
-        live += usize::from(pins.is_live(pin)?);
+    let mut live = BTreeSet::new();
+    for pin in pins.list()? {
+        if let Pin::Socket(name, _) = pin
+            && pins.is_live(pin)?
+        {
+            live.insert(name);
+        }
     }
-    if live < SOCKET_HOOKS.len() {
+    // The first only cleans up, and an earlier release does without it.
+    if !SOCKET_HOOKS[1..].iter().all(|name| live.contains(name)) {
         missing.push("the node's sockets".into());
     }
     if !missing.is_empty() {

@@ -1,0 +1,285 @@
+//! Services over each kind of link.
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use lb_tests::{
+    cluster::http_get,
+    eventually,
+    guest::{PATIENCE, serving},
+    host::{FAMILIES, Family, Host, Ips},
+    network::{Network, address, lan_ips, pod_ips, routes},
+    objects::{Endpoint, Service},
+    process::feed,
+    traffic::{Client, Fate, TRANSPORTS, Transport, fate},
+    within,
+};
+use serde_json::json;
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::{Rig, UPLINK, variable};
+
+/// Waits for new links, hooks and Services.
+pub fn await_answer(from: &Host, to: SocketAddr) -> Result<()> {
+    within(PATIENCE, &format!("{} reaches {to}", from.name), || {
+        let outcome = fate(from, Transport::Tcp, to, Duration::from_secs(1))?;
+        ensure!(matches!(outcome, Fate::Answered(_)), "{outcome:?}");
+        Ok(())
+    })
+}
+
+/// Sends enough for segmentation, fragments and the shortcut, and checks who the server sees.
+fn expect_served(from: &Host, to: SocketAddr, seen_as: Ips) -> Result<()> {
+    await_answer(from, to)?;
+    for (transport, len) in TRANSPORTS.into_iter().zip([100_000, 1200]) {
+        let client = Client::connect(from, transport, to)?;
+        for len in [100, len, 100, len] {
+            let answer = client
+                .exchange(len)
+                .with_context(|| format!("{transport:?} from {} to {to}", from.name))?;
+            ensure!(
+                seen_as.0.contains(&answer.client.ip()),
+                "from {} to {to}: {answer:?}",
+                from.name
+            );
+        }
+    }
+    Ok(())
+}
+
+/// The node's `device` and the outside host's `peer` get addresses on a network of their own. A
+/// client comes in by it, and a backend is behind it.
+fn cross(rig: &Rig, [device, peer]: [&str; 2], network: u8, families: &[Family]) -> Result<()> {
+    println!("{device}");
+    let (node, near, far) = (&rig.guest.node, lan_ips(network, 1), lan_ips(network, 2));
+    node.ip(&address(device, near))?;
+    rig.outside.ip(&address(peer, far))?;
+    // An outside host's answers to a pod would take the plain way, so the source has to change.
+    let behind = rig.guest.service(
+        device,
+        &json!({ "type": "NodePort", "ports": ports(rig, network)? }),
+        &[Endpoint::at(far)],
+    )?;
+    for family in families {
+        expect_served(&rig.outside, near.at(*family, rig.node_port()?), pod_ips(1, 1))?;
+        expect_served(
+            &rig.client,
+            node.ips.at(*family, behind.allocated("/ports/0/nodePort")?),
+            near,
+        )?;
+    }
+    Ok(())
+}
+
+/// Ports whose node port is this much above that of the rig's own Service.
+fn ports(rig: &Rig, above: u8) -> Result<serde_json::Value> {
+    let (mut ports, number) = (lb_tests::objects::ports(80), rig.node_port()? + u16::from(above));
+    ports.as_array_mut().into_iter().flatten().for_each(|it| it["nodePort"] = number.into());
+    Ok(ports)
+}
+
+fn tunnels(rig: &Rig) -> Result<()> {
+    let hosts = [(&rig.guest.node, UPLINK), (&rig.outside, "wire")];
+    let mut keys = Vec::new();
+    for (host, _) in hosts {
+        let private = host.run("wg genkey")?;
+        fs::write(format!("/run/{}.key", host.name), &private)?;
+        keys.push(feed(host.command("wg").arg("pubkey"), &private)?);
+    }
+    for (place, (host, nic)) in hosts.into_iter().enumerate() {
+        let (own, other) = (host.ips.0[0], hosts[1 - place].0.ips.0[0]);
+        host.ip(&format!(
+            "link add vlan link {nic} type vlan id 5\nlink add ipip type ipip local {own} remote {other}
+             link add wireguard type wireguard"
+        ))?;
+        host.run(&format!(
+            "wg set wireguard listen-port 51820 private-key /run/{}.key peer {} endpoint {other}:51820 allowed-ips 0.0.0.0/0,::/0",
+            host.name,
+            keys[1 - place]
+        ))?;
+    }
+    cross(rig, ["vlan"; 2], 1, &FAMILIES)?;
+    cross(rig, ["ipip"; 2], 2, &[Family::V4])?;
+    cross(rig, ["wireguard"; 2], 3, &FAMILIES)?;
+    rig.guest.node.ip("link del vlan")
+}
+
+fn bond(rig: &Rig) -> Result<()> {
+    let node = &rig.guest.node;
+    node.ip("link add bond type bond mode active-backup miimon 100\nlink set member0 master bond\nlink set member1 master bond")?;
+    cross(rig, ["bond", "wire"], 4, &FAMILIES)?;
+    let client = Client::connect(
+        &rig.outside,
+        Transport::Tcp,
+        lan_ips(4, 1).at(Family::V4, rig.node_port()?),
+    )?;
+    for member in ["member1", "member0"] {
+        eventually("the member is up", || {
+            node.ip(&format!("link set bond type bond active_slave {member}"))
+        })?;
+        client.exchange(100_000)?;
+    }
+    Ok(())
+}
+
+/// A pod is a client of the rig's Service, or of `other`, and its own Service's backend.
+fn serve_pod(rig: &Rig, pod: &Host, other: &Service, number: u8, gateway: Ips) -> Result<()> {
+    println!("{}", pod.name);
+    let own = rig.guest.service(
+        &pod.name,
+        &json!({ "type": "NodePort", "ports": ports(rig, number)? }),
+        &[pod.into()],
+    )?;
+    for family in FAMILIES {
+        await_answer(pod, own.at(family))?;
+        eventually("the pod has its hooks", || expect_served(pod, other.at(family), pod.ips))?;
+        expect_served(pod, own.at(family), gateway)?;
+        expect_served(
+            &rig.outside,
+            rig.guest.node.ips.at(family, own.allocated("/ports/0/nodePort")?),
+            gateway,
+        )?;
+    }
+    Ok(())
+}
+
+fn ipvlan(rig: &Rig) -> Result<()> {
+    let node = &rig.guest.node;
+    // The node reaches such pods through an ipvlan of its own.
+    node.ip(&format!(
+        "link add shim link {UPLINK} type ipvlan mode l3s\n{}",
+        address("shim", pod_ips(9, 1))
+    ))?;
+    let pods = [serving("ipvlan", pod_ips(9, 2))?, serving("sibling", pod_ips(9, 3))?];
+    for pod in &pods {
+        node.ip(&format!("link add eth9 link {UPLINK} netns {} type ipvlan mode l3s", pod.name))?;
+        pod.ip(&(address("eth9", pod.ips) + "route add default dev eth9\nroute add ::/0 dev eth9"))?;
+    }
+    let backends = [&rig.outside, &pods[1], &rig.server];
+    for (number, backend) in (0..).zip(backends) {
+        let other =
+            rig.guest.service(&format!("for-ipvlan-{number}"), &json!({}), &[backend.into()])?;
+        FAMILIES.into_iter().try_for_each(|it| {
+            eventually("it is served", || expect_served(&pods[0], other.at(it), pods[0].ips))
+        })?;
+    }
+    serve_pod(rig, &pods[0], &rig.web, 5, pod_ips(9, 1))?;
+    node.ip("link del shim")?;
+
+    // Without that, they reach only each other and the wire.
+    let other = rig.guest.service("for-ipvlan", &json!({}), &[(&rig.outside).into()])?;
+    FAMILIES.into_iter().try_for_each(|it| expect_served(&pods[0], other.at(it), pods[0].ips))?;
+    pods.iter().try_for_each(|pod| pod.ip("link del eth9"))
+}
+
+fn netkit(rig: &Rig) -> Result<()> {
+    for (mode, number) in [("l2", 6), ("l3", 7)] {
+        let (pod, gateway) =
+            (serving(&format!("netkit-{mode}"), pod_ips(1, number))?, pod_ips(1, 1));
+        rig.guest.node.ip(&format!(
+            "link add {0} type netkit mode {mode} peer name eth0 netns {0}",
+            pod.name
+        ))?;
+        for (host, device, Ips([v4, v6]), Ips([to_v4, to_v6])) in
+            [(&rig.guest.node, &pod.name[..], gateway, pod.ips), (&pod, "eth0", pod.ips, gateway)]
+        {
+            host.ip(&format!(
+                "addr add {v4}/32 dev {device}\naddr add {v6}/128 dev {device} nodad\nlink set {device} up
+                 route add {to_v4} dev {device}\nroute add {to_v6} dev {device}"
+            ))?;
+        }
+        pod.ip(&routes(["default"; 2], gateway))?;
+        serve_pod(rig, &pod, &rig.web, number, gateway)?;
+    }
+    Ok(())
+}
+
+/// The qdisc is the one that the bandwidth plugin adds.
+fn ingress_qdisc(rig: &Rig) -> Result<()> {
+    let pod = serving("limited", pod_ips(1, 8))?;
+    Network::KIND.connect(&rig.guest.node, 1, &pod)?;
+    rig.guest.node.run("tc qdisc add dev limited ingress")?;
+    serve_pod(rig, &pod, &rig.web, 8, pod_ips(1, 1))
+}
+
+fn sctp_from_the_node(rig: &Rig) -> Result<()> {
+    println!("SCTP");
+    let open = |host: &Host, domain| {
+        let socket = host.enter(|| Ok(Socket::new(domain, Type::STREAM, Some(Protocol::SCTP))?))?;
+        socket.set_read_timeout(Some(Duration::from_secs(10)))?;
+        anyhow::Ok(socket)
+    };
+    let listener = open(&rig.server, Domain::IPV6)?;
+    listener.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, 9000)).into())?;
+    listener.listen(8)?;
+    let port = |port: u16| json!([{ "name": "sctp", "protocol": "SCTP", "port": port }]);
+    let web = rig.guest.service("sctp", &json!({ "ports": port(80) }), &[])?;
+    web.set_slices("main", &port(9000), &[(&rig.server).into()])?;
+    for family in FAMILIES {
+        let to = web.at(family);
+        let mut client = eventually("the association is made", || {
+            let client = open(&rig.guest.node, Domain::for_address(to))?;
+            // With one address it names none in its INIT, which no NAT would translate.
+            client.bind(&rig.guest.node.ips.at(family, 0).into())?;
+            client.connect_timeout(&to.into(), Duration::from_secs(1))?;
+            Ok(client)
+        })?;
+        let (mut server, mut message) = (listener.accept()?.0, [0; 5000]);
+        client.write_all(&[7; 5000])?;
+        server.read_exact(&mut message)?;
+        server.write_all(&message)?;
+        client.read_exact(&mut message)?;
+        assert_eq!((message, client.peer_addr()?.as_socket()), ([7; 5000], Some(to)));
+    }
+    Ok(())
+}
+
+fn unserved(rig: &Rig) -> Result<()> {
+    println!("GRE and xfrm");
+    let node = &rig.guest.node;
+    node.ip("link add tunnel up type gre remote 192.0.2.1\nlink set gre0 up\nlink add ipsec up type xfrm if_id 7")?;
+    let get = |port: u16, path| http_get(node, ([127, 0, 0, 1], port).into(), path);
+    eventually("the metrics name them", || {
+        let metrics = get(10249, "/metrics")?.body;
+        let is_named =
+            |device| metrics.contains(&format!("zonelb_device_unsupported{{device=\"{device}\""));
+        ensure!(is_named("tunnel") && is_named("ipsec") && !is_named("gre0"), "{metrics}");
+        Ok(())
+    })?;
+    assert_eq!([get(10256, "/healthz")?.status, get(10356, "/readyz")?.status], [200; 2]);
+    let report = node.run("lbctl check")?;
+    let line = report
+        .lines()
+        .find(|it| it.starts_with("WARNING  devices"))
+        .with_context(|| report.clone())?;
+    ensure!(
+        line.contains("tunnel is") && line.contains("ipsec is") && !line.contains("gre0"),
+        "{line}"
+    );
+    node.ip("link del tunnel\nlink del ipsec")
+}
+
+pub fn serve_each(rig: &Rig) -> Result<()> {
+    for family in FAMILIES {
+        expect_served(
+            &rig.outside,
+            rig.guest.node.ips.at(family, rig.node_port()?),
+            pod_ips(1, 1),
+        )?;
+    }
+    tunnels(rig)?;
+    bond(rig)?;
+    ipvlan(rig)?;
+    // It came with Linux 6.7.
+    if variable("ZONELB_KERNEL")? != "6.1" {
+        netkit(rig)?;
+    }
+    ingress_qdisc(rig)?;
+    sctp_from_the_node(rig)?;
+    unserved(rig)
+}

@@ -70,7 +70,8 @@ impl Query {
             bpf_fib_lookup(skb.raw(), (&raw mut query).cast(), size.cast_signed(), flags)
         };
         [BPF_FIB_LKUP_RET_SUCCESS, BPF_FIB_LKUP_RET_NO_NEIGH]
-            .contains(&(status as u32))
+            .map(i64::from)
+            .contains(&status)
             .then_some(query)
     }
 

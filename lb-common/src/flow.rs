@@ -251,11 +251,13 @@ pub struct Flow {
     pub domain: Domain,
     /// Nonzero if an earlier backend has left the client's SYN unanswered.
     pub failed_over: u8,
-    /// Nonzero if the node itself sent the request past every socket hook. Such a request is turned
-    /// round at egress, and crosses the stack as if the frontend's address had sent it.
+    /// Nonzero if the node or an ipvlan pod sent the request past every socket hook. Such a request
+    /// is turned round at egress, and crosses the stack as if the frontend's address had sent it.
     pub turned: u8,
+    /// Nonzero if such a request gets the client's address back as it leaves.
+    pub keeps_address: u8,
     /// Zero.
-    pub spare: [u8; 16],
+    pub spare: [u8; 15],
 }
 
 /// How far a reset's sequence number may lie outside the data in flight.

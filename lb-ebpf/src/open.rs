@@ -181,7 +181,7 @@ global! {
 fn client(skb: Skb, tuple: &Tuple, device: &Device, settings: &Settings) -> Client {
     let detects =
         if tuple.src.is_v4() { SettingsFlags::DETECTS_V4 } else { SettingsFlags::DETECTS_V6 };
-    if skb.note() == Note::TURNED {
+    if skb.note() == Note::TURNED && service::own(&tuple.src).is_some() {
         Client::Node
     } else if !settings.flags.contains(detects) {
         Client::Unknown
@@ -214,7 +214,9 @@ fn assign(draft: &mut Flow, frontend: &Frontend, route: Route, backend: &Backend
     draft.backend = backend.endpoint;
     draft.locality = backend.locality;
     let hairpin = draft.backend.addr == draft.client.addr;
-    draft.masquerade = draft.turned | u8::from(hairpin || route.masquerade != Masquerade::Never);
+    let hides_client = hairpin || route.masquerade != Masquerade::Never;
+    draft.masquerade = draft.turned | u8::from(hides_client);
+    draft.keeps_address = draft.turned & u8::from(!hides_client);
 }
 
 /// Starts the draft of a flow that changes nothing.
@@ -328,7 +330,7 @@ global! {
             return true;
         }
         let Some(node_netns) = device::of(skb).map(device::node_netns) else { return false };
-        if flow.port == PortId::NONE {
+        if flow.port == PortId::NONE || flow.keeps_address != 0 {
             flow.source.addr = flow.client.addr;
         } else {
             source::choose(skb, flow);

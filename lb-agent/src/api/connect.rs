@@ -74,7 +74,7 @@ pub fn new_client(config: kube::Config) -> Result<Client> {
 }
 
 /// kube's errors repeat their causes in their own text, and may quote a file that holds a token.
-fn without_causes(error: impl std::error::Error) -> anyhow::Error {
+pub(super) fn without_causes(error: impl std::error::Error) -> anyhow::Error {
     anyhow::anyhow!("{}", printable(error.to_string().lines().next().unwrap_or_default()))
 }
 

@@ -1,6 +1,7 @@
 //! The Kubernetes API: watching it, and reducing its objects to the model.
 
 mod connect;
+mod keepalive;
 mod lenient;
 mod names;
 mod objects;

@@ -19,13 +19,13 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 
-use super::{describe, new_client, pause};
+use super::{describe, keepalive, pause};
 
 /// An idle watch looks the same whether its server is there or not, so the server is asked.
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A server sends each watch a bookmark every minute.
-const READ_TIMEOUT: Duration = Duration::from_secs(150);
+/// Longer than any watch: where nothing changes, a server does not even send bookmarks.
+const READ_TIMEOUT: Duration = Duration::from_mins(11);
 /// How long a list may be silent on a server that has been given up, if there is another server and
 /// if not. A busy server is slow at everything, and starting again would only add to its work.
 const LIST_PATIENCE: [Duration; 2] = [Duration::from_secs(15), Duration::from_mins(1)];
@@ -121,7 +121,7 @@ impl Servers {
         let urls = if urls.is_empty() { vec![config.cluster_url.clone()] } else { urls.to_vec() };
         let (server, now) = (fastrand::usize(..urls.len()), Instant::now());
         (config.cluster_url, config.read_timeout) = (urls[server].clone(), Some(READ_TIMEOUT));
-        let client = new_client(config.clone())?;
+        let client = keepalive::client(config.clone())?;
         info!("using the API server at {}", urls[server]);
         let current = watch::Sender::new(Connection { turn: 0, abandoned: 0, server, client });
         let progress =
@@ -273,7 +273,7 @@ impl Servers {
             return;
         }
         let config = config_for(&self.config, &self.urls[server], from.turn / count).await;
-        let client = match config.and_then(new_client) {
+        let client = match config.and_then(keepalive::client) {
             Ok(client) => client,
             Err(error) => return warn!("cannot read the credentials again: {error:#}"),
         };

@@ -140,6 +140,12 @@ pub fn list(netlink: &Netlink) -> Result<Links> {
     Ok(all.context("cannot list the links")?.iter().map(link).collect())
 }
 
+/// Whether something has failed because its link is being deleted. The name outlasts the hooks.
+pub fn has_gone(index: u32, error: &anyhow::Error) -> bool {
+    let code = error.root_cause().downcast_ref().and_then(std::io::Error::raw_os_error);
+    code == Some(libc::ENODEV) || nix::net::if_::if_indextoname(index).is_err()
+}
+
 /// What the kernel has announced.
 pub enum Announcement {
     /// A link that may lead to a pod.

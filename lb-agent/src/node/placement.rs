@@ -256,7 +256,7 @@ impl Placer {
                 placed.gaps.extend(standing.is_behind.then(|| Gap::new(&link.name, Cause::Behind)));
             }
             // One that has gone since the scan has been announced, and is no fault.
-            Err(error) if nix::net::if_::if_indextoname(index).is_err() => {
+            Err(error) if links::has_gone(index, &error) => {
                 return debug!("{:?} has gone: {error:#}", link.name);
             }
             Err(error) => {

@@ -150,7 +150,8 @@ impl Search<'_> {
     }
 
     /// The node's link through which a guest reaches the node's stack, if it does. Any other sends
-    /// straight to the wire, where kube-proxy does not serve it either.
+    /// straight to the wire, where kube-proxy does not serve it either. A routed ipvlan is served at
+    /// its parent: in `l3s` mode, what comes from the wire passes no hook inside the pod.
     fn gateway_of(&self, guest: &Link, parent: u32) -> Option<u32> {
         let is_sibling = |it: &Link| {
             it.kind_name == guest.kind_name
@@ -158,7 +159,7 @@ impl Search<'_> {
                 && it.parent_netns.is_none()
         };
         let sibling = self.links.iter().find(|(_, it)| is_sibling(it)).map(|(index, _)| *index);
-        sibling.or(guest.is_routed_by_parent.then_some(parent))
+        sibling.filter(|_| !guest.is_routed_by_parent)
     }
 }
 

@@ -59,6 +59,8 @@ fn start_agent(cluster: &Cluster, host: &Host, flags: &[&str]) -> Result<Daemon>
 fn only_an_agent_that_has_synced_is_ready(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
     ensure!(is_ready(&a1.host)?);
+    let watches = a1.host.run("ss -Hto state established dport = 6443")?;
+    ensure!(watches.matches("keepalive").count() >= 3, "idle watches are not probed: {watches}");
     a1.spawn_proxy(&["--api-server=192.168.0.1:6444"])?;
     a1.await_proxy()?;
     expect_logged(a1, "cannot watch services")?;

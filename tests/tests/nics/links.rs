@@ -11,13 +11,12 @@ use anyhow::{Context, Result, ensure};
 use lb_tests::{
     cluster::http_get,
     eventually,
-    guest::{PATIENCE, serving},
+    guest::serving,
     host::{FAMILIES, Family, Host, Ips},
     network::{Network, address, lan_ips, pod_ips, routes},
-    objects::{Endpoint, Service},
+    objects::Endpoint,
     process::feed,
     traffic::{Client, Fate, TRANSPORTS, Transport, fate},
-    within,
 };
 use serde_json::json;
 use socket2::{Domain, Protocol, Socket, Type};
@@ -26,7 +25,7 @@ use crate::{Rig, UPLINK, variable};
 
 /// Waits for new links, hooks and Services.
 pub fn await_answer(from: &Host, to: SocketAddr) -> Result<()> {
-    within(PATIENCE, &format!("{} reaches {to}", from.name), || {
+    eventually(&format!("{} reaches {to}", from.name), || {
         let outcome = fate(from, Transport::Tcp, to, Duration::from_secs(1))?;
         ensure!(matches!(outcome, Fate::Answered(_)), "{outcome:?}");
         Ok(())
@@ -104,9 +103,13 @@ fn tunnels(rig: &Rig) -> Result<()> {
         ))?;
     }
     cross(rig, ["vlan"; 2], 1, &FAMILIES)?;
-    cross(rig, ["ipip"; 2], 2, &[Family::V4])?;
+    rig.guest.node.ip("link del vlan")?;
     cross(rig, ["wireguard"; 2], 3, &FAMILIES)?;
-    rig.guest.node.ip("link del vlan")
+    // QEMU's igb finishes no checksum that lies behind a second IP header.
+    if variable("ZONELB_VM")?.ends_with("igb") {
+        rig.guest.node.run("ethtool -K ipip tx off")?;
+    }
+    cross(rig, ["ipip"; 2], 2, &[Family::V4])
 }
 
 fn bond(rig: &Rig) -> Result<()> {
@@ -124,11 +127,12 @@ fn bond(rig: &Rig) -> Result<()> {
         })?;
         client.exchange(100_000)?;
     }
-    Ok(())
+    // The outside host's UDP server would answer from it.
+    rig.outside.ip(&format!("address del {}/64 dev wire", lan_ips(4, 2).of(Family::V6)))
 }
 
-/// A pod is a client of the rig's Service, or of `other`, and its own Service's backend.
-fn serve_pod(rig: &Rig, pod: &Host, other: &Service, number: u8, gateway: Ips) -> Result<()> {
+/// A pod is a client of the rig's Service, and its own Service's backend.
+fn serve_pod(rig: &Rig, pod: &Host, number: u8, gateway: Ips) -> Result<()> {
     println!("{}", pod.name);
     let own = rig.guest.service(
         &pod.name,
@@ -137,7 +141,7 @@ fn serve_pod(rig: &Rig, pod: &Host, other: &Service, number: u8, gateway: Ips) -
     )?;
     for family in FAMILIES {
         await_answer(pod, own.at(family))?;
-        eventually("the pod has its hooks", || expect_served(pod, other.at(family), pod.ips))?;
+        eventually("the pod has its hooks", || expect_served(pod, rig.web.at(family), pod.ips))?;
         expect_served(pod, own.at(family), gateway)?;
         expect_served(
             &rig.outside,
@@ -149,31 +153,34 @@ fn serve_pod(rig: &Rig, pod: &Host, other: &Service, number: u8, gateway: Ips) -
 }
 
 fn ipvlan(rig: &Rig) -> Result<()> {
+    println!("ipvlan");
     let node = &rig.guest.node;
-    // The node reaches such pods through an ipvlan of its own.
-    node.ip(&format!(
-        "link add shim link {UPLINK} type ipvlan mode l3s\n{}",
-        address("shim", pod_ips(9, 1))
-    ))?;
     let pods = [serving("ipvlan", pod_ips(9, 2))?, serving("sibling", pod_ips(9, 3))?];
     for pod in &pods {
         node.ip(&format!("link add eth9 link {UPLINK} netns {} type ipvlan mode l3s", pod.name))?;
         pod.ip(&(address("eth9", pod.ips) + "route add default dev eth9\nroute add ::/0 dev eth9"))?;
     }
-    let backends = [&rig.outside, &pods[1], &rig.server];
-    for (number, backend) in (0..).zip(backends) {
-        let other =
-            rig.guest.service(&format!("for-ipvlan-{number}"), &json!({}), &[backend.into()])?;
-        FAMILIES.into_iter().try_for_each(|it| {
-            eventually("it is served", || expect_served(&pods[0], other.at(it), pods[0].ips))
-        })?;
+    let [pod, sibling] = &pods;
+    let service = |name, backend: &Host| rig.guest.service(name, &json!({}), &[backend.into()]);
+    let (remote, near) = (service("remote", &rig.outside)?, service("near", sibling)?);
+    let spec = json!({ "type": "NodePort", "ports": ports(rig, 5)? });
+    let own = rig.guest.service("ipvlan", &spec, &[pod.into()])?;
+    for family in FAMILIES {
+        expect_served(pod, remote.at(family), pod.ips)?;
+        expect_served(pod, rig.web.at(family), pod.ips)?;
+        // Such a backend gets its packets before any egress hook could change their source.
+        [&near, &own].into_iter().try_for_each(|it| expect_served(pod, it.at(family), it.ips))?;
+        let node_port = node.ips.at(family, own.allocated("/ports/0/nodePort")?);
+        expect_served(&rig.outside, node_port, rig.outside.ips)?;
     }
-    serve_pod(rig, &pods[0], &rig.web, 5, pod_ips(9, 1))?;
+    // The node and its other pods reach such pods through an ipvlan of the node's own.
+    let shim = address("shim", pod_ips(9, 1));
+    node.ip(&format!("link add shim link {UPLINK} type ipvlan mode l3s\n{shim}"))?;
+    for family in FAMILIES {
+        expect_served(&rig.client, own.at(family), rig.client.ips)?;
+        expect_served(pod, rig.web.at(family), pod.ips)?;
+    }
     node.ip("link del shim")?;
-
-    // Without that, they reach only each other and the wire.
-    let other = rig.guest.service("for-ipvlan", &json!({}), &[(&rig.outside).into()])?;
-    FAMILIES.into_iter().try_for_each(|it| expect_served(&pods[0], other.at(it), pods[0].ips))?;
     pods.iter().try_for_each(|pod| pod.ip("link del eth9"))
 }
 
@@ -194,7 +201,7 @@ fn netkit(rig: &Rig) -> Result<()> {
             ))?;
         }
         pod.ip(&routes(["default"; 2], gateway))?;
-        serve_pod(rig, &pod, &rig.web, number, gateway)?;
+        serve_pod(rig, &pod, number, gateway)?;
     }
     Ok(())
 }
@@ -204,7 +211,7 @@ fn ingress_qdisc(rig: &Rig) -> Result<()> {
     let pod = serving("limited", pod_ips(1, 8))?;
     Network::KIND.connect(&rig.guest.node, 1, &pod)?;
     rig.guest.node.run("tc qdisc add dev limited ingress")?;
-    serve_pod(rig, &pod, &rig.web, 8, pod_ips(1, 1))
+    serve_pod(rig, &pod, 8, pod_ips(1, 1))
 }
 
 fn sctp_from_the_node(rig: &Rig) -> Result<()> {
@@ -272,14 +279,17 @@ pub fn serve_each(rig: &Rig) -> Result<()> {
             pod_ips(1, 1),
         )?;
     }
-    tunnels(rig)?;
-    bond(rig)?;
-    ipvlan(rig)?;
+    let mut kinds: Vec<fn(&Rig) -> Result<()>> =
+        vec![tunnels, bond, ipvlan, ingress_qdisc, sctp_from_the_node, unserved];
     // It came with Linux 6.7.
     if variable("ZONELB_KERNEL")? != "6.1" {
-        netkit(rig)?;
+        kinds.push(netkit);
     }
-    ingress_qdisc(rig)?;
-    sctp_from_the_node(rig)?;
-    unserved(rig)
+    // A machine takes long to start, so one failure does not hide the others.
+    let failures = kinds.into_iter().filter_map(|kind| kind(rig).err()).inspect(|error| {
+        let seen = ["lbctl dump counters", "lbctl check"].map(|it| rig.guest.node.run(it));
+        println!("FAILED: {error:#}\n{}", seen.map(Result::unwrap_or_default).concat());
+    });
+    ensure!(failures.count() == 0, "some kinds of link are not served");
+    Ok(())
 }

@@ -60,7 +60,7 @@ impl Survey {
             let link = &network.links[index];
             let standing =
                 match Site::on_node(*index).standing(pins, &link.filters, has_tcx, |_| false) {
-                    Err(_) if nix::net::if_::if_indextoname(*index).is_err() => continue,
+                    Err(error) if links::has_gone(*index, &error) => continue,
                     standing => standing?,
                 };
             let is_pod = device.flags.contains(DeviceFlags::POD) && link.parent_netns.is_some();

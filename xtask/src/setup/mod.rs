@@ -178,8 +178,10 @@ pub fn emulator(arch: &str) -> Result<()> {
     if arch == "aarch64" {
         return system_packages(&[("qemu-system-aarch64", "qemu-system-arm")]);
     }
-    let has_igb =
-        || output(x86_emulator()?.args(["-device", "help"])).map(|it| it.contains("\"igb\""));
+    // Listing every device would load the modules of the machine's own QEMU too.
+    let has_igb = || {
+        output(x86_emulator()?.args(["-device", "igb,help"])).map(|it| it.contains("igb options"))
+    };
     if !has_igb().unwrap_or(false) {
         debian::unpack_backport("qemu", "qemu-system-x86")?;
     }

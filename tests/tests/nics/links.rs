@@ -38,9 +38,9 @@ fn expect_served(from: &Host, to: SocketAddr, seen_as: Ips) -> Result<()> {
     for (transport, len) in TRANSPORTS.into_iter().zip([100_000, 1200]) {
         let client = Client::connect(from, transport, to)?;
         for len in [100, len, 100, len] {
-            let answer = client
-                .exchange(len)
-                .with_context(|| format!("{transport:?} from {} to {to}", from.name))?;
+            let answer = client.exchange(len).with_context(|| {
+                format!("{len} bytes, {transport:?} from {} to {to}", from.name)
+            })?;
             ensure!(
                 seen_as.0.contains(&answer.client.ip()),
                 "from {} to {to}: {answer:?}",
@@ -114,7 +114,13 @@ fn tunnels(rig: &Rig) -> Result<()> {
 
 fn bond(rig: &Rig) -> Result<()> {
     let node = &rig.guest.node;
-    node.ip("link add bond type bond mode active-backup miimon 100\nlink set member0 master bond\nlink set member1 master bond")?;
+    node.ip("link add bond up type bond mode active-backup miimon 100\nlink set member0 master bond\nlink set member1 master bond")?;
+    // A NIC's link comes up in its own time, and a bond that changes members loses what is in flight.
+    eventually("both members have a link", || {
+        let members = node.run("ip -details link show master bond")?;
+        ensure!(members.matches("mii_status UP").count() == 2, "{members}");
+        Ok(())
+    })?;
     cross(rig, ["bond", "wire"], 4, &FAMILIES)?;
     let client = Client::connect(
         &rig.outside,
@@ -122,9 +128,7 @@ fn bond(rig: &Rig) -> Result<()> {
         lan_ips(4, 1).at(Family::V4, rig.node_port()?),
     )?;
     for member in ["member1", "member0"] {
-        eventually("the member is up", || {
-            node.ip(&format!("link set bond type bond active_slave {member}"))
-        })?;
+        node.ip(&format!("link set bond type bond active_slave {member}"))?;
         client.exchange(100_000)?;
     }
     // The outside host's UDP server would answer from it.
@@ -173,11 +177,12 @@ fn ipvlan(rig: &Rig) -> Result<()> {
         let node_port = node.ips.at(family, own.allocated("/ports/0/nodePort")?);
         expect_served(&rig.outside, node_port, rig.outside.ips)?;
     }
-    // The node and its other pods reach such pods through an ipvlan of the node's own.
+    // The node reaches such pods through an ipvlan of its own. Its other pods cannot, Service or
+    // not: ipvlan sends the answers to them out of the parent.
     let shim = address("shim", pod_ips(9, 1));
     node.ip(&format!("link add shim link {UPLINK} type ipvlan mode l3s\n{shim}"))?;
     for family in FAMILIES {
-        expect_served(&rig.client, own.at(family), rig.client.ips)?;
+        expect_served(node, own.at(family), pod_ips(9, 1))?;
         expect_served(pod, rig.web.at(family), pod.ips)?;
     }
     node.ip("link del shim")?;
@@ -287,7 +292,8 @@ pub fn serve_each(rig: &Rig) -> Result<()> {
     }
     // A machine takes long to start, so one failure does not hide the others.
     let failures = kinds.into_iter().filter_map(|kind| kind(rig).err()).inspect(|error| {
-        let seen = ["lbctl dump counters", "lbctl check"].map(|it| rig.guest.node.run(it));
+        let seen = ["lbctl dump counters", "lbctl dump flows", "lbctl check", "ip -s link"]
+            .map(|it| rig.guest.node.run(it));
         println!("FAILED: {error:#}\n{}", seen.map(Result::unwrap_or_default).concat());
     });
     ensure!(failures.count() == 0, "some kinds of link are not served");

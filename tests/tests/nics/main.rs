@@ -196,6 +196,7 @@ fn the_nic_is_left_alone_and_every_kind_of_link_is_served() -> Result<()> {
     println!("{}", rig.guest.node.run("lbctl check")?);
     drop(agent);
     rig.unnoticed("the uninstall", || rig.guest.node.run("lbctl uninstall"))?;
-    traffic::expect_dropped(&rig.client, Transport::Tcp, rig.web.at(FAMILIES[0]))?;
+    // The outside host gets such packets now, and has no route for them.
+    ensure!(traffic::ask(&rig.client, Transport::Tcp, rig.web.at(FAMILIES[0])).is_err());
     rig.xdp_on_request()
 }

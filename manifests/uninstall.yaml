@@ -24,7 +24,7 @@ spec:
         - operator: Exists
       nodeSelector:
         kubernetes.io/os: linux
-      # It refuses, and is tried again, for as long as an agent runs on its node.
+      # It refuses, and is tried again, for as long as an agent runs on its node or no kube-proxy does.
       initContainers:
         - name: uninstall
           image: "localhost/zonelb:0.2.0"
@@ -43,7 +43,7 @@ spec:
               type: Unconfined
             seLinuxOptions:
               type: spc_t
-          command: [lbctl, uninstall, "--drain=10m"]
+          command: [lbctl, uninstall, "--drain=10m", --require-proxy]
           volumeMounts:
             - {name: bpffs, mountPath: /sys/fs/bpf}
             - {name: netns, mountPath: /run/netns, readOnly: true, mountPropagation: HostToContainer}

@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::future::join_all;
+use lb_common::NoticeKind;
 use log::{info, warn};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
@@ -23,12 +24,12 @@ use crate::{
     datapath::{self, Hooks, Maps, Programs, Reaper, preflight, site::Way},
     health::{self, Health},
     metrics::{Metrics, serve_metrics},
-    node::{Follower, Sysctls, conntrack::Keeper, lookout},
+    node::{Follower, Sysctls, lookout},
     reconcile::{Input, Reconciler, primary},
+    sweeper,
 };
 
 const FILE_POLL: Duration = Duration::from_secs(2);
-const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Runs threads that are never meant to end, and reports the one that does.
 #[derive(Clone)]
@@ -152,12 +153,13 @@ impl Start {
     ) -> Result<Reconciler> {
         let config = &self.config;
         let way = if config.tc == TcChoice::Clsact { Way::Clsact } else { Way::Tcx };
-        datapath::resize(&config.pin_dir, config.sizes, |programs| {
+        let unresized = datapath::resize(&config.pin_dir, config.sizes, |programs| {
             let hooks = Hooks::new(programs, &config.pin_dir, way)?;
             self.follower(hooks, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
         })?;
         let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
         let maps = Arc::new(Maps::open(&config.pin_dir)?);
+        maps.set_notices(NoticeKind::SIZE, unresized.iter())?;
         let reaper = Reaper::new(&mut programs)?;
         let hooks = Hooks::new(programs, &config.pin_dir, way)?;
         self.metrics.maps.get_or_init(|| Arc::clone(&maps));
@@ -176,15 +178,7 @@ impl Start {
             follower.run(&wakes, |wired| drop(report.send(Input::Wired(wired))))
         })?;
         let (sysctls, metrics) = (Sysctls(config.proc_sys_net.clone()), Arc::clone(&self.metrics));
-        self.workers.spawn("sweep", move || {
-            let mut keeper = Keeper::default();
-            loop {
-                if let Err(error) = sweep(&reaper, &maps, &mut keeper, &sysctls, &metrics) {
-                    warn!("{error:#}");
-                }
-                thread::sleep(SWEEP_INTERVAL);
-            }
-        })?;
+        self.workers.spawn("sweep", move || sweeper::run(&reaper, &maps, &sysctls, &metrics))?;
         Ok(reconciler)
     }
 
@@ -203,23 +197,4 @@ impl Start {
         }
         anyhow!("{error:#}; the old datapath is left running, with the tables that it has")
     }
-}
-
-fn sweep(
-    reaper: &Reaper,
-    maps: &Maps,
-    keeper: &mut Keeper,
-    sysctls: &Sysctls,
-    metrics: &Metrics,
-) -> Result<()> {
-    let (now, mut live) = (datapath::now()?, [0, 0]);
-    keeper.begin(now, sysctls);
-    reaper.sweep(maps, |flow| {
-        live[usize::from(flow.id.is_outside())] += 1;
-        keeper.consider(flow);
-    })?;
-    metrics.set_entries("flows", live[0]);
-    metrics.set_entries("outside_flows", live[1]);
-    metrics.set_entries("affinity", maps.affinity.count()?);
-    keeper.finish(now)
 }

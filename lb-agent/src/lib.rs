@@ -23,6 +23,7 @@ pub mod overload;
 mod reconcile;
 mod report;
 pub mod select;
+mod sweeper;
 pub mod tables;
 mod text;
 

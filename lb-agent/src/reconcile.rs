@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::Result;
 use ipnet::IpNet;
-use lb_common::{Addr, PortId, ServiceId, Settings, SettingsFlags};
+use lb_common::{Addr, NoticeKind, PortId, ServiceId, Settings, SettingsFlags};
 use log::{info, warn};
 use tokio::sync::watch;
 
@@ -64,6 +64,7 @@ pub struct Reconciler {
     ipsec: Option<Gap>,
     /// Since when no frontend has been added. None while one may be about to be.
     claimed_at: Option<Instant>,
+    has_shrunk: bool,
 }
 
 impl Reconciler {
@@ -89,6 +90,7 @@ impl Reconciler {
                 .inspect_err(|error| warn!("TCP stays on the stack path: {error:#}"))
                 .is_ok();
         settings.masquerade_mark = 1 << config.iptables_masquerade_bit;
+        settings.timeouts = config.conntrack.timeouts();
         settings.flags.remove(SettingsFlags::SOLE_PROXY);
         settings.flags.set(SettingsFlags::MASQUERADE_ALL, config.masquerade_all);
         settings.flags.set(SettingsFlags::FAILOVER, config.failover_on_retry);
@@ -117,6 +119,7 @@ impl Reconciler {
             inherited: Inherited::default(),
             ipsec: None,
             claimed_at: None,
+            has_shrunk: false,
         })
     }
 
@@ -155,6 +158,19 @@ impl Reconciler {
                 Some(Instant::now() + RETRY)
             });
             self.publish_health();
+            self.shrink_once();
+        }
+    }
+
+    /// An earlier release leaves its tables at their full size.
+    fn shrink_once(&mut self) {
+        let is_ours_alone = self.wired.as_ref().is_some_and(|wired| wired.unattached == 0);
+        if is_ours_alone
+            && self.tables.is_some()
+            && !std::mem::replace(&mut self.has_shrunk, true)
+            && let Err(error) = self.maps.shrink()
+        {
+            warn!("the tables take more memory than they need: {error:#}");
         }
     }
 
@@ -206,13 +222,19 @@ impl Reconciler {
         };
         let touched = self.cluster.take_touched();
         let has_changes = is_first || !touched.is_empty();
-        self.update_checks(&touched, is_first)?;
+        let mut checked: BTreeSet<_> = tables.behind().chain(&touched).cloned().collect();
+        let was_left_out = tables.left_out_names().clone();
         let gone = self.counted_and_gone(&touched, is_first)?;
         if self.claimed_at.is_none() {
             self.settings.flags.remove(SettingsFlags::SOLE_PROXY);
             self.write_settings()?;
         }
         let udp = tables.sync(&self.cluster, touched, Instant::now())?;
+        checked.extend(tables.behind().cloned());
+        self.update_checks(&tables, &checked, is_first)?;
+        if is_first || *tables.left_out_names() != was_left_out {
+            self.maps.set_notices(NoticeKind::LEFT_OUT, tables.left_out_names().iter())?;
+        }
         // A Service that is left out may get its frontends at any sync.
         self.claimed_at =
             self.claimed_at.or_else(|| Some(Instant::now())).filter(|_| tables.left_out() == 0);
@@ -225,6 +247,7 @@ impl Reconciler {
             self.metrics.fresh_at.store(self.settings.fresh_at, Ordering::Relaxed);
         }
         self.settings.flags.insert(SettingsFlags::COMPLETE);
+        self.settings.flags.remove(SettingsFlags::DRAINING);
         self.write_settings()?;
         if is_first {
             // kube-proxy may have opened more while the frontends were being written.
@@ -329,7 +352,12 @@ impl Reconciler {
     }
 
     /// At the first sync, checks that an earlier agent left may be for Services that have gone.
-    fn update_checks(&self, touched: &BTreeSet<ObjectName>, is_first: bool) -> Result<()> {
+    fn update_checks(
+        &self,
+        tables: &Tables<Arc<Maps>>,
+        touched: &BTreeSet<ObjectName>,
+        is_first: bool,
+    ) -> Result<()> {
         let left: Vec<_> = if is_first {
             self.health.borrow().checks.keys().cloned().collect()
         } else {
@@ -337,7 +365,7 @@ impl Reconciler {
         };
         let mut changed = is_first;
         for name in touched.iter().chain(&left) {
-            let check = Check::of(&self.cluster, name);
+            let check = Check::of(&self.cluster, tables, name);
             changed |= self.health.send_if_modified(|health| match check {
                 Some(check) => health.checks.insert(name.clone(), check.clone()) != Some(check),
                 None => health.checks.remove(name).is_some(),

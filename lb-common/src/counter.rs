@@ -39,8 +39,8 @@ counters! {
     NoEndpoints "rejected_no_endpoints" "Refused: the Service has no endpoints",
     NoLocalEndpoints "dropped_no_local_endpoints" "Dropped: a Local policy, and only remote endpoints",
     SourceDenied "dropped_source_range" "Dropped: the source is not in loadBalancerSourceRanges, or may not reach NodePorts",
-    FlowTableFull "dropped_flow_table_full" "Dropped: no room for another flow from a pod",
-    OutsideTableFull "dropped_outside_flow_table_full" "Dropped: no room for another flow from outside",
+    FlowTableFull "dropped_flow_table_full" "Dropped: established flows fill the pods' table, or this pod's share of it",
+    OutsideTableFull "dropped_outside_flow_table_full" "Dropped: established flows fill the table for other hosts",
     PortsExhausted "dropped_no_source_port" "Dropped: no free source port towards the backend",
     Failed "dropped_error" "Dropped: a packet could not be rewritten, or a table entry was missing",
     PortsRemapped "source_ports_remapped" "Flows given another source port because of a clash",
@@ -49,11 +49,23 @@ counters! {
     Fragments "fragments_translated" "Fragments after the first translated, counted at each hook",
     Failovers "failovers" "Retransmitted SYNs that were given another backend",
     StraysReset "stray_segments_reset" "TCP segments for a frontend that were reset, as this node has no such connection",
+    NoMemory "dropped_no_memory" "Dropped: the kernel had no memory for another flow",
+    FlowsEvicted "flows_evicted" "Ended or unanswered flows that made way for new ones before they expired",
+    FlowsAbandoned "flows_abandoned" "Connections to a backend that has gone, replaced when their client connected again",
 }
 
 impl Counter {
     /// The length of the counter array, with room for later releases.
     pub const SLOTS: u32 = 64;
+
+    /// The drops that no Service has asked for.
+    pub const FAULTS: [Self; 5] = [
+        Self::FlowTableFull,
+        Self::OutsideTableFull,
+        Self::PortsExhausted,
+        Self::NoMemory,
+        Self::Failed,
+    ];
 }
 
 const _: () = assert!(Counter::ALL.len() <= Counter::SLOTS as usize);

@@ -1,10 +1,18 @@
-//! A translated connection: its tuples at each hook, its state and its lifetime.
+//! A translated connection, and its tuples at each hook.
+
+mod life;
+mod order;
+mod room;
 
 use bytemuck::{Pod, Zeroable};
 
+pub use self::{
+    life::{FlowState, Timeouts},
+    order::{InStack, PastXdp},
+    room::{Share, Shares, Worth},
+};
 use crate::{
-    Addr, Domain, Endpoint, Locality, Port, PortId, Protocol, SECOND, ServiceId, Side, Tuple, code,
-    flags,
+    Addr, Domain, Endpoint, Locality, Port, PortId, Protocol, ServiceId, Side, Tuple, code, flags,
 };
 
 /// Which way a packet travels in its flow.
@@ -41,6 +49,19 @@ impl FlowId {
     #[inline]
     pub const fn new(random: u64, outside: bool) -> Self {
         Self(random & !(OUTSIDE_BIT | REPLY_BIT) | outside as u64)
+    }
+
+    /// The id of one of a table's [`Self::slots`].
+    #[inline]
+    pub const fn in_slot(slot: u32, outside: bool) -> Self {
+        Self::new((slot as u64 + 1) << 32, outside)
+    }
+
+    /// How many ids the flows of a table draw from. They are so few that trying some at random
+    /// samples the table, which a hash map has no other way to do, and so many that half are free.
+    #[inline]
+    pub const fn slots(capacity: u32) -> u32 {
+        2 * capacity
     }
 
     /// Whether the flow comes out of the budget for outside traffic.
@@ -128,6 +149,8 @@ code! {
         PEER = 1 "peer",
         /// Transmit on the device, from TC or XDP.
         WIRE = 2 "wire",
+        /// Transmit on the pod's veth, behind earlier packets that may still be queued there.
+        PEER_QUEUE = 3 "peer_queue",
     }
 }
 
@@ -164,44 +187,6 @@ pub struct Leg {
     pub confirmed: u8,
     /// Nonzero once this side has sent a FIN.
     pub finished: u8,
-}
-
-/// Where a flow is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FlowState {
-    /// The handshake is not complete, or a UDP exchange is still young.
-    Opening,
-    /// Open in both directions.
-    Established,
-    /// One side has sent a FIN.
-    Closing,
-    /// Both sides have, or one has sent a reset.
-    Closed,
-}
-
-impl FlowState {
-    /// The name that users see.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Opening => "opening",
-            Self::Established => "established",
-            Self::Closing => "closing",
-            Self::Closed => "closed",
-        }
-    }
-
-    /// How long a silent flow is kept. The open states have conntrack's times under kube-proxy.
-    #[inline]
-    pub fn timeout(self, protocol: Protocol) -> u64 {
-        SECOND
-            * match (self, protocol) {
-                (Self::Established, Protocol::UDP) => 120,
-                (_, Protocol::UDP) => 30,
-                (Self::Opening | Self::Closed, _) => 20,
-                (Self::Established, _) => 24 * 3600,
-                (Self::Closing, _) => 3600,
-            }
-    }
 }
 
 /// One translated connection. It holds addresses, not ids, so the Service tables can change under it.
@@ -242,7 +227,7 @@ pub struct Flow {
     pub masquerade: u8,
     /// Nonzero once a request has left the node and `source` is settled.
     pub has_source: u8,
-    /// Nonzero if the last packet was a plausible reset.
+    /// Nonzero after a plausible reset: one if the client sent it, and two if the backend did.
     pub reset: u8,
     /// Nonzero once any FIN or reset, or the loss of a UDP backend, has sent the flow back to the
     /// stack path for good.
@@ -256,12 +241,21 @@ pub struct Flow {
     pub turned: u8,
     /// Nonzero if such a request gets the client's address back as it leaves.
     pub keeps_address: u8,
-    /// Zero.
-    pub spare: [u8; 15],
+    /// For TCP, how many SYNs have gone unanswered since the connection was last heard from. For
+    /// UDP, how the two sides have been taking turns.
+    pub streak: u8,
+    /// Where in the backend's rotation of source ports the search for one begins.
+    pub first_port: u16,
+    /// The share that it counts against, while it is a pod's established flow.
+    pub share: Share,
+    /// When its last packet came, in a coarse unit that wraps. Zero if layout 1's first release
+    /// made the flow, and no packet has come since.
+    pub heard_at: u32,
+    /// For each direction, the last packet that was handed to the stack.
+    pub in_stack: [InStack; 2],
+    /// For each direction, the packets that XDP has passed up and TC has not yet seen.
+    pub past_xdp: [PastXdp; 2],
 }
-
-/// How far a reset's sequence number may lie outside the data in flight.
-const RESET_SLACK: u32 = 1 << 16;
 
 impl Flow {
     /// One direction of the flow.
@@ -309,109 +303,36 @@ impl Flow {
         self.before(other, direction.opposite()).reversed(side)
     }
 
-    /// Where the flow is in its life.
+    /// Whether [`Self::before`] is this tuple, on the tuple's side.
     #[inline]
-    pub const fn state(&self) -> FlowState {
-        let finished = self.request.finished + self.reply.finished;
-        if self.reset != 0 || finished > 1 {
-            FlowState::Closed
-        } else if self.request.confirmed == 0 {
-            FlowState::Opening
-        } else if finished == 1 {
-            FlowState::Closing
-        } else {
-            FlowState::Established
-        }
-    }
-
-    /// Whether a SYN from the client begins another connection, with a backend of its own.
-    #[inline]
-    pub const fn is_superseded_by(&self, syn: &Segment) -> bool {
-        match self.state() {
-            FlowState::Opening => syn.end != self.request.sent,
-            // The backend will say whether the old connection is still there.
-            FlowState::Established => false,
-            FlowState::Closing | FlowState::Closed => true,
-        }
-    }
-
-    /// Whether this is TCP to a Service, of which the backend has sent nothing.
-    #[inline]
-    pub fn is_unanswered(&self) -> bool {
-        self.protocol == Protocol::TCP
-            && self.port != PortId::NONE
-            && self.reply.confirmed | self.reset == 0
+    #[expect(clippy::needless_bitwise_bool, reason = "each branch doubles the verifier's work")]
+    pub fn has_tuple(&self, tuple: &Tuple, direction: Direction) -> bool {
+        let is_between = |src: (&Addr, Port), dst: (&Addr, Port)| {
+            (src.1 == tuple.src_port)
+                & (dst.1 == tuple.dst_port)
+                & (*src.0 == tuple.src)
+                & (*dst.0 == tuple.dst)
+        };
+        let (client, frontend, backend) = (&self.client, &self.frontend, &self.backend);
+        let backend = (&backend.addr, backend.port);
+        let inner = (if self.turned == 0 { &client.addr } else { &frontend.addr }, self.stack_port);
+        self.protocol == tuple.protocol
+            && match (tuple.side, direction) {
+                (Side::INGRESS, Direction::Request) => {
+                    is_between((&client.addr, client.port), (&frontend.addr, frontend.port))
+                }
+                (Side::INGRESS, Direction::Reply) => {
+                    is_between(backend, (&self.source.addr, self.source.port))
+                }
+                (_, Direction::Request) => is_between(inner, backend),
+                (_, Direction::Reply) => is_between(backend, inner),
+            }
     }
 
     /// Whether this is UDP, and the Service tables have changed since it last checked its backend.
     #[inline]
     pub fn is_unchecked(&self, generation: u32) -> bool {
         self.protocol == Protocol::UDP && self.generation != generation
-    }
-
-    /// Gives a UDP flow half a second more, for the answers that are on their way.
-    #[inline]
-    pub const fn wind_down(&mut self, now: u64) {
-        self.stack_only = 1;
-        self.expires_at = now + SECOND / 2;
-    }
-
-    /// Takes note of a packet. Seeing the same one at both hooks does no harm.
-    #[inline]
-    pub fn track(&mut self, direction: Direction, segment: &Segment, now: u64) {
-        if self.protocol == Protocol::UDP {
-            if self.stack_only != 0 {
-                return;
-            }
-            if direction == Direction::Reply {
-                self.reply.confirmed = 1;
-            }
-            if self.reply.confirmed != 0 && now > self.opened_at + 2 * SECOND {
-                self.request.confirmed = 1;
-            }
-        } else if segment.flags.contains(TcpFlags::RST) {
-            self.stack_only = 1;
-            if !self.expects_reset(direction, segment) {
-                return;
-            }
-            self.reset = 1;
-        } else {
-            self.track_segment(direction, segment);
-        }
-        self.expires_at = now + self.state().timeout(self.protocol);
-    }
-
-    /// A stray or forged reset must not shorten the life of an idle connection.
-    #[inline]
-    fn expects_reset(&mut self, direction: Direction, reset: &Segment) -> bool {
-        if self.request.confirmed == 0 {
-            return true;
-        }
-        let oldest = self.leg(direction.opposite()).acked.wrapping_sub(RESET_SLACK);
-        let newest = self.leg(direction).sent.wrapping_add(RESET_SLACK);
-        reset.seq.wrapping_sub(oldest) <= newest.wrapping_sub(oldest)
-    }
-
-    #[inline]
-    fn track_segment(&mut self, direction: Direction, segment: &Segment) {
-        // A peer that carries on has not accepted the reset.
-        self.reset = 0;
-        if segment.flags.contains(TcpFlags::FIN) {
-            self.stack_only = 1;
-            self.leg(direction).finished = 1;
-        }
-        let answered = self.reply.confirmed != 0;
-        let syn = segment.flags.contains(TcpFlags::SYN);
-        let leg = self.leg(direction);
-        if syn || segment.end.wrapping_sub(leg.sent) < 1 << 31 {
-            leg.sent = segment.end;
-        }
-        if segment.flags.contains(TcpFlags::ACK) {
-            leg.acked = segment.ack;
-            if (direction == Direction::Reply && syn) || answered {
-                leg.confirmed = 1;
-            }
-        }
     }
 }
 

@@ -11,19 +11,23 @@ mod counter;
 mod flow;
 mod net;
 mod node;
+mod notice;
+mod rotation;
 mod service;
 mod traffic;
 
 pub use counter::Counter;
 pub use flow::{
-    Direction, Exit, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Hop, Leg,
-    Segment, TcpFlags,
+    Direction, Exit, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Hop, InStack,
+    Leg, PastXdp, Segment, Share, Shares, TcpFlags, Timeouts, Worth,
 };
 pub use net::{Addr, Endpoint, Port, Protocol, Side, Tuple};
 pub use node::{
     AddressFlags, Connection, Device, DeviceFlags, Settings, SettingsFlags, SocketKey, SocketPeer,
     SocketView,
 };
+pub use notice::{LastDrop, Notice, NoticeKind};
+pub use rotation::{PortAttempt, Rotation};
 pub use service::{
     Affinity, AffinityKey, Backend, BackendKey, Client, Domain, Frontend, FrontendFlags,
     FrontendKey, FrontendKind, HealthCheck, Locality, Masquerade, MemberKey, Membership, Name,
@@ -50,7 +54,8 @@ macro_rules! assert_sizes {
 assert_sizes! {
     Affinity = 32, AffinityKey = 24, Backend = 32, BackendKey = 8, Connection = 40, Device = 48, Endpoint = 20,
     Flow = 248, FlowRef = 8, FragmentKey = 40, FragmentTarget = 56, Frontend = 64,
-    FrontendKey = 20, HealthCheck = 136, Leg = 48, MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
+    FrontendKey = 20, HealthCheck = 136, LastDrop = 48, Leg = 48, Notice = 256, Rotation = 8,
+    MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
     SocketKey = 32, SocketPeer = 32, Traffic = 96, Tuple = 40,
 }
 

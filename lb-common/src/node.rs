@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Endpoint, Port, code, flags};
+use crate::{Addr, Endpoint, Port, Timeouts, code, flags, rotation::shuffled};
 
 flags! {
     /// The switches in [`Settings`].
@@ -27,6 +27,8 @@ flags! {
         const FAILOVER = 1 << 8;
         /// No other proxy can have a connection here, so one that has no flow can be reset at once.
         const SOLE_PROXY = 1 << 9;
+        /// The frontends have been removed so that the flows can run out, and not their Services.
+        const DRAINING = 1 << 10;
     }
 }
 
@@ -52,8 +54,10 @@ pub struct Settings {
     pub fresh_at: u32,
     /// The firewall mark of requests whose source will be translated.
     pub masquerade_mark: u32,
+    /// How long silent flows are kept.
+    pub timeouts: Timeouts,
     /// Zero.
-    pub spare: [u32; 9],
+    pub spare: [u32; 5],
 }
 
 impl Settings {
@@ -63,14 +67,12 @@ impl Settings {
         if other.is_v4() { &self.node_v4 } else { &self.node_v6 }
     }
 
-    /// The source port to try on a flow's given attempt. Two CPUs that work on one flow try the
-    /// same ports in the same order, and so agree without a lock.
+    /// The source port at a place in the order that `seed` shuffles the range into.
     #[inline]
     pub fn snat_port(&self, seed: u32, attempt: u32) -> Port {
-        // A prime above 65536 is coprime to every range, so no port comes up twice too soon.
-        let step = u64::from(seed) + u64::from(attempt) * 104_729;
-        #[expect(clippy::cast_possible_truncation, reason = "the remainder of a u16")]
-        let offset = (step % u64::from(self.snat_count.max(1))) as u16;
+        let count = u32::from(self.snat_count.max(1));
+        #[expect(clippy::cast_possible_truncation, reason = "it is less than a u16")]
+        let offset = shuffled(attempt % count, count, seed) as u16;
         Port::new(self.snat_first.wrapping_add(offset))
     }
 
@@ -223,7 +225,7 @@ mod tests {
 
     #[test]
     fn successive_attempts_try_every_snat_port_once() {
-        for count in [1, 2, 7, 64, 28_976] {
+        for count in [1, 2, 7, 64, 28_976, 64_000] {
             let settings = Settings { snat_first: 1024, snat_count: count, ..Settings::default() };
             let tried: BTreeSet<_> =
                 (0..count.into()).map(|attempt| settings.snat_port(u32::MAX, attempt)).collect();

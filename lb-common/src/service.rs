@@ -319,17 +319,25 @@ pub struct Name([u8; 64]);
 impl Name {
     /// As much of `text` as fits.
     pub fn new(text: &str) -> Self {
-        let mut bytes = [0; 64];
-        let text = &text.as_bytes()[..text.floor_char_boundary(bytes.len())];
-        bytes[..text.len()].copy_from_slice(text);
-        Self(bytes)
+        Self(padded(text))
     }
 
     /// The text, up to the first byte that is not part of it.
     pub fn as_str(&self) -> &str {
-        let text = self.0.split(|byte| *byte == 0).next().unwrap_or_default();
-        text.utf8_chunks().next().map_or("", |chunk| chunk.valid())
+        unpadded(&self.0)
     }
+}
+
+pub(crate) fn padded<const N: usize>(text: &str) -> [u8; N] {
+    let mut bytes = [0; N];
+    let text = &text.as_bytes()[..text.floor_char_boundary(N)];
+    bytes[..text.len()].copy_from_slice(text);
+    bytes
+}
+
+pub(crate) fn unpadded(bytes: &[u8]) -> &str {
+    let text = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
+    text.utf8_chunks().next().map_or("", |chunk| chunk.valid())
 }
 
 /// What `lbctl` needs to explain a [`PortId`]. The datapath never reads it.

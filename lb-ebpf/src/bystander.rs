@@ -1,16 +1,13 @@
 //! UDP that is sent from a frontend's address and port. Its answers look like requests to that
 //! frontend, so they are noted beforehand, as conntrack would note them.
 
-use lb_common::{AddressFlags, Endpoint, FrontendKind, Port, Protocol, SECOND, Side, Tuple};
+use lb_common::{AddressFlags, Endpoint, FrontendKind, Port, Protocol, Side, Tuple};
 
 use crate::{
     kernel,
-    maps::{BYSTANDERS, Table},
+    maps::{self, BYSTANDERS, Table},
     service,
 };
-
-/// As long as conntrack keeps a UDP stream.
-const TIMEOUT: u64 = 120 * SECOND;
 
 #[inline(always)]
 fn is_noted(key: &Tuple) -> bool {
@@ -20,7 +17,7 @@ fn is_noted(key: &Tuple) -> bool {
 
 #[inline(always)]
 fn note(key: &Tuple) {
-    BYSTANDERS.put(key, &(kernel::now() + TIMEOUT));
+    BYSTANDERS.put(key, &(kernel::now() + maps::udp_timeout()));
 }
 
 /// Notes the answer to a leaving datagram that comes from a frontend, and returns whether it does.

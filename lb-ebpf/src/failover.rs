@@ -8,7 +8,7 @@ use lb_common::{
 
 use crate::{
     kernel,
-    maps::{BACKENDS, SUSPECTS, Table},
+    maps::{BACKENDS, SUSPECTS, Table, View},
     service,
 };
 

@@ -1,6 +1,8 @@
 //! Fragments after the first have no ports, so they follow their first.
 
-use lb_common::{Counter, Exit, FragmentKey, FragmentTarget, Locality, SECOND, ServiceId, Tuple};
+use lb_common::{
+    Counter, Direction, Exit, Flow, FragmentKey, FragmentTarget, Locality, SECOND, ServiceId, Tuple,
+};
 
 use crate::{
     exit,
@@ -34,6 +36,15 @@ pub fn remember(first: &Headers, to: &Tuple, service: ServiceId, locality: Local
         exit,
     };
     FRAGMENTS.put(&key(first), &target);
+}
+
+global! {
+    /// Has the later fragments translated as the flow translates their first.
+    pub fn follow[follow_first_fragment](first: &Headers, flow: &Flow, direction: Direction, exit: Exit) -> () {
+        let is_counted = direction == meter::direction_at(first.tuple.side);
+        let service = if is_counted { flow.service } else { ServiceId::NONE };
+        remember(first, &flow.after(first.tuple.side, direction), service, flow.locality, exit);
+    }
 }
 
 /// A datagram that is left alone may reuse the identification of one that was not.

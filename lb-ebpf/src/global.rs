@@ -5,9 +5,10 @@
 //! that are written `&{ key }`.
 
 use aya_ebpf::bindings::__sk_buff;
-use lb_common::{Counter, Direction, Exit};
+use lb_common::{Counter, Direction, Exit, Port, Worth};
 
 use crate::{
+    flows::Claim,
     open::Outcome,
     packet::{Skb, Verdict},
 };
@@ -139,7 +140,8 @@ impl Output for bool {
 
     #[inline(always)]
     unsafe fn from_raw(raw: i32) -> Self {
-        raw != 0
+        // The verifier knows nothing of what such a function returns, and must see it narrowed.
+        crate::atomic::read(&raw) != 0
     }
 }
 
@@ -152,6 +154,45 @@ impl Output for Exit {
     #[inline(always)]
     unsafe fn from_raw(raw: i32) -> Self {
         Self(raw.cast_unsigned())
+    }
+}
+
+impl Output for Port {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self.0.into()
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        Self(raw.cast_unsigned() as u16)
+    }
+}
+
+impl Output for Claim {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self as i32
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        [Self::Won, Self::NoMemory].into_iter().find(|it| *it as i32 == raw).unwrap_or(Self::Lost)
+    }
+}
+
+impl Argument for Worth {
+    type Raw = u32;
+
+    #[inline(always)]
+    fn into_raw(self) -> u32 {
+        self as u32
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: u32) -> Option<Self> {
+        // SAFETY: it was one.
+        Some(unsafe { core::mem::transmute::<u8, Self>(raw as u8) })
     }
 }
 
@@ -194,21 +235,21 @@ macro_rules! global {
         $(#[$attr])*
         #[inline(always)]
         $vis fn $name($($arg: $type),*) -> $output {
-            use $crate::global::{Argument, Output};
+            use $crate::global::Output;
 
             #[unsafe(no_mangle)]
             #[inline(never)]
-            extern "C" fn $symbol($($arg: <$type as Argument>::Raw),*) -> i32 {
+            extern "C" fn $symbol($($arg: <$type as $crate::global::Argument>::Raw),*) -> i32 {
                 #[inline(always)]
                 fn body($($arg: $type),*) -> $output $body
                 $(
                     // SAFETY: the only caller is below.
-                    let Some($arg) = (unsafe { Argument::from_raw($arg) }) else { return 0 };
+                    let Some($arg) = (unsafe { $crate::global::Argument::from_raw($arg) }) else { return 0 };
                 )*
                 Output::into_raw(body($($arg),*))
             }
 
-            let raw = $symbol($(Argument::into_raw($arg)),*);
+            let raw = $symbol($($crate::global::Argument::into_raw($arg)),*);
             // SAFETY: it comes from the function above.
             unsafe { Output::from_raw(raw) }
         }

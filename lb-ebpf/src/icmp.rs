@@ -1,7 +1,7 @@
 //! ICMP errors belong to the flow whose packet they quote, and travel in the other direction.
 
 use bytemuck::Pod;
-use lb_common::{Counter, Direction, Exit, Flow, Protocol, Side, Tuple};
+use lb_common::{Counter, Direction, Exit, Protocol, Side, Tuple};
 
 use crate::{
     checksum::Sum,
@@ -63,24 +63,36 @@ pub struct Error {
     exit: Exit,
 }
 
-/// Two calls, one after the other, take less stack than one that does it all.
+/// Calls that follow each other take less stack than one that does it all.
 #[inline(always)]
 pub fn translate(skb: Skb, outer: &Headers) -> Verdict {
-    if examine(skb, outer) { apply(skb, outer) } else { Verdict::Next }
+    if examine(skb, outer) && follow_flow(skb) { apply(skb, outer) } else { Verdict::Next }
 }
 
 global! {
-    /// Whether the packet is an error about one of our flows.
+    /// Whether the packet is an error, with a quote that can be read.
     fn examine[examine_icmp](skb: Skb, outer: &Headers) -> bool {
         if outer.part != Part::Whole || !skb.load(outer.l4).is_some_and(|kind| is_error(outer.family, kind))
         {
             return false;
         }
-        let (Some(error), side) = (maps::icmp_error(), outer.tuple.side) else { return false };
-        error.quoted = Headers::new(side, outer.family, outer.l4 + HEADER_LEN);
-        let Some((flow, direction)) = quoted_flow(skb, outer, &mut error.quoted) else {
+        let Some(error) = maps::icmp_error() else { return false };
+        error.quoted = Headers::new(outer.tuple.side, outer.family, outer.l4 + HEADER_LEN);
+        read_quote(skb, outer, &mut error.quoted).is_some()
+    }
+}
+
+global! {
+    /// Whether the quoted packet is of one of our flows, in which the error travels the other way.
+    fn follow_flow[follow_quoted_flow](skb: Skb) -> bool {
+        let Some(error) = maps::icmp_error() else { return false };
+        let side = error.quoted.tuple.side;
+        let Some(flows::Found { flow, direction, .. }) = flows::find(&error.quoted.tuple.reversed(side)) else {
             return false;
         };
+        if side == Side::EGRESS && direction == Direction::Request && flow.has_source == 0 {
+            return false;
+        }
         note(Counter::IcmpErrors, &error.quoted.tuple);
         error.to = flow.after(side, direction).reversed(side);
         error.exit = exit::of(skb, side, flow, direction);
@@ -98,13 +110,8 @@ global! {
     }
 }
 
-/// The flow of the quoted packet, and the direction in which the error travels in it.
 #[inline(always)]
-fn quoted_flow(
-    skb: Skb,
-    outer: &Headers,
-    quoted: &mut Headers,
-) -> Option<(&'static mut Flow, Direction)> {
+fn read_quote(skb: Skb, outer: &Headers, quoted: &mut Headers) -> Option<()> {
     quoted.read_quoted_ip(&skb)?;
     // An error goes to the sender of what it quotes, and quotes eight bytes past the IP header.
     if quoted.part == Part::Later
@@ -114,10 +121,7 @@ fn quoted_flow(
         return None;
     }
     [quoted.tuple.src_port, quoted.tuple.dst_port] = skb.load(quoted.l4)?;
-    let side = outer.tuple.side;
-    let flows::Found { flow, direction, .. } = flows::find(&quoted.tuple.reversed(side))?;
-    let unsettled = side == Side::EGRESS && direction == Direction::Request && flow.has_source == 0;
-    (!unsettled).then_some((flow, direction))
+    Some(())
 }
 
 #[inline(always)]

@@ -5,8 +5,8 @@ use core::{ffi::c_void, ops::ControlFlow, ptr};
 use aya_ebpf::{
     bindings::{BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN, bpf_sock, bpf_sock_tuple},
     helpers::{
-        bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_loop, bpf_sk_lookup_tcp,
-        bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp,
+        bpf_get_prandom_u32, bpf_get_smp_processor_id, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns,
+        bpf_loop, bpf_sk_lookup_tcp, bpf_sk_lookup_udp, bpf_sk_release, bpf_skc_lookup_tcp,
     },
 };
 use lb_common::{Protocol, Tuple};
@@ -16,6 +16,19 @@ use lb_common::{Protocol, Tuple};
 pub fn now() -> u64 {
     // SAFETY: it takes no arguments.
     unsafe { bpf_ktime_get_coarse_ns() }
+}
+
+/// The same clock to the nanosecond, which costs more to read.
+#[inline(always)]
+pub fn precise_now() -> u64 {
+    // SAFETY: it takes no arguments.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn cpu() -> u32 {
+    // SAFETY: it takes no arguments.
+    unsafe { bpf_get_smp_processor_id() }
 }
 
 #[inline(always)]

@@ -2,6 +2,7 @@
 
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 #![expect(
     clippy::inline_always,
     reason = "BPF calls take five registers and return one, and the call chain shares 512 bytes of stack"
@@ -12,6 +13,7 @@
 )]
 #![expect(clippy::needless_pass_by_value, reason = "aya fixes the entry points' signatures")]
 
+mod atomic;
 mod bystander;
 mod checksum;
 mod device;
@@ -20,18 +22,23 @@ mod failover;
 mod flows;
 mod fragment;
 mod global;
+mod hold;
 mod icmp;
 mod kernel;
+mod life;
 mod maps;
 mod meter;
 mod open;
 mod packet;
 mod parse;
+mod ports;
 mod reject;
 mod resize;
 mod rewrite;
+mod room;
 mod route;
 mod service;
+mod shares;
 mod shortcut;
 mod socket;
 mod source;
@@ -75,13 +82,15 @@ fn tc_egress_ip(ctx: TcContext) -> i32 {
 
 #[xdp(frags)]
 fn xdp_ingress(ctx: XdpContext) -> u32 {
-    shortcut::xdp(Frame::new(&ctx))
+    let verdict = shortcut::xdp(Frame::new(&ctx));
+    hold::release();
+    verdict
 }
 
 // Never attached: the agent runs it on a "packet" of flow ids.
 #[classifier]
 fn reap(ctx: TcContext) -> i32 {
-    flows::reap(Skb::new(&ctx));
+    life::reap(Skb::new(&ctx));
     0
 }
 

@@ -20,7 +20,8 @@ pub fn direction_at(side: Side) -> Direction {
 #[inline(never)]
 pub fn connection(service: ServiceId, locality: Locality) {
     let traffic = TRAFFIC.entry(&service).or_else(|| {
-        TRAFFIC.add(&service, &NOTHING);
+        // Another CPU may have been quicker.
+        let _ = TRAFFIC.add(&service, &NOTHING);
         TRAFFIC.entry(&service)
     });
     if let Some(traffic) = traffic {

@@ -1,27 +1,22 @@
-//! Opening flows: a backend for the client, and source ports that clash with nothing.
-
-use core::ops::ControlFlow;
+//! Opening flows: whether a packet gets one, and with which backend.
 
 use lb_common::{
-    AddressFlags, Backend, Client, Counter, Device, DeviceFlags, Direction, Endpoint, Flow, FlowId,
-    FlowRef, FlowState, Frontend, FrontendKind, Leg, Masquerade, PortId, Protocol, Route, Settings,
-    SettingsFlags, Side, Tuple,
+    AddressFlags, Backend, Client, Counter, Device, DeviceFlags, Direction, Flow, FlowId,
+    FlowState, Frontend, FrontendKind, Leg, Masquerade, PortId, Protocol, Route, Settings,
+    SettingsFlags, Side, Tuple, Worth,
 };
 
 use crate::{
     bystander, device, failover,
-    flows::{self, Evict, Found},
+    flows::{self, Claim, Found},
     global::global,
-    kernel::{self, Receiver},
+    kernel,
     maps::{self, count},
     meter,
     packet::{Note, Skb},
-    service, socket, source,
+    ports, room, service, socket,
     trace::note,
 };
-
-/// With nine ports in ten taken, one flow in a thousand finds none.
-const PORT_ATTEMPTS: u32 = 64;
 
 /// What became of a packet that may begin a flow.
 #[derive(Clone, Copy)]
@@ -44,8 +39,8 @@ pub fn arriving(skb: Skb, tuple: &Tuple, settings: &Settings, old: Option<&mut F
         flows::remove(old);
     }
     match outcome {
-        Outcome::Opened => publish(skb, settings),
-        Outcome::NotOurs if draft_remapped(skb, tuple) => publish(skb, settings),
+        Outcome::Opened => publish(skb, Side::INGRESS, settings),
+        Outcome::NotOurs if draft_remapped(skb, tuple) => publish(skb, Side::INGRESS, settings),
         Outcome::NotOurs | Outcome::Refused(_) => outcome,
     }
 }
@@ -55,7 +50,7 @@ global! {
     fn draft_remapped[draft_remapped_flow](skb: Skb, tuple: &Tuple) -> bool {
         let mut in_stack = *tuple;
         in_stack.side = Side::EGRESS;
-        if skb.note() == Note::TRANSLATED || !is_taken(&in_stack, Direction::Request) {
+        if skb.note().serial().is_some() || !is_taken(&in_stack, Direction::Request) {
             return false;
         }
         let Some(draft) = maps::draft() else { return false };
@@ -66,13 +61,13 @@ global! {
 
 /// Decides on a SYN that is sent again, as the backend of `failed` has not answered it.
 #[inline(always)]
-pub fn retrying(skb: Skb, tuple: &Tuple, settings: &Settings, failed: &Flow) -> Outcome {
+pub fn retrying(skb: Skb, tuple: &Tuple, settings: &Settings, failed: &mut Flow) -> Outcome {
     if !draft_elsewhere(skb, tuple, settings, failed) {
         return Outcome::Opened;
     }
     flows::remove(failed);
     note(Counter::Failovers, tuple);
-    publish(skb, settings)
+    publish(skb, Side::INGRESS, settings)
 }
 
 global! {
@@ -101,7 +96,7 @@ pub fn leaving(skb: Skb, tuple: &Tuple, settings: &Settings) -> Outcome {
         (true, Some(draft)) => {
             begin(draft, tuple, false);
             draft.masquerade = 1;
-            publish(skb, settings)
+            publish(skb, Side::EGRESS, settings)
         }
         _ => Outcome::NotOurs,
     }
@@ -121,11 +116,6 @@ global! {
             && (is_from_frontend && socket::has_translated(skb, tuple)
                 || is_taken(&tuple.reversed(Side::INGRESS), Direction::Reply))
     }
-}
-
-#[inline(always)]
-fn is_frontend(target: &Endpoint, protocol: Protocol) -> bool {
-    service::find(target, protocol, AddressFlags::NODE_PORTS_FROM_WIRE).is_some()
 }
 
 #[inline(always)]
@@ -222,11 +212,12 @@ fn assign(draft: &mut Flow, frontend: &Frontend, route: Route, backend: &Backend
 /// Starts the draft of a flow that changes nothing.
 #[inline(never)]
 fn begin(draft: &mut Flow, tuple: &Tuple, outside: bool) {
-    let random = u64::from(kernel::random()) << 32 | u64::from(kernel::random());
     *draft = Flow::default();
-    draft.id = FlowId::new(random, outside);
-    draft.opened_at = kernel::now();
+    draft.id = FlowId::new(0, outside);
+    // In a small table, a flood's flows all open within one tick of the coarse clock.
+    draft.opened_at = kernel::precise_now();
     draft.expires_at = draft.opened_at + FlowState::Opening.timeout(tuple.protocol);
+    draft.hear(draft.opened_at);
     draft.client = tuple.source();
     draft.frontend = tuple.destination();
     draft.backend = tuple.destination();
@@ -241,7 +232,7 @@ fn reopen(old: &mut Flow, draft: &Flow) -> bool {
         return false;
     }
     (old.request, old.reply) = (Leg::default(), Leg::default());
-    (old.reset, old.stack_only) = (0, 0);
+    (old.reset, old.stack_only, old.streak) = (0, 0, 0);
     (old.port, old.locality, old.opened_at) = (draft.port, draft.locality, draft.opened_at);
     (old.service, old.domain, old.failed_over) = (draft.service, draft.domain, 0);
     count(Counter::FlowsOpened);
@@ -249,38 +240,37 @@ fn reopen(old: &mut Flow, draft: &Flow) -> bool {
     true
 }
 
+/// Puts the draft into the table. Two calls, one after the other, take less stack than one.
 #[inline(always)]
-const fn eviction(attempt: u32) -> Evict {
-    // The backend may still have a closed flow in TIME_WAIT, so a free port is better.
-    if attempt < PORT_ATTEMPTS / 2 { Evict::Expired } else { Evict::Closed }
+fn publish(skb: Skb, side: Side, settings: &Settings) -> Outcome {
+    let is_on_link = side == Side::INGRESS && !device::is_inside();
+    match room::place(if is_on_link { skb.ifindex() } else { 0 }) {
+        Outcome::Opened => index(skb, settings),
+        refused => refused,
+    }
 }
 
 global! {
-    /// Puts the draft into the table. The client's own tuple goes in last: if another CPU wins it,
-    /// nothing of ours has been used yet.
-    fn publish[publish_flow](skb: Skb, settings: &Settings) -> Outcome {
-        let Some(draft) = maps::draft() else { return Outcome::Refused(Counter::Failed) };
-        let id = draft.id;
-        if !flows::table(id).add(&id, draft) {
-            let full = if id.is_outside() { Counter::OutsideTableFull } else { Counter::FlowTableFull };
-            return Outcome::Refused(full);
+    /// Makes the placed draft's tuples point at it. The client's own goes in last: if another CPU
+    /// wins it, nothing of ours has been used yet.
+    fn index[index_flow](skb: Skb, settings: &Settings) -> Outcome {
+        let Some(flow) = maps::draft().and_then(|draft| flows::record(draft.id)) else {
+            return Outcome::Refused(Counter::Failed);
+        };
+        if flow.masquerade != 0 {
+            ports::draw(flow, settings);
         }
-        let Some(flow) = flows::record(id) else { return Outcome::Refused(Counter::Failed) };
-        let mut claimed = false;
-        kernel::repeat(PORT_ATTEMPTS, |attempt| {
-            if attempt > 0 {
-                flow.stack_port = settings.snat_port(flow.id.seed(), attempt);
-            }
-            claimed = claim_stack_tuples(skb, flow, eviction(attempt));
-            if claimed { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        });
-        if !claimed {
-            flows::remove(flow);
-            return Outcome::Refused(Counter::PortsExhausted);
+        let mut outcome = ports::claim_stack_tuples(skb, flow);
+        let mut claim = Claim::Lost;
+        if matches!(outcome, Outcome::Opened) {
+            claim = ports::claim(flow, Side::INGRESS, Direction::Request, Worth::RestingPort);
         }
-        if !claim(flow, Side::INGRESS, Direction::Request, Evict::Expired) {
+        if claim == Claim::NoMemory {
+            outcome = ports::outcome(claim);
+        }
+        if claim != Claim::Won {
             flows::remove(flow);
-            return Outcome::Opened;
+            return outcome;
         }
         if flow.port != PortId::NONE {
             count(Counter::FlowsOpened);
@@ -289,68 +279,6 @@ global! {
         if flow.port == PortId::NONE || flow.stack_port != flow.client.port {
             count(Counter::PortsRemapped);
         }
-        Outcome::Opened
-    }
-}
-
-#[inline(always)]
-fn claim(flow: &Flow, side: Side, direction: Direction, evict: Evict) -> bool {
-    flows::claim(&flow.before(side, direction), FlowRef::new(flow.id, direction), evict)
-}
-
-/// Claims the tuples that the flow has inside the stack, where conntrack would merge two alike.
-#[inline(always)]
-fn claim_stack_tuples(skb: Skb, flow: &Flow, evict: Evict) -> bool {
-    // We keep no record of a pod's direct connections to the backend, but its socket table does.
-    if let Some(netns) = device::of(skb).and_then(device::pod_netns)
-        && flow.port != PortId::NONE
-        && kernel::receiver(skb.raw(), &flow.before(Side::EGRESS, Direction::Reply), netns)
-            == Receiver::Connected
-    {
-        return false;
-    }
-    if !claim(flow, Side::EGRESS, Direction::Reply, evict) {
-        return false;
-    }
-    let claimed = claim(flow, Side::EGRESS, Direction::Request, evict);
-    if !claimed {
-        flows::release(flow, Side::EGRESS, Direction::Reply);
-    }
-    claimed
-}
-
-global! {
-    /// Settles the source that the backend sees, now that the stack has chosen a device.
-    pub fn settle_source[settle_flow_source](skb: Skb, flow: &mut Flow, settings: &Settings) -> bool {
-        if flow.masquerade == 0 {
-            flow.source = flow.stack_client();
-            // Replies need nothing done at ingress, so without this tuple they only miss the shortcut.
-            claim(flow, Side::INGRESS, Direction::Reply, Evict::Closed);
-            flow.has_source = 1;
-            return true;
-        }
-        let Some(node_netns) = device::of(skb).map(device::node_netns) else { return false };
-        if flow.port == PortId::NONE || flow.keeps_address != 0 {
-            flow.source.addr = flow.client.addr;
-        } else {
-            source::choose(skb, flow);
-        }
-        if flow.source.addr.is_unspecified() {
-            return false;
-        }
-        kernel::repeat(PORT_ATTEMPTS, |attempt| {
-            let source = Endpoint::new(flow.source.addr, settings.snat_port(flow.id.seed(), attempt));
-            let reply = Tuple::new(&flow.backend, &source, flow.protocol, Side::INGRESS);
-            if is_frontend(&source, flow.protocol)
-                || kernel::receiver(skb.raw(), &reply, node_netns) != Receiver::Nobody
-                || !flows::claim(&reply, FlowRef::new(flow.id, Direction::Reply), eviction(attempt))
-            {
-                return ControlFlow::Continue(());
-            }
-            flow.source.port = reply.dst_port;
-            flow.has_source = 1;
-            ControlFlow::Break(())
-        });
-        flow.has_source != 0
+        outcome
     }
 }

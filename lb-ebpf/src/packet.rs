@@ -37,6 +37,15 @@ pub enum Zero {
     IsAbsent,
 }
 
+/// Whether a packet has yet to be cut into segments.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Single,
+    Batch,
+    /// A batch from a socket in this namespace.
+    OwnBatch,
+}
+
 /// The bytes of a packet. Every access fails if it would reach past the end.
 pub trait Packet {
     /// Whether headers may lie at varying offsets, behind IP options or extension headers.
@@ -48,6 +57,12 @@ pub trait Packet {
     fn len(&self) -> usize;
 
     fn load<T: Pod>(&self, offset: usize) -> Option<T>;
+
+    /// How the kernel holds it, if it is a socket buffer.
+    #[inline(always)]
+    fn form(&self) -> Option<Form> {
+        None
+    }
 
     /// Writes bytes whose change a checksum field makes up for.
     fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()>;
@@ -82,8 +97,6 @@ pub struct Note(u32);
 impl Note {
     /// It has been redirected, and is already as it should be.
     pub const FINISHED: Self = Self(0x7a6c);
-    /// An ingress hook has translated it. While hooks are being moved, a second one may see it.
-    pub const TRANSLATED: Self = Self(0x7a6d);
     /// It is the node's own, and was turned round at egress.
     pub const TURNED: Self = Self(0x7a6e);
 
@@ -93,9 +106,22 @@ impl Note {
         Self(0x7b00 | hash as u32)
     }
 
+    /// An ingress hook has translated it, and numbered it within its flow. While hooks are being
+    /// moved, a second one may see it.
+    #[inline(always)]
+    pub const fn translated(serial: u8) -> Self {
+        Self(0x7c00 | serial as u32)
+    }
+
+    /// The number of a [`Self::translated`] packet.
+    #[inline(always)]
+    pub fn serial(self) -> Option<u8> {
+        (self == Self::translated(self.0 as u8)).then_some(self.0 as u8)
+    }
+
     #[inline(always)]
     const fn is_ours(self) -> bool {
-        self.0.wrapping_sub(Self::FINISHED.0) <= Self::stray(u8::MAX).0 - Self::FINISHED.0
+        self.0.wrapping_sub(Self::FINISHED.0) <= Self::translated(u8::MAX).0 - Self::FINISHED.0
     }
 }
 
@@ -135,6 +161,7 @@ impl Skb {
         vlan_present = vlan_present,
         vlan_tci = vlan_tci,
         gso_size = gso_size,
+        gso_segments = gso_segs,
         mark = mark,
         tc_index = tc_index,
         length = len,
@@ -310,6 +337,15 @@ impl Packet for Skb {
     #[inline(always)]
     fn len(&self) -> usize {
         self.length() as usize
+    }
+
+    #[inline(always)]
+    fn form(&self) -> Option<Form> {
+        Some(match (self.gso_size(), self.ingress_ifindex()) {
+            (0, _) => Form::Single,
+            (_, 0) => Form::OwnBatch,
+            _ => Form::Batch,
+        })
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 
 use aya_ebpf::{Global, maps::HashMap};
 
-use crate::maps::Table;
+use crate::maps::{Refusal, Table};
 
 /// Set by the agent in the programs that run during a resize. In all others the verifier removes
 /// what depends on it.
@@ -33,10 +33,9 @@ impl<K, V> Pair<K, V> {
         }
     }
 
-    /// Adds an entry, unless the key is taken or the map is full.
     #[inline(always)]
-    pub fn add(&self, key: &K, value: &V) -> bool {
-        self.in_other(key).is_none() && self.main.add(key, value)
+    pub fn add(&self, key: &K, value: &V) -> Result<(), Refusal> {
+        if self.in_other(key).is_some() { Err(Refusal::Taken) } else { self.main.add(key, value) }
     }
 
     #[inline(always)]

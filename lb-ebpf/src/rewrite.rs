@@ -4,7 +4,7 @@ use lb_common::{Addr, Protocol, Tuple};
 
 use crate::{
     checksum::{Sum, crc32c_change},
-    packet::{Packet, Zero},
+    packet::{Form, Packet, Zero},
     parse::{Family, Headers, Part},
 };
 
@@ -21,8 +21,39 @@ pub fn rewrite<P: Packet>(packet: &mut P, from: &Headers, to: &Tuple, ttl: u8) -
     if from.tuple.protocol == Protocol::TCP {
         packet.adjust_checksum(from.l4 + TCP_CHECKSUM, pseudo, change, Zero::IsASum)
     } else {
-        packet.adjust_checksum(from.l4 + UDP_CHECKSUM, pseudo, change, Zero::IsAbsent)
+        let at = from.l4 + UDP_CHECKSUM;
+        let known = udp_checksum(packet, from, pseudo, change).unwrap_or(0);
+        packet.adjust_checksum(at, pseudo, change, Zero::IsAbsent)?;
+        if known == 0 { Some(()) } else { packet.store(at, &known) }
     }
+}
+
+/// The new checksum, where the kernel's note on the old one may mislead it. A tunnel's is whole
+/// while the note is about the inner packet's. A batch's is partial, and has no note if the device
+/// could not finish it.
+#[inline(always)]
+fn udp_checksum<P: Packet>(packet: &P, from: &Headers, pseudo: Sum, rest: Sum) -> Option<u16> {
+    let form = packet.form()?;
+    let old = packet.load(from.l4 + UDP_CHECKSUM).filter(|old| *old != 0)?;
+    match (form, has_partial_checksum(packet, from)?) {
+        (Form::Single, false) => {
+            Some((pseudo + rest).applied_to(old)).map(|new| if new == 0 { u16::MAX } else { new })
+        }
+        (Form::OwnBatch, true) => Some((Sum::of_half(old) + pseudo).fold()),
+        _ => None,
+    }
+}
+
+/// Whether the checksum was left for a NIC to finish, and so holds just the pseudo-header's sum.
+#[inline(always)]
+pub fn has_partial_checksum<P: Packet>(packet: &P, headers: &Headers) -> Option<bool> {
+    let protocol = headers.tuple.protocol;
+    let field: u16 = if protocol == Protocol::TCP {
+        packet.load(headers.l4 + TCP_CHECKSUM)?
+    } else {
+        packet.load(headers.l4 + UDP_CHECKSUM)?
+    };
+    Some(field == Sum::of_pseudo_header(&headers.tuple, protocol, headers.transport_len()).fold())
 }
 
 /// [`rewrite`], for SCTP too. That takes stack space which most callers cannot spare.

@@ -1,23 +1,23 @@
 //! The Service tables: which frontend an address is, who may connect, and to which backend.
 
-use core::ffi::c_void;
+use core::{ffi::c_void, ops::ControlFlow};
 
 use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Client, Counter, Endpoint,
     Frontend, FrontendFlags, FrontendKey, FrontendKind, MemberKey, PortId, Protocol, RangeKey,
-    Route, SECOND, Settings, SettingsFlags, Tuple,
+    Route, SECOND, SetRef, Settings, SettingsFlags, Tuple,
 };
 
 use crate::{
     kernel::{self, Receiver},
-    maps::{ADDRESSES, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, NODE_RANGES, RANGES, Table},
+    maps::{ADDRESSES, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, NODE_RANGES, RANGES, Table, View},
 };
 
 /// What an address is open for, if it is one of the node's own.
 #[inline(always)]
 pub fn own(addr: &Addr) -> Option<AddressFlags> {
     let key = RangeKey::in_list(AddressFlags::LOCAL_RANGES, *addr, 128);
-    ADDRESSES.entry(key.addr()).or_else(|| NODE_RANGES.entry(&key)).copied()
+    ADDRESSES.entry(key.addr()).copied().or_else(|| NODE_RANGES.entry(&key).copied())
 }
 
 /// Whether a client on another host, or in a pod, may open connections to NodePorts.
@@ -45,7 +45,7 @@ pub fn find(
     at(target, protocol).or_else(|| {
         own(&target.addr).filter(|flags| flags.contains(open_for))?;
         let key = FrontendKey::new(target.addr.unspecified(), target.port, protocol);
-        FRONTENDS.entry(&key).map(|frontend| &*frontend)
+        FRONTENDS.entry(&key)
     })
 }
 
@@ -89,7 +89,19 @@ pub fn admit(
 /// The endpoint, if it still serves a port that has UDP or session affinity.
 #[inline(always)]
 pub fn member(port: PortId, endpoint: &Endpoint) -> Option<&'static Backend> {
-    MEMBERS.entry(&MemberKey::new(port, *endpoint)).map(|backend| &*backend)
+    MEMBERS.entry(&MemberKey::new(port, *endpoint))
+}
+
+/// Whether a set has this endpoint. It takes a lookup for each place.
+#[inline(always)]
+pub fn has(set: SetRef, endpoint: &Endpoint) -> bool {
+    let mut is_there = false;
+    kernel::repeat(set.len, |index| {
+        let backend = BACKENDS.entry(&BackendKey { set: set.id, index });
+        is_there = backend.is_some_and(|it| it.endpoint == *endpoint);
+        if is_there { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    is_there
 }
 
 /// The backend for a new connection from `source`.
@@ -128,5 +140,5 @@ fn pick_at_random(frontend: &Frontend, route: Route) -> Option<&'static Backend>
     if drawn.diverted == 0 || kernel::random() >= drawn.diverted {
         return Some(drawn);
     }
-    BACKENDS.entry(&BackendKey { set: set.id, index: drawn.alias }).map(|backend| &*backend)
+    BACKENDS.entry(&BackendKey { set: set.id, index: drawn.alias })
 }

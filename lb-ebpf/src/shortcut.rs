@@ -7,15 +7,15 @@ use lb_common::{
 };
 
 use crate::{
-    checksum::Sum,
-    device,
+    atomic, device,
     flows::{self, Found},
     global::global,
+    life,
     maps::{self, DEVICES, Table, count},
     meter,
     packet::{Frame, Packet, Skb, Verdict},
     parse::{ETHERNET, Family, Headers},
-    rewrite::{TCP_CHECKSUM, UDP_CHECKSUM, rewrite},
+    rewrite::{has_partial_checksum, rewrite},
     trace::{note, refuse},
 };
 
@@ -35,7 +35,8 @@ fn wire_size(headers: &Headers, gso_size: u32) -> usize {
     }
 }
 
-/// Whether the stack has lately passed a packet like this one, from the same device.
+/// Whether the stack has lately passed a packet like this one, from the same device, and holds none
+/// that this one would overtake.
 #[inline(always)]
 fn covers(found: &mut Found, headers: &Headers, ifindex: u32, gso_size: u32) -> bool {
     let flow = &mut *found.flow;
@@ -43,8 +44,10 @@ fn covers(found: &mut Found, headers: &Headers, ifindex: u32, gso_size: u32) -> 
     let mid_stream = flow.stack_only == 0
         && (flow.protocol == Protocol::UDP || flow.request.confirmed != 0)
         && headers.segment.flags.difference(TcpFlags::ACK).is_empty();
+    let is_next = flow.in_stack[found.direction as usize].is_empty();
     let leg = flow.leg(found.direction);
     mid_stream
+        && is_next
         && leg.lease_until > found.now
         && leg.arrives_on == ifindex
         && wire_size(headers, gso_size) <= usize::from(leg.largest)
@@ -82,6 +85,12 @@ global! {
             return refuse(Counter::Failed, &headers.tuple);
         }
         note(Counter::ShortcutPackets, &headers.tuple);
+        // The stack leaves a packet in the pod's queue, which handing one to the peer would jump.
+        if flow.leg(direction).hop == Hop::PEER_QUEUE
+            && flow.has_delivered_all_before(direction, &headers.segment)
+        {
+            flow.leg(direction).hop = Hop::PEER;
+        }
         let leg = flow.leg(direction);
         if leg.hop == Hop::PEER {
             skb.hand_to_peer(leg.leaves_on)
@@ -100,6 +109,9 @@ pub fn note_arrival(skb: Skb, headers: &Headers, leg: &mut Leg) {
         // The stack may not accept the flow from this device: its source could be forged.
         leg.lease_until = 0;
         leg.arrives_on = ifindex;
+    }
+    if leg.hop == Hop::PEER {
+        leg.hop = Hop::PEER_QUEUE;
     }
     leg.ttl = headers.ttl;
     leg.class = headers.class;
@@ -153,7 +165,7 @@ global! {
         }
         let Some(macs) = skb.load(0) else { return };
         leg.hop = if to.flags.contains(DeviceFlags::PEER) {
-            Hop::PEER
+            Hop::PEER_QUEUE
         } else if to.flags.contains(DeviceFlags::XDP) {
             Hop::WIRE
         } else {
@@ -161,8 +173,8 @@ global! {
         };
         (leg.leaves_on, leg.macs, leg.mark) = (ifindex, macs, skb.mark());
         (leg.largest, leg.ttl_cost) = (size, ttl_cost);
-        // SAFETY: a write through a reference. Volatile, so that the lease is not granted early.
-        unsafe { (&raw mut leg.lease_until).write_volatile(now + LEASE) };
+        atomic::publish(&mut leg.lease_until, now + LEASE);
+        flow.past_xdp[direction as usize].age();
     }
 }
 
@@ -187,30 +199,23 @@ fn forward(mut frame: Frame, family: Family) -> Option<u32> {
     let mut found = flows::find(&key)?;
     if found.flow.is_unchecked(maps::settings()?.generation)
         || found.flow.leg(found.direction).hop != Hop::WIRE
+        || !found.flow.past_xdp[found.direction as usize].is_empty()
         || !covers(&mut found, &headers, frame.ifindex(), 0)
-        || has_partial_checksum(&frame, &headers)?
+        // XDP would lose the note that a virtual device has left the checksum unfinished.
+        || has_partial_checksum(&frame, &headers) != Some(false)
     {
+        found.flow.past_xdp[found.direction as usize].enter();
         return None;
     }
     let Found { flow, direction, now } = found;
-    flow.track(direction, &headers.segment, now);
+    if flow.protocol == Protocol::UDP {
+        flow.count_turn(direction);
+    }
+    life::track(flow, direction, &{ headers.segment }, now);
     if replay(&mut frame, &headers, flow, direction).is_none() {
-        count(Counter::Failed);
+        refuse(Counter::Failed, &key);
         return Some(XDP_DROP);
     }
     count(Counter::XdpPackets);
     Some(frame.transmit(flow.leg(direction).leaves_on))
-}
-
-/// A virtual device may hand over a checksum that was left for a NIC to finish, and XDP would lose
-/// the note that says so. Such a field holds just the pseudo-header's sum.
-#[inline(always)]
-fn has_partial_checksum(frame: &Frame, headers: &Headers) -> Option<bool> {
-    let protocol = headers.tuple.protocol;
-    let field: u16 = if protocol == Protocol::TCP {
-        frame.load(headers.l4 + TCP_CHECKSUM)?
-    } else {
-        frame.load(headers.l4 + UDP_CHECKSUM)?
-    };
-    Some(field == Sum::of_pseudo_header(&headers.tuple, protocol, headers.transport_len()).fold())
 }

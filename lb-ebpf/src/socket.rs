@@ -6,8 +6,8 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockContext},
 };
 use lb_common::{
-    Addr, AddressFlags, Client, Connection, Counter, Endpoint, FlowState, Frontend, FrontendKind,
-    Port, Protocol, Settings, Side, SocketKey, SocketPeer, SocketView, Tuple,
+    Addr, AddressFlags, Client, Connection, Counter, Endpoint, Frontend, FrontendKind, Port,
+    Protocol, Settings, Side, SocketKey, SocketPeer, SocketView, Tuple,
 };
 
 use crate::{
@@ -228,9 +228,9 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
                     meter::connection(frontend.service, backend.locality);
                     backend.endpoint
                 }
-                None => return refuse(Counter::Failed),
+                None => return refuse(Counter::Failed, &tuple),
             },
-            Err(Counter::NoEndpoints) => return refuse(Counter::NoEndpoints),
+            Err(Counter::NoEndpoints) => return refuse(Counter::NoEndpoints, &tuple),
             // The TC hooks drop it, and so the client waits, as it would under kube-proxy.
             Err(_) => return ALLOW,
         },
@@ -279,7 +279,7 @@ fn kept_backend(
 
 #[inline(never)]
 fn remember(key: &SocketKey, peer: &Endpoint) {
-    let expires_at = kernel::now() + FlowState::Established.timeout(Protocol::UDP);
+    let expires_at = kernel::now() + maps::udp_timeout();
     match UDP_SOCKETS.entry(key) {
         Some(known) if known.peer == *peer => known.expires_at = expires_at,
         _ => UDP_SOCKETS.put(key, &SocketPeer { expires_at, peer: *peer, spare: 0 }),
@@ -287,8 +287,9 @@ fn remember(key: &SocketKey, peer: &Endpoint) {
 }
 
 #[inline(always)]
-fn refuse(reason: Counter) -> i32 {
+fn refuse(reason: Counter, tuple: &Tuple) -> i32 {
     count(reason);
+    crate::trace::remember_drop(reason as u64, tuple);
     // SAFETY: it only sets the error that the system call returns.
     unsafe { bpf_set_retval(-ECONNREFUSED) };
     DENY

@@ -1,7 +1,8 @@
 //! The stack path: translate at the edges, and let the node's stack do everything between.
 
 use lb_common::{
-    AddressFlags, Counter, Direction, Exit, Flow, PortId, ServiceId, Settings, SettingsFlags, Side,
+    AddressFlags, Counter, Direction, Exit, Flow, PortId, Protocol, SECOND, Settings,
+    SettingsFlags, Side,
 };
 
 use crate::{
@@ -9,13 +10,13 @@ use crate::{
     flows::{self, Found},
     fragment,
     global::global,
-    icmp,
+    hold, icmp, life,
     maps::{self, count},
     meter,
     open::{self, Outcome},
     packet::{Note, Skb, Verdict},
     parse::{Family, Headers, Part},
-    reject,
+    ports, reject,
     rewrite::rewrite_any,
     service, shortcut, stray,
     trace::{note, refuse},
@@ -32,6 +33,7 @@ pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
         return Verdict::Next;
     }
     let verdict = dispatch(skb, side, l3);
+    hold::release();
     if side == Side::EGRESS && verdict == Verdict::Next {
         skb.clear_note();
     }
@@ -82,8 +84,8 @@ enum Attempt {
 fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     let mut found = current_flow(headers, settings);
     let attempt = match &found {
-        Some(Found { flow, direction: Direction::Request, .. }) if headers.segment.opens() => {
-            if flow.is_superseded_by(&headers.segment) {
+        Some(Found { flow, direction: Direction::Request, now }) if headers.segment.opens() => {
+            if flow.is_superseded_by(&headers.segment) || is_given_up(flow, *now) {
                 Some(Attempt::New)
             } else {
                 (settings.flags.contains(SettingsFlags::FAILOVER) && flow.is_unanswered())
@@ -118,7 +120,13 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         }
         return not_ours(headers);
     };
-    found.flow.track(found.direction, &headers.segment, found.now);
+    if found.flow.protocol == Protocol::UDP {
+        found.flow.count_turn(found.direction);
+    }
+    found.flow.past_xdp[found.direction as usize].leave(skb.gso_segments().max(1));
+    if !life::track(found.flow, found.direction, &headers.segment, found.now) {
+        return refuse(Counter::FlowTableFull, &headers.tuple);
+    }
     let has_shortcut = shortcut::is_open(skb, headers, &mut found);
     let Found { flow, direction, .. } = found;
     if has_shortcut {
@@ -126,7 +134,7 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     }
     shortcut::note_arrival(skb, headers, flow.leg(direction));
     note(Counter::StackPackets, &headers.tuple);
-    skb.set_note(Note::TRANSLATED);
+    skb.set_note(Note::translated(flow.in_stack[direction as usize].enter()));
     // Firewalls that were written for kube-proxy forward such requests by this mark.
     if direction == Direction::Request && flow.masquerade != 0 && !device::is_inside() {
         skb.set_mark(skb.mark() | settings.masquerade_mark);
@@ -157,12 +165,15 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     let Some(Found { flow, direction, now }) = found else { return not_ours(headers) };
     if direction == Direction::Request
         && flow.has_source == 0
-        && !open::settle_source(skb, flow, settings)
+        && let Outcome::Refused(reason) = ports::settle_source(skb, flow)
     {
         flows::remove(flow);
-        return refuse(Counter::PortsExhausted, &headers.tuple);
+        return refuse(reason, &headers.tuple);
     }
-    flow.track(direction, &headers.segment, now);
+    flow.in_stack[direction as usize].leave(skb.note().serial());
+    if !life::track(flow, direction, &headers.segment, now) {
+        return refuse(Counter::FlowTableFull, &headers.tuple);
+    }
     let exit = exit::of(skb, Side::EGRESS, flow, direction);
     if exit == Exit::AHEAD && shortcut::may_learn(headers, flow, direction, settings) {
         shortcut::learn(skb, headers, flow, direction, now);
@@ -178,7 +189,9 @@ fn current_flow(headers: &Headers, settings: &Settings) -> Option<Found> {
     if flow.is_unchecked(settings.generation) && !is_still_served(flow, settings) {
         if flow.stack_only == 0 {
             count(Counter::UdpHealed);
-            flow.wind_down(now);
+            // The answers that are on their way get half a second.
+            flow.stack_only = 1;
+            life::expire_at(flow, now, now + SECOND / 2);
         }
         if headers.tuple.side == Side::INGRESS && direction == Direction::Request {
             flows::remove(flow);
@@ -192,13 +205,36 @@ global! {
     fn is_still_served[check_udp_flow](flow: &mut Flow, settings: &Settings) -> bool {
         // Read first: a change during the check must leave the flow due for another.
         let generation = settings.generation;
+        let port = if settings.flags.contains(SettingsFlags::DRAINING) {
+            Some(flow.port)
+        } else {
+            service::find(&flow.frontend, flow.protocol, AddressFlags::NODE_PORTS_FROM_WIRE)
+                .map(|frontend| frontend.port)
+        };
         let served = flow.port == PortId::NONE
-            || service::find(&flow.frontend, flow.protocol, AddressFlags::NODE_PORTS_FROM_WIRE)
-                .is_some_and(|frontend| service::member(frontend.port, &flow.backend).is_some());
+            || port.is_some_and(|port| service::member(port, &flow.backend).is_some());
         if served {
             flow.generation = generation;
         }
         served
+    }
+}
+
+global! {
+    /// Whether a SYN on an established connection is to get another backend. Forged SYNs can make a
+    /// connection look abandoned, but cannot take its backend out of the Service.
+    fn is_given_up[check_abandoned_flow](flow: &Flow, now: u64) -> bool {
+        if flow.port == PortId::NONE || !flow.is_abandoned(now) {
+            return false;
+        }
+        let frontend = service::find(&flow.frontend, flow.protocol, AddressFlags::NODE_PORTS_FROM_WIRE);
+        let is_served = frontend.is_some_and(|it| {
+            service::has(it.local, &flow.backend) || service::has(it.cluster, &flow.backend)
+        });
+        if !is_served {
+            count(Counter::FlowsAbandoned);
+        }
+        !is_served
     }
 }
 
@@ -221,27 +257,24 @@ fn translate(
     // On the backend's side of the stack, only a translated source needs anything done.
     let faces_backend = (headers.tuple.side == Side::INGRESS) == (direction == Direction::Reply);
     if faces_backend && flow.masquerade == 0 {
-        not_ours(headers)
+        return not_ours(headers);
+    }
+    // Calls that follow each other take less stack than calls within calls.
+    if headers.part == Part::First {
+        fragment::follow(headers, flow, direction, exit);
+    }
+    if apply(skb, headers, flow, direction) {
+        exit::take(skb, headers, exit)
     } else {
-        apply(skb, headers, flow, direction, exit)
+        refuse(Counter::Failed, &headers.tuple)
     }
 }
 
 global! {
-    fn apply[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction, exit: Exit) -> Verdict {
-        let mut skb = skb;
-        let to = flow.after(headers.tuple.side, direction);
-        let is_counted = direction == meter::direction_at(headers.tuple.side);
-        if is_counted {
+    fn apply[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> bool {
+        if direction == meter::direction_at(headers.tuple.side) {
             meter::packet(flow.service, flow.locality, direction, headers);
         }
-        if headers.part == Part::First {
-            let service = if is_counted { flow.service } else { ServiceId::NONE };
-            fragment::remember(headers, &to, service, flow.locality, exit);
-        }
-        match rewrite_any(&mut skb, headers, &to) {
-            Some(()) => exit::take(skb, headers, exit),
-            None => refuse(Counter::Failed, &headers.tuple),
-        }
+        rewrite_any(&mut { skb }, headers, &flow.after(headers.tuple.side, direction)).is_some()
     }
 }

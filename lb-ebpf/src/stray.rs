@@ -36,7 +36,7 @@ global! {
             frontend.kind != FrontendKind::CLUSTER_IP && device.flags.contains(DeviceFlags::POD);
         // For the node's own addresses, the kernel sends the reset.
         if may_be_direct
-            || skb.note() == Note::TRANSLATED
+            || skb.note().serial().is_some()
             || device::overhears(skb, device)
             || service::own(&tuple.dst).is_some()
         {

@@ -3,7 +3,12 @@
 use aya_ebpf::Global;
 use lb_common::{Counter, Tuple};
 
-use crate::{global::global, maps::count, packet::Verdict};
+use crate::{
+    global::global,
+    kernel,
+    maps::{LAST_DROPS, Table, count},
+    packet::Verdict,
+};
 
 /// A constant by the time the verifier sees it, so that a trace that is off is removed altogether.
 #[unsafe(no_mangle)]
@@ -20,7 +25,18 @@ pub fn note(event: Counter, tuple: &Tuple) {
 #[inline(always)]
 pub fn refuse(reason: Counter, tuple: &Tuple) -> Verdict {
     note(reason, tuple);
+    remember_drop(reason as u64, tuple);
     Verdict::Drop
+}
+
+global! {
+    /// Once in a tick is enough, and spares a flood's CPUs from fighting over the entry.
+    pub fn remember_drop[note_last_drop](reason: u64, tuple: &Tuple) -> () {
+        let now = kernel::now();
+        if let Some(last) = LAST_DROPS.entry(&(reason as u32)).filter(|last| last.at != now) {
+            (last.at, last.tuple) = (now, *tuple);
+        }
+    }
 }
 
 global! {

@@ -42,5 +42,7 @@ uninstall:
   nodeSelector: {}
   # How long to wait for zonelb's flows to end.
   drain: 10m
+  # Remove nothing from a node until a running kube-proxy answers there. Turn it off to move to another proxy.
+  requireProxy: true
   # What sleeps once that is done.
   pauseImage: registry.k8s.io/pause:3.10

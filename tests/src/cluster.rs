@@ -24,6 +24,7 @@ use crate::{
     objects::{Endpoint, Service},
     process::{Daemon, output},
     proxy::{Proxy, pin_dir},
+    release,
     traffic::{self, Client, SERVER_PORT, Transport},
 };
 
@@ -128,8 +129,19 @@ impl Node {
 
     /// [`Self::spawn_proxy`], with another proxy than the node's usual one.
     pub fn spawn_other(&self, proxy: Proxy, flags: &[&str]) -> Result<()> {
+        self.spawn_command(proxy.command(&self.host, flags)?)
+    }
+
+    /// [`Self::spawn_proxy`], with the released agent.
+    pub fn spawn_released(&self, flags: &[&str]) -> Result<()> {
+        let today = self.proxy.command(&self.host, flags)?.context("the node has no proxy")?;
+        let mut released = self.host.command(&release::dir()?.join("lb-agent").to_string_lossy());
+        released.args(today.get_args());
+        self.spawn_command(Some(released))
+    }
+
+    fn spawn_command(&self, command: Option<Command>) -> Result<()> {
         self.kill_proxy();
-        let command = proxy.command(&self.host, flags)?;
         let name = format!("proxy-{}", self.host.name);
         *lock(&self.daemon) =
             command.map(|mut command| Daemon::start(&name, &mut command)).transpose()?;

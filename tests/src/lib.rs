@@ -5,6 +5,7 @@ pub mod api;
 pub mod cgroups;
 pub mod cluster;
 pub mod control_plane;
+pub mod flood;
 pub mod guest;
 pub mod host;
 pub mod image;
@@ -14,6 +15,7 @@ pub mod objects;
 pub mod packet;
 pub mod process;
 pub mod proxy;
+pub mod release;
 pub mod sandbox;
 pub mod traffic;
 

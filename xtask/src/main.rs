@@ -5,6 +5,7 @@ mod cargo;
 mod demo;
 mod dist;
 mod manifests;
+mod release;
 mod setup;
 mod stack;
 mod vm;
@@ -85,7 +86,11 @@ fn run(task: &Task) -> Result<()> {
         Task::Lint => {
             setup::compilers().and_then(|()| cargo::lint()).and_then(|()| manifests::check())
         }
-        Task::Test { filter } => run(&Task::Setup).and_then(|()| cargo::test(filter)),
+        Task::Test { filter } => {
+            run(&Task::Setup)?;
+            release::build()?;
+            cargo::test(filter)
+        }
         Task::Demo { .. } => {
             setup::cluster()?;
             cargo::build()?;

@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
 use hyper::Uri;
 use ipnet::IpNet;
+use lb_common::Timeouts;
 
 pub use self::values::{
     DetectLocal, Listen, NodePortAddresses, PortRange, ProxyMode, Ranges, Switch, TcChoice,
@@ -169,9 +170,12 @@ pub struct Namespaces {
     pub dir: PathBuf,
 }
 
-/// The conntrack settings that kube-proxy writes, with its defaults. Zero leaves one alone.
+/// The conntrack settings that kube-proxy writes, with its defaults. Zero leaves one alone. The
+/// timeouts apply to our own flows too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Args)]
-#[command(next_help_heading = "Conntrack (zero leaves a setting alone)")]
+#[command(
+    next_help_heading = "Conntrack (zero leaves a setting alone; the timeouts are those of zonelb's flows too)"
+)]
 pub struct Conntrack {
     /// The table's size for each CPU
     #[arg(
@@ -204,6 +208,19 @@ pub struct Conntrack {
     /// How long a UDP stream is
     #[arg(id = "conntrack_udp_timeout_stream", long = "conntrack-udp-timeout-stream", value_name = "TIME", default_value = "0s", value_parser = duration)]
     pub udp_stream: Duration,
+}
+
+impl Conntrack {
+    /// The same timeouts, for our own flows.
+    pub(crate) fn timeouts(&self) -> Timeouts {
+        let seconds = |time: Duration| time.as_secs().try_into().unwrap_or(u32::MAX);
+        Timeouts {
+            tcp_established: seconds(self.tcp_established),
+            tcp_closing: seconds(self.tcp_close_wait),
+            udp: seconds(self.udp),
+            udp_stream: seconds(self.udp_stream),
+        }
+    }
 }
 
 /// A command line, and the file that it names, as read.

@@ -136,6 +136,12 @@ impl Hooks {
         site.standing(&self.pins, filters, self.has_tcx, |id| self.current.contains(&id))
     }
 
+    /// Whether a site has, or may have, TC programs of an earlier loading.
+    pub fn is_outdated(&self, site: Site) -> bool {
+        let standing = Filters::read(site.index).and_then(|filters| self.standing(site, &filters));
+        !standing.is_ok_and(|it| it.ours.iter().flatten().all(|id| self.current.contains(id)))
+    }
+
     /// Sees to it that a site has these programs, and that they run first: one before ours could end
     /// the chain. Returns how it is then.
     pub fn attach_tc(&mut self, site: Site, framing: Framing, held: Standing) -> Result<Standing> {

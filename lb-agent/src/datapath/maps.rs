@@ -3,18 +3,24 @@
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
+    thread,
 };
 
 use anyhow::{Context, Result, bail};
 use aya::maps::{Map, MapData, PerCpuArray};
+use bytemuck::Pod;
 use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter, Device,
     Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey,
-    HealthCheck, LAYOUT_VERSION, MemberKey, PortId, PortInfo, Protocol, RangeKey, Settings,
+    HealthCheck, LAYOUT_VERSION, MemberKey, PortId, PortInfo, Protocol, RangeKey, Settings, Shares,
     SocketKey, SocketPeer, Tuple,
 };
 
-use super::{Table, TrafficMap, traffic};
+use super::{
+    Table, TrafficMap,
+    growth::{self, Growth},
+    traffic,
+};
 use crate::tables::{Capacity, Entry, Key, Store};
 
 fn size(range: std::ops::RangeInclusive<i64>) -> clap::builder::RangedI64ValueParser<u32> {
@@ -60,6 +66,11 @@ const TCP_SOCKETS: &str = "tcp_sockets";
 const NODE_RANGES: &str = "node_ranges";
 const SOURCES: &str = "sources";
 const UDP_CONNECTIONS: &str = "udp_connections";
+const SHARES: &str = "shares";
+pub(super) const LAST_DROPS: &str = "last_drops";
+pub(super) const NOTICES: &str = "notices";
+/// Only the programs use these.
+const UNREAD: [&str; 4] = ["held", "recent", "budget", "rotations"];
 
 macro_rules! maps {
     ($sizes:ident; $($(#[$doc:meta])* $name:ident: $key:ty => $value:ty = $size:expr,)*) => {
@@ -85,15 +96,42 @@ macro_rules! maps {
             }
 
             /// Copies what the map `name` in `to` lacks, and returns how many entries found no room.
-            pub(super) fn copy(&self, name: &str, to: &Path) -> Result<usize> {
+            pub(super) fn copy(name: &'static str, from: &Path, to: &Path) -> Result<usize> {
+                let is_whole = |flow: &Flow| flow.expires_at != Flow::SEIZED;
                 match name {
-                    $(stringify!($name) => self.$name.copy_to(&Table::open(to, stringify!($name))?),)*
-                    _ => bail!("there is no map named {name}"),
+                    "pod_flows" | "outside_flows" => Table::<FlowId, _>::open(from, name)?.copy_to(&Table::open(to, name)?, is_whole),
+                    _ => {
+                        $(if name == stringify!($name) {
+                            return Table::<$key, $value>::open(from, name)?.copy_to(&Table::open(to, name)?, |_| true);
+                        })*
+                        bail!("there is no map named {name}")
+                    }
                 }
             }
 
+            /// Makes the tables that grow ready for the programs. Each waits for the kernel's
+            /// readers, so they wait together.
+            pub(super) fn prepare(dir: &Path, $sizes: Sizes) -> Result<()> {
+                thread::scope(|scope| {
+                    let work = [$(Growth::of(dir, stringify!($name)).map(|growth| {
+                        scope.spawn(move || growth.prepare::<$key, $value>($size))
+                    })),*];
+                    work.into_iter().flatten().try_for_each(|it| it.join().ok().context("a thread has panicked")?)
+                })
+            }
+
+            /// Gives back the memory of tables that are larger than they need to be. No earlier
+            /// release's programs may be attached, as they would go on reading the old ones.
+            pub(crate) fn shrink(&self) -> Result<()> {
+                $(self.$name.shrink()?;)*
+                Ok(())
+            }
+
             /// The names of all pinned maps.
-            pub(crate) const NAMES: &[&str] = &[COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, UDP_CONNECTIONS, traffic::NAME, $(stringify!($name)),*];
+            pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+                let others = [COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, UDP_CONNECTIONS, SHARES, LAST_DROPS, NOTICES, traffic::NAME];
+                others.into_iter().chain(UNREAD).chain(growth::pins()).chain([$(stringify!($name)),*])
+            }
         }
     };
 }
@@ -172,7 +210,7 @@ impl Maps {
         Self::open_in(dir)
     }
 
-    /// The sizes that the maps were made with.
+    /// How much the tables may hold.
     pub const fn sizes(&self) -> Sizes {
         Sizes {
             max_frontends: self.frontends.max_entries() / 2,
@@ -217,6 +255,24 @@ impl Maps {
     /// The node's connected UDP sockets, by their cookies.
     pub(crate) fn udp_connections(&self) -> Result<Table<u64, Connection>> {
         Table::open(&self.dir, UDP_CONNECTIONS)
+    }
+
+    /// How many established flows each pod has, under key zero.
+    pub(super) fn shares(&self) -> Result<Table<u32, Shares>> {
+        Table::open(&self.dir, SHARES)
+    }
+
+    /// A map that an earlier release has not pinned.
+    pub(super) fn if_pinned<K: Pod, V: Pod>(
+        &self,
+        name: &'static str,
+    ) -> Result<Option<Table<K, V>>> {
+        self.dir.join(name).exists().then(|| Table::open(&self.dir, name)).transpose()
+    }
+
+    /// Whether an agent whose programs know [`lb_common::SettingsFlags::DRAINING`] has run here.
+    pub(crate) fn knows_draining(&self) -> bool {
+        self.dir.join(SHARES).exists()
     }
 
     /// Whether the node treats an address as its own.

@@ -2,8 +2,11 @@
 
 pub(crate) mod cgroup;
 pub(crate) mod clsact;
+pub(crate) mod drops;
+mod growth;
 mod hooks;
 mod maps;
+mod notices;
 pub(crate) mod pins;
 pub(crate) mod preflight;
 mod programs;
@@ -19,7 +22,7 @@ pub(crate) use hooks::{Hooks, XdpAttachment};
 pub use maps::{Maps, Sizes};
 pub use programs::Programs;
 pub(crate) use programs::SOCKET_HOOKS;
-pub(crate) use resize::{STAGES as RESIZE_STAGES, resize};
+pub(crate) use resize::{Attached, STAGES as RESIZE_STAGES, resize};
 pub use sweep::{Reaper, now, now_seconds};
 pub use table::Table;
 pub use traffic::TrafficMap;

@@ -19,9 +19,10 @@ const CAP_NET_ADMIN: u32 = 12;
 const CAP_SYS_ADMIN: u32 = 21;
 
 /// The youngest of the helpers that the programs call.
-const HELPERS: [(ProgramType, BpfHelper, &str); 6] = {
+const HELPERS: [(ProgramType, BpfHelper, &str); 7] = {
     use ProgramType::{CgroupSockAddr as Socket, SchedClassifier as Tc};
     [
+        (Tc, BpfHelper::BPF_FUNC_map_lookup_percpu_elem, "the helper bpf_map_lookup_percpu_elem"),
         (Tc, BpfHelper::BPF_FUNC_loop, "the helper bpf_loop"),
         (Tc, BpfHelper::BPF_FUNC_ktime_get_coarse_ns, "the helper bpf_ktime_get_coarse_ns"),
         (Tc, BpfHelper::BPF_FUNC_redirect_peer, "the helper bpf_redirect_peer"),
@@ -31,7 +32,7 @@ const HELPERS: [(ProgramType, BpfHelper, &str); 6] = {
     ]
 };
 
-/// `lbctl check` holds the lock for an instant, to see whether an agent has it.
+/// `lbctl check` and a drain hold the lock for an instant, to see whether an agent has it.
 const LOCK_PATIENCE: Duration = Duration::from_millis(200);
 
 pub fn check_capabilities() -> Result<()> {

@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
+    maps::MapData,
     programs::{CgroupSockAddr, Program, ProgramError, SchedClassifier, Xdp},
 };
 
@@ -58,14 +59,23 @@ struct Recipe {
     sizes: Vec<(&'static str, u32)>,
     pins: Vec<(String, PathBuf)>,
     modes: Vec<Mode>,
+    capacities: Vec<(&'static str, u32)>,
 }
 
 impl Recipe {
     fn new(dir: &Path, sizes: Sizes, pin: impl Fn(&str) -> PathBuf) -> Result<Self> {
+        let capacity = |name, wanted| match pin(name) {
+            path if path.exists() => anyhow::Ok(MapData::from_pin(path)?.info()?.max_entries()),
+            _ => Ok(wanted),
+        };
         Ok(Self {
             sizes: Maps::survey(dir, sizes)?.into_iter().map(|it| (it.0, it.1)).collect(),
-            pins: Maps::NAMES.iter().map(|name| ((*name).into(), pin(name))).collect(),
+            pins: Maps::names().map(|name| (name.into(), pin(name))).collect(),
             modes: Vec::new(),
+            capacities: vec![
+                ("POD_CAPACITY", capacity("pod_flows", sizes.max_flows)?),
+                ("OUTSIDE_CAPACITY", capacity("outside_flows", sizes.max_outside_flows)?),
+            ],
         })
     }
 
@@ -87,6 +97,9 @@ impl Recipe {
         for mode in &self.modes {
             loader.override_global(mode.symbol(), &1_u8, true);
         }
+        for (symbol, capacity) in &self.capacities {
+            loader.override_global(symbol, capacity, true);
+        }
         let mut object = loader.load(OBJECT).context("cannot create the eBPF maps")?;
         if self.modes.contains(&Mode::Trace) {
             trace::start(&mut object)?;
@@ -103,7 +116,9 @@ impl Programs {
         fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
         let mut recipe = Recipe::new(&dir, sizes, |name| dir.join(name))?;
         recipe.modes.extend(trace.then_some(Mode::Trace));
-        recipe.load()
+        let programs = recipe.load()?;
+        Maps::prepare(&dir, sizes)?;
+        Ok(programs)
     }
 
     /// Programs that use the map at `main` for each name, and find flows at `other` too. A map that
@@ -117,7 +132,9 @@ impl Programs {
         let mut recipe = Recipe::new(dir, sizes, main)?;
         recipe.pins.extend(FLOW_MAPS.map(|name| (format!("other_{name}"), other(name))));
         recipe.modes.push(Mode::Resizing);
-        recipe.load()
+        let programs = recipe.load()?;
+        Maps::prepare(dir, sizes)?;
+        Ok(programs)
     }
 
     /// Programs with maps of their own that hold nothing, to find out whether the kernel takes them.

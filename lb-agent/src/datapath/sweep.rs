@@ -1,9 +1,15 @@
 //! Frees the room that expired flows take. The programs already treat them as gone.
 
+use std::collections::HashSet;
+
 use anyhow::{Context, Result};
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
-use lb_common::{Flow, FlowId, REAP_BATCH, SECOND};
-use nix::time::{ClockId, clock_gettime};
+use bytemuck::Zeroable;
+use lb_common::{Flow, FlowId, REAP_BATCH, SECOND, Share, Shares, Worth};
+use nix::{
+    net::if_::{Interface, if_nameindex},
+    time::{ClockId, clock_gettime},
+};
 
 use super::{Maps, Programs};
 
@@ -28,16 +34,33 @@ impl Reaper {
         Ok(Self(SchedClassifier::from_program_info(info, "reap".into())?))
     }
 
-    /// Removes every flow that has expired, and shows the others to `visit`.
+    /// Removes every flow that has expired or has lost its pod's link, and shows the others to
+    /// `visit`.
     pub fn sweep(&self, maps: &Maps, mut visit: impl FnMut(&Flow)) -> Result<()> {
         let (now, mut expired) = (now()?, Vec::<FlowId>::new());
-        maps.for_each_flow(|flow| {
-            if flow.expires_at <= now {
-                expired.push(flow.id);
-            } else {
-                visit(flow);
+        let links = if_nameindex().context("cannot list the node's links")?;
+        let links: HashSet<_> = links.iter().map(Interface::index).chain([0]).collect();
+        let mut sort = |flow: &Flow| {
+            let link = if flow.id.is_outside() { 0 } else { flow.request.arrives_on };
+            match flow.worth(now) {
+                Worth::Nothing => expired.push(flow.id),
+                Worth::RestingPort => {}
+                // The program keeps it if its link is only newer than the list.
+                _ if !links.contains(&link) => expired.push(flow.id),
+                _ => visit(flow),
             }
+        };
+        // The programs' counts drift when another release's run, or when a resize loses a flow.
+        let mut shares = Shares::zeroed();
+        maps.pod_flows.for_each(|_, flow| {
+            if flow.share != Share::NONE {
+                *shares.of(flow.share) += 1;
+                shares.total += 1;
+            }
+            sort(flow);
         })?;
+        maps.shares()?.put(&0, &shares)?;
+        maps.outside_flows.for_each(|_, flow| sort(flow))?;
         for ids in expired.chunks(REAP_BATCH) {
             let packet = [&[0; libc::ETH_HLEN as usize], bytemuck::cast_slice(ids)].concat();
             self.0

@@ -10,6 +10,7 @@ use std::{
     path::Path,
 };
 
+const MAP_CREATE: i32 = 0;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO: i32 = 15;
@@ -40,6 +41,20 @@ pub fn readable<T: ?Sized>(value: &T) -> u64 {
 /// An address for the kernel to write to.
 pub fn writable<T: ?Sized>(value: &mut T) -> u64 {
     std::ptr::from_mut(value).expose_provenance() as u64
+}
+
+/// A hash map that takes memory for an entry only while it holds it. aya's would have no name.
+pub fn create_hash(name: &str, key: u32, value: u32, entries: u32) -> io::Result<OwnedFd> {
+    const HASH: u32 = 1;
+    const NO_PREALLOC: u32 = 1;
+    #[repr(C)]
+    struct Attr([u32; 7], [u8; 16]);
+    let mut attr = Attr([HASH, key, value, entries, NO_PREALLOC, 0, 0], [0; 16]);
+    attr.1[..15].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+    // SAFETY: the block is a type, three sizes, flags, two unused words and a name.
+    let fd = unsafe { bpf(MAP_CREATE, &mut attr) }?.ok_or(io::ErrorKind::NotFound)?;
+    // SAFETY: the kernel has just opened it for us.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 /// An attachment of a program, which lasts while it is open or pinned.

@@ -3,23 +3,30 @@
 
 use std::{
     collections::BTreeMap,
+    io,
     marker::PhantomData,
     os::fd::{AsFd, AsRawFd},
     path::Path,
+    sync::{Arc, PoisonError, RwLock, RwLockReadGuard},
 };
 
 use anyhow::{Context, Result, ensure};
 use aya::maps::{MapData, MapType};
 use bytemuck::Pod;
 
-use super::sys::{bpf, readable, writable};
+use super::{
+    growth::Growth,
+    sys::{bpf, readable, writable},
+};
 
 const LOOKUP: i32 = 1;
 const UPDATE: i32 = 2;
 const DELETE: i32 = 3;
 const NEXT_KEY: i32 = 4;
 const LOOKUP_BATCH: i32 = 24;
+const UPDATE_BATCH: i32 = 26;
 const BATCH: u32 = 1024;
+const REREADS: usize = 100_000;
 const ONLY_IF_ABSENT: u64 = 1;
 
 /// `bpf_attr` for the commands on one entry.
@@ -49,10 +56,20 @@ struct BatchAttr {
 /// One of the datapath's maps.
 pub struct Table<K, V> {
     name: &'static str,
-    map: MapData,
+    /// Locked for writing only while the map is replaced by one of another size.
+    map: RwLock<Arc<MapData>>,
+    growth: Option<Growth>,
     kind: MapType,
     max_entries: u32,
     layout: PhantomData<fn() -> (K, V)>,
+}
+
+fn fd(map: &MapData) -> u32 {
+    map.fd().as_fd().as_raw_fd().cast_unsigned()
+}
+
+fn is_full(error: &anyhow::Error) -> bool {
+    error.downcast_ref().and_then(io::Error::raw_os_error) == Some(libc::E2BIG)
 }
 
 impl<K: Pod, V: Pod> Table<K, V> {
@@ -74,7 +91,10 @@ impl<K: Pod, V: Pod> Table<K, V> {
         let per_cpu =
             matches!(kind, MapType::PerCpuArray | MapType::PerCpuHash | MapType::LruPerCpuHash);
         ensure!(!per_cpu, "{} is a per-CPU map: it is not zonelb's map", path.display());
-        Ok(Self { name, map, kind, max_entries, layout: PhantomData })
+        let growth = Growth::of(dir, name);
+        let limit = growth.as_ref().map(Growth::limit).transpose()?.flatten();
+        let (map, max_entries) = (RwLock::new(map.into()), limit.unwrap_or(max_entries));
+        Ok(Self { name, map, growth, kind, max_entries, layout: PhantomData })
     }
 
     /// How many entries it can hold.
@@ -82,14 +102,52 @@ impl<K: Pod, V: Pod> Table<K, V> {
         self.max_entries
     }
 
-    fn fd(&self) -> u32 {
-        self.map.fd().as_fd().as_raw_fd().cast_unsigned()
+    fn map(&self) -> RwLockReadGuard<'_, Arc<MapData>> {
+        self.map.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives a table that grows the size that suits what it holds. Returns whether that is another.
+    pub(super) fn refit(&self) -> Result<bool> {
+        let Some(growth) = &self.growth else { return Ok(false) };
+        let mut map = self.map.write().unwrap_or_else(PoisonError::into_inner);
+        let (mut keys, mut values) = (Vec::new(), Vec::new());
+        self.for_each_in(&map, |key, value| {
+            keys.push(*key);
+            values.push(*value);
+        })?;
+        let size = growth.size_for(keys.len(), self.max_entries);
+        if size == map.info()?.max_entries() || (size as usize) < keys.len() {
+            return Ok(false);
+        }
+        let new = growth.create::<K, V>(size)?;
+        let (count, fd) = (keys.len().try_into()?, fd(&new));
+        let (keys, values) = (readable(&*keys), readable(&*values));
+        // SAFETY: `count` keys and values, of the sizes that the map was made with.
+        unsafe {
+            bpf(UPDATE_BATCH, &mut BatchAttr { keys, values, count, fd, ..BatchAttr::default() })
+        }
+        .with_context(|| format!("cannot copy the {} map", self.name))?;
+        growth.install(&new)?;
+        *map = new.into();
+        Ok(true)
+    }
+
+    /// [`Self::refit`], if a smaller size would do.
+    pub(super) fn shrink(&self) -> Result<()> {
+        let Some(growth) = &self.growth else { return Ok(()) };
+        let held = self.map().info()?.max_entries();
+        let is_smaller = |count| growth.size_for(count, self.max_entries) < held;
+        if is_smaller(0) && is_smaller(self.count()?) {
+            self.refit()?;
+        }
+        Ok(())
     }
 
     /// # Safety
     /// `key` and `value` are null or point to buffers of the types that `command` expects there.
     unsafe fn call(&self, command: i32, key: u64, value: u64, doing: &str) -> Result<bool> {
-        let mut attr = EntryAttr { fd: self.fd(), key, value, ..EntryAttr::default() };
+        let map = self.map();
+        let mut attr = EntryAttr { fd: fd(&map), key, value, ..EntryAttr::default() };
         // SAFETY: as the caller promises, and `open` has checked the sizes.
         unsafe { bpf(command, &mut attr) }
             .map(|found| found.is_some())
@@ -107,7 +165,12 @@ impl<K: Pod, V: Pod> Table<K, V> {
     /// Adds or replaces an entry, atomically.
     pub fn put(&self, key: &K, value: &V) -> Result<()> {
         // SAFETY: a key and a value.
-        unsafe { self.call(UPDATE, readable(key), readable(value), "write to") }.map(drop)
+        let put = || unsafe { self.call(UPDATE, readable(key), readable(value), "write to") };
+        match put() {
+            Err(error) if is_full(&error) && self.refit()? => put(),
+            outcome => outcome,
+        }
+        .map(drop)
     }
 
     /// Deletes an entry, if it is there.
@@ -131,14 +194,18 @@ impl<K: Pod, V: Pod> Table<K, V> {
     }
 
     /// Copies the entries that `to` lacks, and returns how many found no room. Each is read again
-    /// just before it is written, as the programs may be changing it.
-    pub(super) fn copy_to(&self, to: &Self) -> Result<usize> {
+    /// just before it is written, as the programs may be changing it, and again until it
+    /// `is_whole`.
+    pub(super) fn copy_to(&self, to: &Self, is_whole: impl Fn(&V) -> bool) -> Result<usize> {
         let (mut keys, mut left) = (Vec::new(), 0);
         self.for_each(|key, _| keys.push(*key))?;
         for key in &keys {
-            let Some(value) = self.get(key)? else { continue };
+            let mut reads = std::iter::repeat_with(|| self.get(key)).take(REREADS);
+            let whole = reads.find(|read| !matches!(read, Ok(Some(value)) if !is_whole(value)));
+            let Some(value) = whole.transpose()?.flatten() else { continue };
             let (key, value) = (readable(key), readable(&value));
-            let mut attr = EntryAttr { fd: to.fd(), pad: 0, key, value, flags: ONLY_IF_ABSENT };
+            let mut attr =
+                EntryAttr { fd: fd(&to.map()), pad: 0, key, value, flags: ONLY_IF_ABSENT };
             // SAFETY: a key and a value, whose sizes `open` has checked.
             let Err(error) = (unsafe { bpf(UPDATE, &mut attr) }) else { continue };
             match error.raw_os_error() {
@@ -166,14 +233,19 @@ impl<K: Pod, V: Pod> Table<K, V> {
     }
 
     /// Visits every entry that is there throughout, without holding them all.
-    pub fn for_each(&self, mut visit: impl FnMut(&K, &V)) -> Result<()> {
+    pub fn for_each(&self, visit: impl FnMut(&K, &V)) -> Result<()> {
         if self.kind == MapType::LpmTrie {
             return self.for_each_singly(visit);
         }
+        let map = Arc::clone(&self.map());
+        self.for_each_in(&map, visit)
+    }
+
+    fn for_each_in(&self, map: &MapData, mut visit: impl FnMut(&K, &V)) -> Result<()> {
         let mut keys = vec![K::zeroed(); BATCH as usize];
         let mut values = vec![V::zeroed(); BATCH as usize];
         let mut cursor = 0_u64;
-        let mut attr = BatchAttr { fd: self.fd(), ..BatchAttr::default() };
+        let mut attr = BatchAttr { fd: fd(map), ..BatchAttr::default() };
         loop {
             (attr.keys, attr.values) = (writable(&mut *keys), writable(&mut *values));
             (attr.next, attr.count) = (writable(&mut cursor), BATCH);

@@ -1,7 +1,10 @@
 //! What each Service's health check says. It is pinned too, so that an agent that starts while the
 //! API is down goes on answering.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
 
 use anyhow::Result;
 use lb_common::{HealthCheck, Name};
@@ -11,6 +14,7 @@ use crate::{
     datapath::Maps,
     model::{Family, ObjectName},
     select::{is_local, select},
+    tables::Tables,
 };
 
 /// What a load balancer is told about one Service.
@@ -22,16 +26,20 @@ pub struct Check {
 }
 
 impl Check {
-    /// The check of a Service, if it has one.
-    pub fn of(cluster: &Cluster, name: &ObjectName) -> Option<Self> {
+    /// The check of a Service, if it has one. It counts only endpoints that the tables lead to.
+    pub fn of(cluster: &Cluster, tables: &Tables<Arc<Maps>>, name: &ObjectName) -> Option<Self> {
         let service = cluster.service(name)?;
         let (port, here) = (service.health_check_port?, cluster.viewpoint());
+        let stale = tables.stale_backends(cluster, name);
         let count = |family| {
             let ports = service.ports.iter();
             let all =
                 ports.flat_map(|port| select(port, family, cluster.slices(name), here, None).all);
             let ready = all.filter(|it| it.endpoint.ready && is_local(it.endpoint, here));
-            (family, ready.map(|it| it.endpoint.ip).collect::<HashSet<_>>().len())
+            let installed = ready
+                .map(|it| it.endpoint.ip)
+                .filter(|ip| stale.as_ref().is_none_or(|it| it.contains(ip)));
+            (family, installed.collect::<HashSet<_>>().len())
         };
         let families = service.cluster_ips.iter().map(|ip| Family::of(*ip));
         Some(Self { port, local_endpoints: families.map(count).collect() })

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use lb_common::DeviceFlags;
 use log::warn;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
@@ -25,7 +25,7 @@ use super::{
 };
 use crate::{
     config::{Config, Switch, XdpChoice},
-    datapath::{Hooks, Maps},
+    datapath::{Attached, Hooks, Maps},
 };
 
 /// The kernel announces neither another owner's TCX program nor a device's XDP features.
@@ -171,9 +171,9 @@ impl Follower {
     }
 
     /// Puts the programs on every device that there is now.
-    pub fn attach_all(mut self) -> Result<()> {
-        ensure!(self.look(true, true)?.unattached == 0, "some devices do not take the programs");
-        Ok(())
+    pub fn attach_all(mut self) -> Result<Attached> {
+        self.look(true, true)?;
+        Ok(Attached { outdated: self.placer.outdated() })
     }
 
     fn greet(&mut self, index: u32, link: Link) -> Result<()> {

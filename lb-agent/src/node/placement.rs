@@ -42,6 +42,14 @@ pub struct Placed {
     pub gaps: Vec<Gap>,
 }
 
+/// Why a site does not take the programs.
+struct Failure {
+    error: String,
+    what: String,
+    /// It has earlier ones.
+    is_outdated: bool,
+}
+
 pub struct Placer {
     pub hooks: Hooks,
     maps: Arc<Maps>,
@@ -54,7 +62,7 @@ pub struct Placer {
     sought: BTreeSet<(u32, Option<i32>, Option<u32>)>,
     searched_at: Option<Instant>,
     /// Why each site refuses the programs, so that it is said once.
-    failures: HashMap<u32, String>,
+    failures: HashMap<u32, Failure>,
 }
 
 /// What the programs inside a pod are told. Without the node's help no packet can skip its stack.
@@ -160,16 +168,24 @@ impl Placer {
                 self.inside.insert(end.site.key, end);
             }
             Err(error) => {
-                self.complain(end.site.key, &format!("the pod's end of {:?}", end.name), &error);
+                self.complain(end.site, &format!("the pod's end of {:?}", end.name), &error);
             }
         }
     }
 
-    fn complain(&mut self, key: u32, what: &str, error: &anyhow::Error) {
+    fn complain(&mut self, site: Site, what: &str, error: &anyhow::Error) {
         let error = format!("{error:#}");
-        if self.failures.insert(key, error.clone()).as_ref() != Some(&error) {
+        if self.failures.get(&site.key).is_none_or(|last| last.error != error) {
             warn!("cannot attach to {what}, retrying: {error}");
         }
+        let is_outdated = self.hooks.is_outdated(site);
+        self.failures.insert(site.key, Failure { error, what: what.into(), is_outdated });
+    }
+
+    /// The sites whose earlier programs cannot be replaced, and why not.
+    pub fn outdated(&self) -> Vec<String> {
+        let outdated = self.failures.values().filter(|it| it.is_outdated);
+        outdated.map(|it| format!("{} ({})", it.what, it.error)).collect()
     }
 
     /// Whether a pod that the node has no link to has been hooked.
@@ -262,7 +278,7 @@ impl Placer {
             Err(error) => {
                 device.flags.remove(DeviceFlags::SHORTCUT);
                 placed.unattached += 1;
-                self.complain(index, &format!("{:?}", link.name), &error);
+                self.complain(Site::on_node(index), &format!("{:?}", link.name), &error);
             }
         }
         placed.table.insert(index, device);

@@ -164,6 +164,15 @@ impl<S: Store> Installed<S> {
         ports.fold(Capacity::default(), |sum, (_, port)| sum + port.size())
     }
 
+    pub fn has_frontend(&self, key: &FrontendKey) -> bool {
+        self.frontends.contains_key(key)
+    }
+
+    pub fn backends(&self, name: &ObjectName) -> impl Iterator<Item = &Backend> {
+        let ports = self.services.get(name).into_iter().flatten();
+        ports.flat_map(|(_, port)| &port.sets).flat_map(|(_, backends)| backends)
+    }
+
     pub fn take_udp_changes(&mut self) -> UdpChanges {
         std::mem::take(&mut self.udp)
     }

@@ -8,6 +8,7 @@ mod store;
 
 use std::{
     collections::{BTreeSet, HashSet},
+    net::IpAddr,
     time::Instant,
 };
 
@@ -39,7 +40,7 @@ pub struct Tables<S> {
     /// Services that do not fit until another one shrinks or goes.
     waiting: BTreeSet<ObjectName>,
     /// Services that have been reported as not fitting.
-    reported: HashSet<ObjectName>,
+    reported: BTreeSet<ObjectName>,
 }
 
 impl<S: Store> Tables<S> {
@@ -52,7 +53,7 @@ impl<S: Store> Tables<S> {
             claims: Claims::default(),
             has_failover: false,
             waiting: BTreeSet::new(),
-            reported: HashSet::new(),
+            reported: BTreeSet::new(),
         })
     }
 
@@ -151,6 +152,35 @@ impl<S: Store> Tables<S> {
     /// How many Services do not fit.
     pub fn left_out(&self) -> usize {
         self.reported.len()
+    }
+
+    /// The Services that do not fit.
+    pub(crate) const fn left_out_names(&self) -> &BTreeSet<ObjectName> {
+        &self.reported
+    }
+
+    /// The Services whose entries are not as the cluster has them, for good or for a moment.
+    pub(crate) fn behind(&self) -> impl Iterator<Item = &ObjectName> {
+        self.reported.union(&self.due)
+    }
+
+    /// For one that is [`Self::behind`], the addresses of the backends that it has all the same.
+    /// While any of its frontends is missing, none counts.
+    pub(crate) fn stale_backends(
+        &self,
+        cluster: &Cluster,
+        name: &ObjectName,
+    ) -> Option<HashSet<IpAddr>> {
+        let service = cluster
+            .service(name)
+            .filter(|_| self.reported.contains(name) || self.due.contains(name))?;
+        let is_whole = service.cluster_ips.iter().all(|ip| {
+            let mut frontends =
+                service.ports.iter().flat_map(|port| plan::frontends(service, port, *ip));
+            frontends.all(|(key, _)| self.installed.has_frontend(&key))
+        });
+        let backends = self.installed.backends(name).filter(|_| is_whole);
+        Some(backends.map(|backend| backend.endpoint.addr.into()).collect())
     }
 
     /// The store that it writes to.

@@ -2,14 +2,14 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     net::IpAddr,
 };
 
+use crc::{CRC_16_IBM_SDLC, Crc};
 use ipnet::IpNet;
 use lb_common::{
-    Backend, Domain, Frontend, FrontendFlags, FrontendKey, FrontendKind, Locality, Membership,
-    Name, Port, PortId, PortInfo, Protocol, RangeKey, ServiceId,
+    Backend, Domain, Endpoint, Frontend, FrontendFlags, FrontendKey, FrontendKind, Locality,
+    Membership, Name, Port, PortId, PortInfo, Protocol, RangeKey, ServiceId,
 };
 use sha2::{Digest, Sha256};
 
@@ -175,6 +175,12 @@ pub fn service_id(service: &ObjectName) -> ServiceId {
     ServiceId(id_of(&[&service.namespace, &service.name], &[]))
 }
 
+/// It is pinned in backends and in flows, so every build has to arrive at the same.
+fn domain(name: &[u8]) -> Domain {
+    static CRC: Crc<u16> = Crc::<u16>::new(&CRC_16_IBM_SDLC);
+    Domain(CRC.checksum(name))
+}
+
 fn backend(Candidate { address, endpoint }: &Candidate, here: Viewpoint<'_>) -> Backend {
     let mut membership = Membership::empty();
     membership.set(Membership::TERMINATING, endpoint.terminating);
@@ -184,9 +190,9 @@ fn backend(Candidate { address, endpoint }: &Candidate, here: Viewpoint<'_>) -> 
         Locality::CROSS_ZONE => endpoint.zone.as_deref(),
         _ => endpoint.node.as_deref(),
     };
-    let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(shared.ok_or(address));
-    let domain = Domain(bytemuck::cast::<_, [u16; 4]>(hash)[0]);
-    Backend { endpoint: (*address).into(), locality, membership, domain, ..Backend::default() }
+    let endpoint = Endpoint::from(*address);
+    let domain = domain(shared.map_or(bytemuck::bytes_of(&endpoint), str::as_bytes));
+    Backend { endpoint, locality, membership, domain, ..Backend::default() }
 }
 
 /// The key of a range in the prefix trie.

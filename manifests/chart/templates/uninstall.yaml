@@ -17,11 +17,11 @@ spec:
       terminationGracePeriodSeconds: 1
       {{- include "zonelb.pod" . | nindent 6 }}
       {{- include "zonelb.nodeSelector" .Values.uninstall.nodeSelector | nindent 6 }}
-      # It refuses, and is tried again, for as long as an agent runs on its node.
+      # It refuses, and is tried again, for as long as an agent runs on its node{{ if .Values.uninstall.requireProxy }} or no kube-proxy does{{ end }}.
       initContainers:
         - name: uninstall
           {{- include "zonelb.container" . | nindent 10 }}
-          command: [lbctl, uninstall, "--drain={{ .Values.uninstall.drain }}"]
+          command: [lbctl, uninstall, "--drain={{ .Values.uninstall.drain }}"{{ if .Values.uninstall.requireProxy }}, --require-proxy{{ end }}]
           volumeMounts:
             - {name: bpffs, mountPath: /sys/fs/bpf}
             {{- with include "zonelb.netnsMount" . }}{{ nindent 12 . }}{{ end }}

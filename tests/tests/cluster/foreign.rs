@@ -186,7 +186,8 @@ fn a_filter_that_cannot_be_overtaken_is_named(cluster: &Cluster) -> Result<()> {
     a1.wipe_proxy()?;
     let devices = ["eth0", &a1.client.name];
     for device in devices {
-        a1.host.run(&format!("tc qdisc add dev {device} clsact"))?;
+        // Uninstalling leaves a qdisc that another scenario has shared with us.
+        a1.host.run(&format!("tc qdisc replace dev {device} clsact"))?;
         a1.host.run(&format!(
             "tc filter add dev {device} ingress prio 1 u32 match u32 0 0 flowid 1:1"
         ))?;

@@ -1,6 +1,7 @@
 //! Scenarios with real sockets. Each runs on every kind of network, and unless it is about our own
 //! tables also against the real kube-proxy, which shows that it expects the right thing.
 
+mod abandoned;
 mod affinity;
 mod agent;
 mod clients;
@@ -20,13 +21,17 @@ mod metrics;
 mod migration;
 mod neighbours;
 mod node;
+mod order;
 mod outage;
 mod pressure;
 mod relay;
+mod released;
+mod room;
 mod selection;
 mod shortcut;
 mod size;
 mod topology;
+mod uninstall;
 mod upgrade;
 
 use std::{
@@ -133,6 +138,20 @@ mod prelude {
         finding_of(&mut node.lbctl_command(&format!("check{flags}")), name)
     }
 
+    /// Fails unless a node's check fails, with these words in the finding of this name.
+    pub fn expect_check_fails(node: &Node, name: &str, words: &str) -> Result<()> {
+        let (found, passed) = finding(node, "", name)?;
+        let is_named = found["status"] == "failed" && found["detail"].to_string().contains(words);
+        ensure!(is_named && !passed, "{found}");
+        Ok(())
+    }
+
+    /// Gives a node a new datapath, with these flags too.
+    pub fn start_afresh(cluster: &Cluster, node: &Node, flags: &[&str]) -> Result<()> {
+        node.wipe_proxy()?;
+        cluster.restart_proxy(node, flags)
+    }
+
     /// Waits until a node's proxy has logged some text.
     pub fn expect_logged(node: &Node, text: &str) -> Result<()> {
         eventually(&format!("the proxy logs {text:?}"), || {
@@ -182,6 +201,7 @@ const SCENARIOS: &[&[Scenario]] = &[
     selection::ALL,
     clients::ALL,
     lifetime::ALL,
+    abandoned::ALL,
     external::ALL,
     affinity::ALL,
     size::ALL,
@@ -192,17 +212,21 @@ const SCENARIOS: &[&[Scenario]] = &[
     links::ALL,
     node::ALL,
     shortcut::ALL,
+    order::ALL,
     health::ALL,
     flags::ALL,
     pressure::ALL,
+    room::ALL,
     agent::ALL,
     configuration::ALL,
     metrics::ALL,
     metering::ALL,
     topology::ALL,
     upgrade::ALL,
+    released::ALL,
     outage::ALL,
     migration::ALL,
+    uninstall::ALL,
     differential::ALL,
 ];
 

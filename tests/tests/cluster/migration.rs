@@ -1,32 +1,36 @@
-//! From kube-proxy to zonelb and back, with connections open.
+//! From kube-proxy to zonelb, with connections open.
 
 use std::fs;
 
 use lb_tests::{
-    load::{self, Held},
+    load::Held,
     process::Daemon,
     proxy::{Proxy, pin_dir},
 };
 
-use crate::{prelude::*, upgrade::programs_on};
+use crate::prelude::*;
 
 scenarios! {
     taking_over_from_kube_proxy_breaks_no_connection[Shortcut, Alone],
     node_ports_outlive_a_takeover_from_iptables_mode_on_a_node_that_drops[Shortcut, Alone],
-    draining_back_to_kube_proxy_breaks_no_connection[Shortcut, AnyNetwork, Alone],
-    uninstall_removes_all_that_is_ours_and_no_more[Shortcut, Alone],
     check_names_each_fault_and_its_remedy[Shortcut, AnyNetwork, Alone],
 }
 
-/// kube-proxy beside the node's usual proxy. Dropping it removes its rules too.
-struct KubeProxy<'a>(&'a Node, Option<Daemon>);
+/// kube-proxy beside the node's usual proxy. Dropping it removes its rules and connections too.
+pub struct KubeProxy<'a>(&'a Node, pub Option<Daemon>);
 
 impl<'a> KubeProxy<'a> {
-    fn start(node: &'a Node, web: &Service) -> Result<Self> {
-        let elsewhere =
-            ["--healthz-bind-address=127.0.0.1:1", "--metrics-bind-address=127.0.0.1:2"];
+    pub fn start(node: &'a Node, web: &Service) -> Result<Self> {
+        Self::with(
+            node,
+            web,
+            &["--healthz-bind-address=127.0.0.1:1", "--metrics-bind-address=127.0.0.1:2"],
+        )
+    }
+
+    pub fn with(node: &'a Node, web: &Service, flags: &[&str]) -> Result<Self> {
         let mut command =
-            Proxy::KubeProxy("nftables").command(&node.host, &elsewhere)?.context("none")?;
+            Proxy::KubeProxy("nftables").command(&node.host, flags)?.context("none")?;
         let mut daemon = Daemon::start("kube-proxy", &mut command)?;
         for table in ["ip", "ip6"] {
             daemon.until("kube-proxy has the Service", || {
@@ -46,6 +50,7 @@ impl Drop for KubeProxy<'_> {
     fn drop(&mut self) {
         self.1 = None;
         let _ = self.0.host.nft("delete table ip kube-proxy\ndelete table ip6 kube-proxy");
+        let _ = self.0.host.run("conntrack -F");
     }
 }
 
@@ -120,75 +125,6 @@ fn node_ports_outlive_a_takeover_from_iptables_mode_on_a_node_that_drops(
     outcome
 }
 
-fn draining_back_to_kube_proxy_breaks_no_connection(cluster: &Cluster) -> Result<()> {
-    let [a1, ..] = cluster.nodes()?;
-    let web = spread_out(cluster, 30_020)?;
-    a1.wipe_proxy()?;
-    cluster.restart_proxy(a1, &[])?;
-    let ways = ways_to(cluster, &web)?;
-    let ours = ways.iter().map(|(from, to)| Client::connect(from, Tcp, *to));
-    let ours: Vec<_> = ours.collect::<Result<_>>()?;
-    let datagrams = Client::connect(&a1.client, Udp, web.at(Family::V4))?;
-    let first = datagrams.ask()?;
-    // The UDP flow is left due for a check of its backend.
-    let _other = cluster.service(&json!({}), &[])?;
-    let _kube_proxy = KubeProxy::start(a1, &web)?;
-    a1.kill_proxy();
-
-    let mut drain = Daemon::start("drain", &mut a1.lbctl_command("uninstall --drain=40s"))?;
-    eventually("it waits", || {
-        drain.log().contains("Waiting for").then_some(()).context("not yet")
-    })?;
-    assert_eq!(datagrams.ask()?, first);
-    let opened = a1.counter("flows_opened")?;
-    load::during(&ways, || {
-        ours.iter().try_for_each(|client| client.exchange(100_000).map(drop))?;
-        assert_eq!(a1.counter("flows_opened")?, opened);
-        drop(ours);
-        ensure!(drain.wait()?.success() && drain.log().contains(" 0 flows cut"), drain.tail());
-        Ok(())
-    })?;
-    assert_eq!(programs_on(&a1.host, "eth0")?, [0, 0]);
-    Ok(())
-}
-
-fn uninstall_removes_all_that_is_ours_and_no_more(cluster: &Cluster) -> Result<()> {
-    let [a1, ..] = cluster.nodes()?;
-    let (web, dir) = (spread_out(cluster, 30_020)?, pin_dir(&a1.host));
-    a1.wipe_proxy()?;
-    let state = || Ok::<_, anyhow::Error>(a1.host.run("tc qdisc show")? + &a1.host.run("ip link")?);
-    let before = state()?;
-    a1.spawn_proxy(&[])?;
-    a1.await_proxy()?;
-    let open: Vec<_> = (0..3)
-        .map(|_| Client::connect(&a1.client, Tcp, web.at(Family::V4)))
-        .collect::<Result<_>>()?;
-    expect_failure(&mut a1.lbctl_command("uninstall"), "stop it first")?;
-    let plan = a1.lbctl("uninstall --dry-run")?;
-    ensure!(plan.contains("and cut 3 flows") && plan.contains("v1/frontends"), "{plan}");
-    open[0].ask()?;
-
-    a1.kill_proxy();
-    fs::hard_link(format!("{dir}/v1/settings"), format!("{dir}/theirs"))?;
-    let report = a1.lbctl("uninstall --drain=300ms")?;
-    ensure!(
-        report.contains("kube-proxy has no rules") && report.contains("3 flows cut"),
-        "{report}"
-    );
-    assert_eq!(
-        fs::read_dir(&dir)?.map(|it| Ok(it?.file_name())).collect::<Result<Vec<_>>>()?,
-        ["theirs"]
-    );
-    assert_eq!((state()?, programs_on(&a1.host, &a1.client.name)?), (before, [0, 0]));
-    expect_dropped(&a1.client, Tcp, web.at(Family::V4))?;
-    expect_dropped(&a1.host, Tcp, web.at(Family::V4))?;
-    fs::remove_file(format!("{dir}/theirs"))?;
-    for _ in 0..2 {
-        ensure!(a1.lbctl("uninstall")?.starts_with("Nothing to remove"));
-    }
-    Ok(())
-}
-
 fn check_names_each_fault_and_its_remedy(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
     let status = |flags: &str, name| {
@@ -198,7 +134,7 @@ fn check_names_each_fault_and_its_remedy(cluster: &Cluster) -> Result<()> {
     let is = |status: &str, passed| (Some(status.to_owned()), passed);
     let report = a1.lbctl("check")?;
     ensure!(
-        report.lines().count() == 13 && report.lines().all(|it| it.starts_with("ok")),
+        report.lines().count() == 16 && report.lines().all(|it| it.starts_with("ok")),
         "{report}"
     );
     assert_eq!(status(" --cgroup-root=/run", "cgroup")?, is("failed", false));
@@ -211,7 +147,7 @@ fn check_names_each_fault_and_its_remedy(cluster: &Cluster) -> Result<()> {
 
     a1.kill_proxy();
     let pod = a1.add_pod()?;
-    assert_eq!(status("", "agent")?, is("warning", false));
+    assert_eq!(status("", "agent")?, is("failed", false));
     assert_eq!(finding(a1, "", "hooks")?.0["detail"], format!("missing on {}", pod.name));
 
     a1.wipe_proxy()?;

@@ -1,55 +1,24 @@
-//! Full tables.
-
-use std::net::SocketAddr;
+//! Tables that are really full, and what the node then says.
 
 use lb_tests::{
+    cluster::http_get,
+    load,
     network::pod_ips,
-    packet::{Body, ETHERNET, Packet, flags},
+    proxy::{map_bytes, pin_dir},
 };
-use socket2::{Domain, Protocol, Socket, Type};
 
 use crate::prelude::*;
 
 scenarios! {
-    a_syn_flood_from_outside_starves_nobody[Shortcut, AnyNetwork, Alone],
     full_tables_refuse_new_flows_and_keep_the_old[Ours, AnyNetwork, Alone],
     a_service_that_does_not_fit_waits_for_room[Ours, AnyNetwork, Alone],
+    a_health_check_answers_from_what_is_installed[Shortcut, AnyNetwork, Alone],
+    the_maps_start_small_and_grow_under_load[Shortcut, AnyNetwork, Alone],
 }
 
-fn start_afresh(cluster: &Cluster, node: &Node, flags: &[&str]) -> Result<()> {
-    node.wipe_proxy()?;
-    cluster.restart_proxy(node, flags)
-}
-
-fn a_syn_flood_from_outside_starves_nobody(cluster: &Cluster) -> Result<()> {
-    let [a1, _, b1, _] = cluster.nodes()?;
-    start_afresh(cluster, a1, &["--max-outside-flows=500", "--max-flows=500"])?;
-    let web = cluster.service(&json!({ "type": "NodePort" }), &[(&b1.servers[0]).into()])?;
-    let to = a1.host.ips.at(Family::V4, node_port(&web, Tcp)?);
-    let established = Client::connect(&cluster.outside, Tcp, to)?;
-
-    // The flood's ports stay silent, as forged sources would.
-    cluster.outside.nft("table ip flood { chain in { type filter hook prerouting priority raw; tcp dport 2000-6999 drop; }; }")?;
-    // The backend's own retransmissions would only stretch the wait for room.
-    b1.servers[0].sysctl(&["ipv4/tcp_synack_retries=0"])?;
-    let raw = cluster
-        .outside
-        .enter(|| Ok(Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::from(255)))?))?;
-    for port in 2000..7000 {
-        let syn =
-            Packet::new(cluster.outside.ips.at(Family::V4, port), to, Body::Tcp(flags::SYN, 1, 0));
-        raw.send_to(&syn.bytes()?[ETHERNET..], &SocketAddr::new(to.ip(), 0).into())?;
-    }
-    ensure!(a1.counter("dropped_outside_flow_table_full")? >= 4000);
-    expect_dropped(&cluster.outside, Tcp, to)?;
-    established.exchange(100_000)?;
-    expect_reach(&a1.client, Tcp, web.at(Family::V4), &[&b1.servers[0]])?;
-
-    eventually("room returns", || {
-        Client::connect_from(&cluster.outside, Tcp, any(to, 0), to, SILENCE)?.ask()
-    })?;
-    b1.servers[0].sysctl(&["ipv4/tcp_synack_retries=5"])?;
-    established.ask().map(drop)
+/// Endpoints that no host has. With two ports in two families, each takes four places.
+fn absent(count: u8) -> Vec<Endpoint> {
+    (0..count).map(|host| Endpoint::at(pod_ips(200, host + 1))).collect()
 }
 
 fn full_tables_refuse_new_flows_and_keep_the_old(cluster: &Cluster) -> Result<()> {
@@ -61,6 +30,7 @@ fn full_tables_refuse_new_flows_and_keep_the_old(cluster: &Cluster) -> Result<()
         (0..8).map(|_| Client::connect(&cluster.outside, Tcp, to)).collect::<Result<_>>()?;
     expect_dropped(&cluster.outside, Tcp, to)?;
     ensure!(a1.counter("dropped_no_source_port")? > 0);
+    expect_check_fails(a1, "drops", "source ports towards a backend are exhausted")?;
     ask(&a1.client, Tcp, web.at(Family::V6))?;
     // A closed connection's port is free at once.
     open.remove(0).abort()?;
@@ -70,17 +40,22 @@ fn full_tables_refuse_new_flows_and_keep_the_old(cluster: &Cluster) -> Result<()
     open.extend((0..60).map_while(|_| {
         Client::connect_from(&a1.client, Tcp, any(to, 0), to, Duration::from_millis(900)).ok()
     }));
-    ensure!((40..=58).contains(&open.len()), "{} connections", open.len());
+    // Eight are from outside, and one pod gets seven eighths of the table.
+    assert_eq!(open.len(), 8 + 44);
     ensure!(a1.counter("dropped_flow_table_full")? > 0);
+    let pod = a1.client.ips.of(Family::V4);
+    expect_check_fails(a1, "flows", &format!("full for the pod {pod}, which holds 44"))?;
+    expect_logged(a1, "refusing new connections, as the flow table for pods is full")?;
+    for _ in 0..5 {
+        open.push(Client::connect(&a1.servers[0], Tcp, to)?);
+    }
+    expect_logged(a1, "no longer refusing new connections: dropped_flow_table_full")?;
     open.iter().try_for_each(|client| client.ask().map(drop))
 }
 
 fn a_service_that_does_not_fit_waits_for_room(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
     start_afresh(cluster, a1, &["--max-backends=100"])?;
-    let absent =
-        |count: u8| (0..count).map(|host| Endpoint::at(pod_ips(200, host + 1))).collect::<Vec<_>>();
-    // Two ports in two families: each endpoint takes four places.
     let hog = cluster.service(&json!({}), &absent(24))?;
     let web = Service::create(&cluster.api, &json!({}))?;
     web.set_endpoints(&[(&a1.servers[0]).into(), (&a1.servers[1]).into()])?;
@@ -88,9 +63,58 @@ fn a_service_that_does_not_fit_waits_for_room(cluster: &Cluster) -> Result<()> {
     let huge = Service::create(&cluster.api, &json!({}))?;
     huge.set_endpoints(&absent(200))?;
     expect_logged(a1, &format!("Service default/{} does not fit", huge.name))?;
+    eventually("the check names both", || {
+        [&web, &huge].iter().try_for_each(|it| expect_check_fails(a1, "services", &it.name))
+    })?;
 
     drop(hog);
     expect_logged(a1, &format!("Service default/{} fits now", web.name))?;
     cluster.settle()?;
-    expect_reach(&a1.client, Tcp, web.at(Family::V6), &[&a1.servers[0], &a1.servers[1]])
+    expect_reach(&a1.client, Tcp, web.at(Family::V6), &[&a1.servers[0], &a1.servers[1]])?;
+    drop(huge);
+    eventually("the check passes", || a1.lbctl("check").map(drop))
+}
+
+fn a_health_check_answers_from_what_is_installed(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    start_afresh(cluster, a1, &["--max-backends=100"])?;
+    let web = Service::create(&cluster.api, &crate::health::local_balancer(None))?;
+    let to = a1.host.ips.at(Family::V4, web.allocated("/healthCheckNodePort")?);
+    let expect = |local: &[usize], others: u8, status: u16| {
+        let local = local.iter().map(|at| Endpoint::from(&a1.servers[*at]));
+        cluster.update(&web, &local.chain(absent(others)).collect::<Vec<_>>())?;
+        eventually("the check is up to date", || {
+            let page = http_get(&cluster.outside, to, "/")?;
+            ensure!(page.status == status, "{page:?}");
+            Ok(())
+        })
+    };
+    expect(&[0], 200, 503)?;
+    expect(&[0], 1, 200)?;
+    // The Service stays as it was, which serves for as long as that endpoint does.
+    expect(&[0, 1], 200, 200)?;
+    expect(&[1], 200, 503)?;
+    expect(&[1], 1, 200)
+}
+
+fn the_maps_start_small_and_grow_under_load(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    start_afresh(cluster, a1, &[])?;
+    let create = |endpoints| {
+        let service = Service::create(&cluster.api, &json!({}))?;
+        service.set_endpoints(&absent(endpoints)).map(|()| service)
+    };
+    let web = spread_out(cluster, 30_020)?;
+    let _hundred: Vec<_> = (0..100).map(|_| create(5)).collect::<Result<_>>()?;
+    cluster.settle()?;
+    let bytes = map_bytes(pin_dir(&a1.host).as_ref())?;
+    ensure!(bytes <= 64 << 20, "the maps take {bytes} bytes");
+    a1.await_metric("zonelb_table_capacity{table=\"backends\"}", |it| it > 524_287.0)?;
+
+    let _big = load::during(&ways_to(cluster, &web)?, || {
+        let big: Vec<_> = (0..10).map(|_| create(250)).collect::<Result<_>>()?;
+        cluster.settle().map(|()| big)
+    })?;
+    a1.await_metric("zonelb_table_entries{table=\"backends\"}", |it| it > 12_000.0)?;
+    a1.lbctl("check").map(drop)
 }

@@ -20,6 +20,7 @@ scenarios! {
     a_busy_flow_follows_its_route_and_its_neighbour,
     a_shaper_or_another_owners_tcx_program_is_not_skipped[Shortcut, Alone],
     a_server_speaks_first_after_conntracks_short_timers[Alone],
+    conntrack_keeps_a_connection_through_a_change_of_timeout[Shortcut, AnyNetwork, Alone],
     conntrack_keeps_a_connection_that_falls_silent[AnyNetwork],
     conntrack_lets_go_of_closed_connections[Alone],
 }
@@ -240,11 +241,28 @@ fn conntrack_keeps_a_connection_that_falls_silent(cluster: &Cluster) -> Result<(
     b1.host.sysctl(&["netfilter/nf_conntrack_tcp_timeout_unacknowledged=20"])?;
     let (_web, mut client, mut server) = connection(cluster, &b1.client, &b1.servers[0])?;
     converse(&mut client, &mut server)?;
+    await_extension(b1, &server)
+}
+
+fn await_extension(node: &Node, server: &std::net::TcpStream) -> Result<()> {
     eventually("conntrack will keep the connection", || {
-        let timeouts = conntrack_timeouts(b1, server.local_addr()?.port())?;
+        let timeouts = conntrack_timeouts(node, server.local_addr()?.port())?;
         ensure!(matches!(timeouts[..], [seconds] if seconds >= 3600), "{timeouts:?}");
         Ok(())
     })
+}
+
+fn conntrack_keeps_a_connection_through_a_change_of_timeout(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    let unacknowledged = |seconds| {
+        a1.host.sysctl(&[&format!("netfilter/nf_conntrack_tcp_timeout_unacknowledged={seconds}")])
+    };
+    cluster.restart_proxy(a1, &["--conntrack-tcp-timeout-established=120h"])?;
+    unacknowledged(20)?;
+    let (_web, mut client, mut server) = connection(cluster, &a1.client, &a1.servers[0])?;
+    converse(&mut client, &mut server)?;
+    cluster.restart_proxy(a1, &["--conntrack-tcp-timeout-established=2h"])?;
+    await_extension(a1, &server).and(unacknowledged(300))
 }
 
 fn conntrack_lets_go_of_closed_connections(cluster: &Cluster) -> Result<()> {

@@ -15,6 +15,8 @@ use crate::prelude::*;
 scenarios! {
     a_signal_at_any_moment_of_a_restart_or_resize_loses_nothing[Shortcut, Alone],
     a_table_does_not_shrink_below_what_it_holds[Shortcut, AnyNetwork, Alone],
+    a_resize_that_cannot_finish_leaves_a_working_agent[Shortcut, AnyNetwork, Alone],
+    a_device_that_takes_no_hooks_stops_no_resize[Clsact, Alone],
     a_failed_upgrade_leaves_the_old_datapath_running[Shortcut, AnyNetwork, Alone],
     changing_the_way_of_attaching_adds_no_second_program[Shortcut, AnyNetwork, Alone],
 }
@@ -86,6 +88,45 @@ fn a_table_does_not_shrink_below_what_it_holds(cluster: &Cluster) -> Result<()> 
     expect_logged(a1, "--max-flows stays at 262144")?;
     a1.await_metric("zonelb_table_capacity{table=\"outside_flows\"}", |it| it < 70_001.0)?;
     held.check()
+}
+
+fn a_resize_that_cannot_finish_leaves_a_working_agent(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    let (web, dir) = (spread_out(cluster, 30_020)?, pin_dir(&a1.host));
+    load::during(&ways_to(cluster, &web)?, || {
+        for stage in ["reading", "filling"] {
+            // No program can be loaded over such a flow table.
+            fs::create_dir(format!("{dir}/resize-{stage}"))?;
+            fs::hard_link(
+                format!("{dir}/v1/tcp_sockets"),
+                format!("{dir}/resize-{stage}/pod_flows"),
+            )?;
+            cluster.restart_proxy(a1, &["--max-flows=300000"])?;
+            expect_logged(a1, "the tables keep their old sizes, as the resize failed")?;
+            let (sizes, _) = finding(a1, "", "sizes")?;
+            ensure!(sizes["status"] == "warning", "{sizes}");
+        }
+        cluster.restart_proxy(a1, &["--max-flows=300000"])
+    })?;
+    a1.await_metric("zonelb_table_capacity{table=\"flows\"}", |it| it > 299_999.0)?;
+    ensure!(!a1.lbctl("check")?.contains("sizes"));
+    Ok(())
+}
+
+fn a_device_that_takes_no_hooks_stops_no_resize(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    let web = spread_out(cluster, 30_020)?;
+    a1.kill_proxy();
+    // Its ingress qdisc leaves no place for a clsact one, and it leads to no pod.
+    a1.host.ip("link add odd type vxlan id 77 dstport 4790")?;
+    a1.host.run("tc qdisc add dev odd ingress")?;
+    let outcome = load::during(&ways_to(cluster, &web)?, || {
+        a1.spawn_proxy(&["--max-flows=300000"])?;
+        a1.await_metric("zonelb_devices_unattached", |it| it > 0.0)?;
+        a1.await_metric("zonelb_table_capacity{table=\"flows\"}", |it| it > 299_999.0)
+    });
+    a1.host.ip("link del odd")?;
+    outcome.and_then(|()| a1.await_proxy())
 }
 
 fn a_failed_upgrade_leaves_the_old_datapath_running(cluster: &Cluster) -> Result<()> {

@@ -171,7 +171,15 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     kubectl("delete -f zonelb.yaml")?;
     eventually("the agent has gone", || agent()?.is_empty().then_some(()).context("it is there"))?;
     let draining = fs::read_to_string(format!("{MANIFESTS}/uninstall.yaml"))?;
-    fs::write("/run/uninstall.yaml", draining.replace("--drain=10m", "--drain=1s"))?;
+    kubectl("apply --validate=strict -f uninstall.yaml")?;
+    eventually("the uninstaller refuses", || {
+        let log = kubectl("-n kube-system logs daemonset/zonelb-uninstall -c uninstall")?;
+        ensure!(log.contains("nothing is removed, as kube-proxy has no rules"), "{log}");
+        Ok(())
+    })?;
+    traffic::ask(&client, Transport::Tcp, web.at(Family::V4))?;
+    let regardless = draining.replace("--drain=10m", "--drain=1s").replace(", --require-proxy", "");
+    fs::write("/run/uninstall.yaml", regardless)?;
     kubectl("apply --validate=strict -f /run/uninstall.yaml")?;
     await_rollout("zonelb-uninstall")?;
     ensure!(!fs::exists("/sys/fs/bpf/zonelb")?);

@@ -5,6 +5,7 @@ mod datapath;
 mod failover;
 mod fuzz;
 mod icmp;
+mod room;
 mod shortcut;
 mod translation;
 

@@ -176,3 +176,20 @@ fn every_path_counts_each_packet_once() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn no_packet_overtakes_one_that_is_still_on_the_slower_path() -> Result<()> {
+    let mut flow = NodePortFlow::new(Family::V4, WIRED)?;
+    let usual = flow.request(Body::Udp);
+    flow.takes_the_stack(&usual)?;
+    flow.takes_the_shortcut(&usual)?;
+    let bigger = Packet { payload: vec![1; 1000], ..usual.clone() };
+    flow.datapath.expect("xdp_ingress", &bigger, XDP_PASS, &bigger)?;
+    flow.datapath.expect("xdp_ingress", &usual, XDP_PASS, &usual)?;
+    let [[src, dst], _] = flow.stages(&usual);
+    for packet in [&bigger, &usual] {
+        flow.datapath.expect("tc_ingress", packet, NEXT, &packet.between(src, dst))?;
+    }
+    flow.takes_the_stack(&usual)?;
+    flow.takes_the_shortcut(&usual)
+}

@@ -1,6 +1,5 @@
 //! The stack path.
 
-use lb_agent::datapath::Reaper;
 use lb_common::SettingsFlags;
 
 use crate::prelude::*;
@@ -205,28 +204,6 @@ fn the_nodes_own_packet_makes_way_for_a_translated_source() -> Result<()> {
         NEXT,
         &own.between(backend, outsider),
     )
-}
-
-#[test]
-fn an_expired_flow_is_over_at_once_and_its_room_returns_with_the_sweep() -> Result<()> {
-    let mut datapath = Datapath::new()?;
-    let Cast { pod, frontend, backend, .. } = cast(Family::V6);
-    let from = |port| Packet::new((pod.ip(), port).into(), frontend, Body::Udp);
-    for port in 1..=64 {
-        datapath.through(&from(port), [from(port).src, backend], [from(port).src, backend])?;
-    }
-    datapath.expect("tc_ingress", &from(65), DROP, &from(65))?;
-    assert_eq!(datapath.counter(Counter::FlowTableFull)?, 1);
-
-    datapath.age(|flow| flow.expires_at *= u64::from(flow.client.port.number() == 64))?;
-    let late = from(1).between(backend, from(1).src);
-    datapath.expect("tc_egress", &late, NEXT, &late)?;
-    Reaper::new(&mut datapath.programs)?.sweep(&datapath.maps, |_| {})?;
-    assert_eq!(
-        (datapath.maps.pod_flows.entries()?.len(), datapath.maps.flow_index.entries()?.len()),
-        (1, 4)
-    );
-    datapath.expect("tc_ingress", &from(65), NEXT, &from(65).between(from(65).src, backend))
 }
 
 /// Splits a plain packet into two fragments.

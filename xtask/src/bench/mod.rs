@@ -2,6 +2,7 @@
 //! result is the median of the ratios within rounds, so the machine's moods cancel out.
 
 mod chart;
+mod churn;
 mod control;
 mod etcd;
 mod forwarding;
@@ -12,6 +13,7 @@ use std::{
     fs,
     path::PathBuf,
     process::{Command, Stdio},
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
@@ -44,6 +46,8 @@ enum Part {
     Traffic,
     /// Small packets through a NodePort
     Forwarding,
+    /// New flows without the agent, and the memory that they take
+    Churn,
     /// Start-up, updates and memory at 5,000 Services
     Control,
     /// The same for zonelb alone at 50,000, and connection set-up there
@@ -146,6 +150,9 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
     }
     if options.has(Part::Forwarding) {
         forwarding::compare(&cluster, report, rounds.min(11))?;
+    }
+    if options.has(Part::Churn) {
+        churn::measure(&cluster, report, Duration::from_secs(if options.quick { 2 } else { 20 }))?;
     }
     if options.has(Part::Control) || options.has(Part::Scale) {
         let mut load = control::Load::begin(&cluster, report)?;

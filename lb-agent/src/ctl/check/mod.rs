@@ -1,6 +1,7 @@
 //! `lbctl check`: whether zonelb can run on this node, and whether it does. It changes nothing.
 
 mod network;
+mod room;
 
 use std::{
     fs::{File, TryLockError},
@@ -77,6 +78,10 @@ impl Outcome {
     }
 }
 
+fn list(items: impl IntoIterator<Item: ToString>, between: &str) -> String {
+    items.into_iter().map(|it| it.to_string()).collect::<Vec<_>>().join(between)
+}
+
 fn finding(name: &'static str, outcome: Result<Outcome>) -> Finding {
     let Outcome(status, detail, remedy) = outcome.unwrap_or_else(|error| {
         // Our errors end with their remedy, in brackets.
@@ -110,6 +115,11 @@ pub fn run(pin_dir: &Path, request: &Check, out: &mut impl Write) -> Result<bool
         findings.push(finding("agent", agent(pin_dir)));
         findings.push(finding("hooks", network::hooks(pin_dir, &request.netns.dir, settings)));
         findings.push(finding("shortcut", shortcut(settings)));
+        let maps = Maps::open(pin_dir)?;
+        findings.push(finding("services", room::services(&maps)));
+        findings.push(finding("flows", room::flows(&maps)));
+        findings.push(finding("drops", room::drops(&maps)));
+        findings.extend(room::sizes(&maps).transpose().map(|it| finding("sizes", it)));
     }
     findings.push(finding("devices", network::devices()));
     findings.push(finding("firewall", network::firewall()));
@@ -160,6 +170,12 @@ fn tables(pin_dir: &Path, settings: Option<&Settings>) -> Result<Outcome> {
             "start lb-agent, or pass its --pin-dir",
         );
     };
+    if settings.flags.contains(SettingsFlags::DRAINING) {
+        return Outcome::failed(
+            "`lbctl uninstall --drain` has emptied them, so zonelb takes no new connections",
+            "let the uninstall finish, or start lb-agent to fill them again",
+        );
+    }
     if !settings.flags.contains(SettingsFlags::COMPLETE) {
         return Outcome::failed(
             "they have not been filled from the API",
@@ -180,7 +196,7 @@ fn agent(pin_dir: &Path) -> Result<Outcome> {
     match File::open(pin_dir)?.try_lock_shared() {
         Err(TryLockError::WouldBlock) => Outcome::ok("running"),
         Err(TryLockError::Error(error)) => Err(error.into()),
-        Ok(()) => Outcome::warning(
+        Ok(()) => Outcome::failed(
             "not running: forwarding goes on, but changes and new pods are not followed",
             "start lb-agent, or remove the datapath with `lbctl uninstall`",
         ),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Parser;
 use lb_common::{DeviceFlags, Settings};
 
-use super::Outcome;
+use super::{Outcome, list};
 use crate::{
     config::Config,
     datapath::{
@@ -25,10 +25,6 @@ use crate::{
     },
     reconcile::primary,
 };
-
-fn list(items: impl IntoIterator<Item: ToString>, between: &str) -> String {
-    items.into_iter().map(|it| it.to_string()).collect::<Vec<_>>().join(between)
-}
 
 fn remedies(gaps: &[Gap]) -> String {
     list(gaps.iter().map(|it| it.cause.remedy()).collect::<BTreeSet<_>>(), "; ")

@@ -6,6 +6,9 @@ use lb_common::{Flow, FlowState, Protocol, SECOND};
 use super::entries::{Conntrack, Direction};
 use crate::node::Sysctls;
 
+/// A flow knows its silence only to a few milliseconds, and must not slip between two rounds.
+const OVERLAP: u64 = SECOND / 50;
+
 /// Conntrack sees data whose acknowledgement then takes the shortcut, and keeps a connection with
 /// unacknowledged data for only five minutes. After that, a server that spoke first would look like
 /// a new connection to the firewall. So an entry is extended when its connection falls silent.
@@ -14,6 +17,7 @@ pub struct Keeper {
     /// Flows that were last heard from before this have been dealt with.
     done_until: u64,
     until: u64,
+    now: u64,
     silent: Vec<Flow>,
 }
 
@@ -22,17 +26,17 @@ impl Keeper {
     pub fn begin(&mut self, now: u64, sysctls: &Sysctls) {
         let seconds =
             sysctls.number("netfilter/nf_conntrack_tcp_timeout_unacknowledged").unwrap_or(300);
+        self.now = now;
         self.until = now.saturating_sub(seconds * SECOND / 4).max(self.done_until);
     }
 
     pub fn consider(&mut self, flow: &Flow) {
         let has_gaps = flow.protocol == Protocol::TCP
             && flow.request.lease_until | flow.reply.lease_until != 0;
-        let last_heard =
-            flow.expires_at.saturating_sub(FlowState::Established.timeout(Protocol::TCP));
+        let last_heard = self.now.saturating_sub(flow.silence(self.now));
         if has_gaps
             && flow.state() == FlowState::Established
-            && (self.done_until..self.until).contains(&last_heard)
+            && (self.done_until.saturating_sub(OVERLAP)..self.until).contains(&last_heard)
         {
             self.silent.push(*flow);
         }

@@ -1,0 +1,128 @@
+//! Tables that only the agent writes start small, and are replaced by larger ones as they fill: a
+//! hash map takes 16 bytes for each entry that it could hold. The programs reach such a table
+//! through a map of one pointer, so all of them change to the new one at once.
+
+use std::{
+    fs,
+    os::fd::{AsFd, AsRawFd},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use aya::maps::MapData;
+
+use super::{Table, sys};
+
+/// How many entries each table may come to hold, by its place in [`TABLES`].
+pub(super) const LIMITS: &str = "limits";
+/// Each replacement waits for the kernel's readers, so there should be few.
+const STEP: u32 = 8;
+
+#[derive(Clone, Copy)]
+struct Kind {
+    name: &'static str,
+    least: u32,
+    /// The map that points the programs at it, if they read it.
+    pointer: Option<&'static str>,
+    /// Where a new one is pinned until it takes the old one's place.
+    next: &'static str,
+}
+
+macro_rules! tables {
+    (@pointer $name:literal read) => { Some(concat!($name, "_in_use")) };
+    (@pointer $name:literal unread) => { None };
+    ($($name:literal $least:literal $use:ident,)*) => {
+        [$(Kind { name: $name, least: $least, pointer: tables!(@pointer $name $use), next: concat!($name, "_next") }),*]
+    };
+}
+
+/// The order is pinned, so new ones go at the end.
+const TABLES: [Kind; 6] = tables! {
+    "frontends" 8192 read,
+    "backends" 8192 read,
+    "members" 4096 read,
+    "ports" 8192 unread,
+    "addresses" 512 read,
+    "checks" 512 unread,
+};
+
+/// The names of the pins that growing takes, besides the tables' own.
+pub(super) fn pins() -> impl Iterator<Item = &'static str> {
+    TABLES.into_iter().flat_map(|it| it.pointer.into_iter().chain([it.next])).chain([LIMITS])
+}
+
+/// How one table grows.
+pub(super) struct Growth {
+    dir: PathBuf,
+    place: u32,
+    kind: Kind,
+}
+
+impl Growth {
+    pub fn of(dir: &Path, name: &str) -> Option<Self> {
+        let (place, kind) = (0..).zip(TABLES).find(|(_, kind)| kind.name == name)?;
+        Some(Self { dir: dir.into(), place, kind })
+    }
+
+    /// None if a release that made its tables at their full size has pinned this one.
+    pub fn limit(&self) -> Result<Option<u32>> {
+        if !self.dir.join(LIMITS).exists() {
+            return Ok(None);
+        }
+        let limit = Table::<u32, u32>::open(&self.dir, LIMITS)?.get(&self.place)?;
+        Ok(limit.filter(|limit| *limit != 0))
+    }
+
+    pub fn set_limit(&self, limit: u32) -> Result<()> {
+        Table::open(&self.dir, LIMITS)?.put(&self.place, &limit)
+    }
+
+    /// The size for a table of so many entries, with room for a third more.
+    pub fn size_for(&self, entries: usize, limit: u32) -> u32 {
+        let mut sizes = std::iter::successors(Some(self.kind.least), |size| size.checked_mul(STEP));
+        sizes.find(|size| *size as usize / 4 * 3 >= entries).map_or(limit, |size| size.min(limit))
+    }
+
+    pub fn create<K, V>(&self, size: u32) -> Result<MapData> {
+        let (name, key, value) = (self.kind.name, size_of::<K>(), size_of::<V>());
+        let map = sys::create_hash(name, key.try_into()?, value.try_into()?, size)
+            .with_context(|| format!("cannot create a {name} map of {size} entries"))?;
+        Ok(MapData::from_fd(map)?)
+    }
+
+    /// Puts `map` in the place of the table, whose entries it has. An agent that is killed half way
+    /// leaves two that are alike, and the next goes on with the one that is pinned.
+    pub fn install(&self, map: &MapData) -> Result<()> {
+        let next = self.dir.join(self.kind.next);
+        let install = || {
+            if next.exists() {
+                fs::remove_file(&next)?;
+            }
+            map.pin(&next)?;
+            self.point_at(map)?;
+            anyhow::Ok(fs::rename(&next, self.dir.join(self.kind.name))?)
+        };
+        install().with_context(|| format!("cannot replace the {} map", self.kind.name))
+    }
+
+    fn point_at(&self, map: &MapData) -> Result<()> {
+        let Some(pointer) = self.kind.pointer else { return Ok(()) };
+        // It is written with a descriptor, and read as an id.
+        let pointer = Table::<u32, u32>::open(&self.dir, pointer)?;
+        if pointer.get(&0)? == Some(map.info()?.id()) {
+            return Ok(());
+        }
+        pointer.put(&0, &map.fd().as_fd().as_raw_fd().cast_unsigned())
+    }
+
+    /// Sees to it that the table exists and has a limit, and that the programs read it.
+    pub fn prepare<K: bytemuck::Pod, V: bytemuck::Pod>(&self, limit: u32) -> Result<()> {
+        let path = self.dir.join(self.kind.name);
+        if !path.exists() {
+            self.set_limit(limit)?;
+            return self.install(&self.create::<K, V>(self.size_for(0, limit))?);
+        }
+        self.set_limit(Table::<K, V>::open(&self.dir, self.kind.name)?.max_entries())?;
+        self.point_at(&MapData::from_pin(path)?)
+    }
+}

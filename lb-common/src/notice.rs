@@ -1,0 +1,51 @@
+//! What the programs and the agent leave in the maps for `lbctl check`.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Tuple, code};
+
+/// The last packet that was dropped for one reason.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct LastDrop {
+    /// When, or zero if there has been none.
+    pub at: u64,
+    /// The packet, or zeros for a socket of the node.
+    pub tuple: Tuple,
+}
+
+code! {
+    /// What a [`Notice`] is about.
+    NoticeKind {
+        /// The text names a Service that does not fit in the tables.
+        LEFT_OUT = 1 "left_out",
+        /// The text says why a table does not have the size that was asked for.
+        SIZE = 2 "size",
+    }
+}
+
+/// Something that the agent could not do.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Notice {
+    /// How many notices of its kind there are, counting those that found no room.
+    pub among: u32,
+    /// What it is about.
+    pub kind: NoticeKind,
+    text: [u8; 251],
+}
+
+impl Notice {
+    /// How many of each kind are kept.
+    pub const MOST: u32 = 128;
+
+    /// With as much of `text` as fits.
+    pub fn new(kind: NoticeKind, among: u32, text: &str) -> Self {
+        Self { among, kind, text: crate::service::padded(text) }
+    }
+
+    /// The text.
+    pub fn text(&self) -> &str {
+        crate::service::unpadded(&self.text)
+    }
+}

@@ -1,0 +1,149 @@
+//! Flows whose connection has ended without saying so.
+
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpListener},
+};
+
+use lb_tests::packet::{Body, ETHERNET, Packet, flags};
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::prelude::*;
+
+scenarios! {
+    a_client_that_connects_again_from_its_port_leaves_a_dark_backend[Ours],
+    forged_syns_do_not_break_a_connection[Ours, AnyNetwork],
+    a_killed_pods_downloads_leave_no_flows[Ours, AnyNetwork],
+    the_flows_of_a_deleted_link_go[Ours, AnyNetwork],
+    timeouts_follow_the_conntrack_flags[Ours, AnyNetwork, Alone],
+}
+
+const DARK: &str =
+    "table inet dark { chain rules { type filter hook prerouting priority 0; drop; }; }";
+
+fn flows_of(node: &Node, web: &Service) -> Result<Vec<Value>> {
+    Ok(serde_json::from_value(node.dump(&format!("flows --service {}", web.name))?)?)
+}
+
+fn a_client_that_connects_again_from_its_port_leaves_a_dark_backend(
+    cluster: &Cluster,
+) -> Result<()> {
+    let [a1, _, b1, c1] = cluster.nodes()?;
+    let (pod, dark) = (a1.add_pod()?, b1.add_pod()?);
+    let web = cluster.service(&json!({}), &[(&dark).into()])?;
+    let (to, patience) = (web.at(Family::V4), Duration::from_secs(10));
+    let connect = || Client::connect_from(&pod, Tcp, any(to, 700), to, patience);
+    let first = eventually("the pod has its hooks", connect)?;
+    first.ask()?;
+    dark.nft(DARK)?;
+    cluster.update(&web, &[(&c1.servers[0]).into()])?;
+    pod.nft("table inet mute { chain rules { type filter hook output priority 0; tcp flags & rst == rst drop; }; }")?;
+    first.abort()?;
+    assert_eq!(connect()?.ask()?.server, c1.servers[0].name);
+    Ok(())
+}
+
+fn forged_syns_do_not_break_a_connection(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, c1] = cluster.nodes()?;
+    let web = cluster.service(&json!({}), &[(&b1.servers[0]).into()])?;
+    let client = Client::connect(&a1.client, Tcp, web.at(Family::V4))?;
+    let first = client.ask()?;
+    let raw =
+        a1.client.enter(|| Ok(Socket::new(Domain::IPV4, Type::RAW, Some(Protocol::from(255)))?))?;
+    let forge = |ttl| {
+        let syn = Packet::new(client.local()?, web.at(Family::V4), Body::Tcp(flags::SYN, 77, 0));
+        let (bytes, to) =
+            (Packet { ttl, ..syn }.bytes()?, SocketAddr::new(web.at(Family::V4).ip(), 0));
+        // Their pace is what is under test.
+        for _ in 0..12 {
+            raw.send_to(&bytes[ETHERNET..], &to.into())?;
+            std::thread::sleep(Duration::from_millis(300));
+        }
+        client.ask()
+    };
+    // These never reach the backend, which is still one of the Service's.
+    cluster.update(&web, &[(&b1.servers[0]).into(), (&c1.servers[0]).into()])?;
+    assert_eq!(forge(2)?, first);
+    // This backend no longer is, but it answers for the connection.
+    cluster.update(&web, &[(&c1.servers[0]).into()])?;
+    assert_eq!(forge(64)?, first);
+    Ok(())
+}
+
+fn a_killed_pods_downloads_leave_no_flows(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let pod = a1.add_pod()?;
+    let listener = b1.servers[0].enter(|| Ok(TcpListener::bind("0.0.0.0:0")?))?;
+    let web = Service::create(&cluster.api, &json!({}))?;
+    web.set_slices("main", &ports(listener.local_addr()?.port()), &[(&b1.servers[0]).into()])?;
+    cluster.settle()?;
+    let download = |_| {
+        let (mut client, (mut server, _)) =
+            (Client::connect(&pod, Tcp, web.at(Family::V4))?, listener.accept()?);
+        server.write_all(b"?")?;
+        client.socket.read_exact(&mut [0])?;
+        Ok((client, server))
+    };
+    let (clients, mut servers): (Vec<_>, Vec<_>) = (0..50).map(download).collect::<Result<_>>()?;
+    // The resets pass the node, and the data that crosses them finds the pod gone.
+    let from = pod.ips.of(Family::V4);
+    b1.servers[0].nft(&format!(
+        "table ip deaf {{ chain rules {{ type filter hook input priority 0; ip saddr {from} drop; }}; }}"
+    ))?;
+    let outcome = (|| {
+        clients.into_iter().try_for_each(Client::abort)?;
+        pod.nft(DARK)?;
+        servers.iter_mut().try_for_each(|server| server.write_all(&[0; 1000]))?;
+        let flows = flows_of(a1, &web)?;
+        let is_over =
+            |it: &Value| it["state"] == "closed" && it["expires_in_seconds"].as_u64() <= Some(10);
+        ensure!(flows.len() == 50 && flows.iter().all(is_over), "{flows:?}");
+        Ok(())
+    })();
+    b1.servers[0].nft("delete table ip deaf")?;
+    outcome
+}
+
+fn the_flows_of_a_deleted_link_go(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let (pod, web) = (a1.add_pod()?, cluster.service(&json!({}), &[(&b1.servers[0]).into()])?);
+    let connect = |from| Client::connect(from, Tcp, web.at(Family::V6));
+    let (kept, _lost) = (connect(&a1.client)?, connect(&pod)?);
+    assert_eq!(flows_of(a1, &web)?.len(), 2);
+    pod.ip("link del eth0")?;
+    eventually("one flow is left", || {
+        (flows_of(a1, &web)?.len() == 1).then_some(()).context("not yet")
+    })?;
+    kept.ask().map(drop)
+}
+
+fn timeouts_follow_the_conntrack_flags(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let web = cluster.service(&json!({}), &[(&b1.servers[0]).into()])?;
+    let stream = Client::connect(&a1.client, Tcp, web.at(Family::V4))?;
+    let sysctl = "netfilter/nf_conntrack_udp_timeout";
+    let before = a1.host.read_sysctl(sysctl)?;
+    for (flags, expected) in [(["120h", "7s"], [432_000, 7]), (["0s", "0s"], [86_400, 30])] {
+        let [tcp, udp] = flags;
+        let flags = [
+            format!("--conntrack-tcp-timeout-established={tcp}"),
+            format!("--conntrack-udp-timeout={udp}"),
+        ];
+        cluster.restart_proxy(a1, &flags.each_ref().map(String::as_str))?;
+        let query = Client::connect(&a1.client, Udp, web.at(Family::V4))?;
+        for (client, seconds) in [&stream, &query].into_iter().zip(expected) {
+            client.ask()?;
+            let local = client.local()?.to_string();
+            eventually("the flow has its timeout", || {
+                let flow = flows_of(a1, &web)?
+                    .into_iter()
+                    .find(|it| it["client"] == local)
+                    .context("no flow")?;
+                let left = flow["expires_in_seconds"].as_u64().context("no expiry")?;
+                ensure!(left <= seconds && left + 5 > seconds, "{flow}");
+                Ok(())
+            })?;
+        }
+    }
+    a1.host.sysctl(&[&format!("{sysctl}={}", before.trim())])
+}

@@ -1,0 +1,34 @@
+//! Builds the released commit from git, for the tests that upgrade from it.
+
+use std::{fs, process::Command};
+
+use anyhow::{Context, Result};
+use lb_tests::release::{COMMIT, dir};
+
+use crate::cargo::{ROOT, cargo, run};
+
+const BINARIES: [&str; 2] = ["lb-agent", "lbctl"];
+
+pub fn build() -> Result<()> {
+    let dir = dir()?;
+    if BINARIES.iter().all(|name| dir.join(name).exists()) {
+        return Ok(());
+    }
+    eprintln!("Building the released commit, {COMMIT}.");
+    let (archive, source) = (dir.join("source.tar"), dir.join("source"));
+    fs::create_dir_all(&source)?;
+    run(Command::new("git").current_dir(ROOT).args(["archive", COMMIT, "--output"]).arg(&archive))
+        .context(
+            "the upgrade tests need the history (in a shallow clone, run `git fetch --unshallow`)",
+        )?;
+    run(Command::new("tar").arg("-xf").arg(&archive).arg("-C").arg(&source))?;
+    // That profile is the quickest to build.
+    let mut build =
+        cargo("build --locked --profile emulated -p lb-agent --bins --target-dir target");
+    // Its eBPF programs do not pass the verifier if they are built incrementally.
+    run(build.current_dir(&source).env("CARGO_INCREMENTAL", "0").env_remove("ZONELB_TARGET_DIR"))?;
+    for name in BINARIES {
+        fs::copy(source.join("target/emulated").join(name), dir.join(name))?;
+    }
+    Ok(fs::remove_dir_all(source.join("target"))?)
+}

@@ -11,6 +11,7 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use futures::future::join_all;
 use lb_common::NoticeKind;
+use lb_kube::Servers;
 use log::{info, warn};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
@@ -19,10 +20,11 @@ use tokio::{
 };
 
 use crate::{
-    api::{self, Servers},
     config::{Config, Loaded, TcChoice},
-    datapath::{self, Hooks, Maps, Programs, Reaper, preflight, site::Way},
-    health::{self, Health},
+    datapath,
+    datapath::{Hooks, Maps, Programs, Reaper, preflight, site::Way},
+    health,
+    health::Health,
     metrics::{Metrics, serve_metrics},
     node::{Follower, Sysctls, lookout},
     reconcile::{Input, Reconciler, primary},
@@ -68,7 +70,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
-        let api = api::client_config(config.kubeconfig.as_deref()).await?;
+        let api = lb_kube::client_config(config.kubeconfig.as_deref()).await?;
         let servers = Servers::new(api, &config.api_server)?;
         if !unused.is_empty() {
             warn!("these settings do not apply, and are ignored: {}", unused.join(", "));
@@ -107,7 +109,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
         let probe_addresses = [config.healthz_bind_address.0, config.readyz_bind_address.0];
         let serving = async {
             futures::join!(
-                api::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it)))),
+                lb_kube::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it)))),
                 servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
                 join_all(probe_addresses.into_iter().flatten().map(|address| {
                     health::serve_probes(address, probes.clone(), Arc::clone(&metrics))

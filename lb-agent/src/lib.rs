@@ -8,24 +8,25 @@
 //! over HTTP. [`ctl`] holds the commands of `lbctl`.
 
 pub mod agent;
-pub mod api;
-pub mod cluster;
 pub mod config;
 pub mod ctl;
 pub mod datapath;
 mod health;
 mod http;
 mod metrics;
-pub mod model;
 mod netlink;
 mod node;
-pub mod overload;
 mod reconcile;
 mod report;
-pub mod select;
 mod sweeper;
-pub mod tables;
-mod text;
+
+// The paths by which the first release offered what has since moved.
+#[doc(hidden)]
+pub use lb_core::{cluster, model, overload, select, tables};
+#[doc(hidden)]
+pub mod api {
+    pub use lb_kube::{Kind, Object, simulate_agent};
+}
 
 /// A shell's completion script for a command line.
 pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Vec<u8> {

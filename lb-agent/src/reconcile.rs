@@ -14,24 +14,23 @@ use std::{
 use anyhow::Result;
 use ipnet::IpNet;
 use lb_common::{Addr, NoticeKind, PortId, ServiceId, Settings, SettingsFlags};
+use lb_core::{
+    cluster::{Cluster, Update},
+    model::{Family, Node, ObjectName},
+    tables::{Tables, UdpChanges, range_key, service_id},
+};
 use log::{info, warn};
 use tokio::sync::watch;
 
 use crate::{
-    cluster::{Cluster, Update},
     config::{Config, DetectLocal, Switch},
     datapath::{Maps, TrafficMap, now_seconds},
     health::{Check, Health, load_checks, save_checks},
     metrics::{Metrics, level},
-    model::{Family, Node, ObjectName},
     node::{
-        Sysctls, Wake, Wired,
-        conntrack::{self, Inherited},
-        gaps::Gap,
-        lookout::Sighting,
+        Sysctls, Wake, Wired, conntrack, conntrack::Inherited, gaps::Gap, lookout::Sighting,
         sockets,
     },
-    tables::{Tables, UdpChanges, range_key, service_id},
 };
 
 const RETRY: Duration = Duration::from_secs(1);

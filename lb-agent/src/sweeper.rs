@@ -7,7 +7,8 @@ use anyhow::Result;
 use log::warn;
 
 use crate::{
-    datapath::{self, Maps, Reaper, drops::Crier},
+    datapath,
+    datapath::{Maps, Reaper, drops::Crier},
     metrics::Metrics,
     node::{Sysctls, conntrack::Keeper},
 };

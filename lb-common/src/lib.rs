@@ -33,7 +33,6 @@ pub use service::{
     FrontendKey, FrontendKind, HealthCheck, Locality, Masquerade, MemberKey, Membership, Name,
     PortId, PortInfo, RangeKey, Route, SetRef,
 };
-
 pub use traffic::{ServiceId, Tally, Traffic};
 
 /// Names the directory that maps are pinned in.

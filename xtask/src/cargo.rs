@@ -81,7 +81,7 @@ pub fn cargo_running_as_root(arguments: &str) -> Result<Command> {
 }
 
 /// One selection of packages for every command, so that cargo builds their dependencies once.
-pub const TESTED: &str = "-p lb-common -p lb-agent -p lb-tests";
+pub const TESTED: &str = "--workspace --exclude lb-ebpf --exclude xtask";
 
 /// Builds the two binaries. Naming a test brings in the features that the tests' build has.
 pub fn build() -> Result<()> {

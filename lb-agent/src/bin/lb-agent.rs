@@ -12,8 +12,12 @@ fn run() -> Result<()> {
         return Ok(std::io::stdout().write_all(&completions(shell, Config::command()))?);
     }
     let level = if loaded.config.verbosity < 4 { "info" } else { "debug" };
-    let filter = format!("error,lb_agent={level}");
-    env_logger::init_from_env(env_logger::Env::new().default_filter_or(filter));
+    let filter = std::env::var("RUST_LOG").unwrap_or_else(|_| format!("error,lb_agent={level}"));
+    // To its users, the agent is all of our crates.
+    let filter = filter
+        .split(',')
+        .map(|it| if it.contains("::") { it.into() } else { it.replace("lb_agent", "lb_") });
+    env_logger::Builder::new().parse_filters(&filter.collect::<Vec<_>>().join(",")).init();
     agent::run(loaded)
 }
 

@@ -1,10 +1,9 @@
 //! Inspects, checks and removes the datapath on this node, and explains Services. Under the name
-//! `kubectl-zonelb` it does only the last.
+//! `kubectl-zonelb` it is the kubectl plugin.
 
 use std::{
     env,
-    ffi::OsString,
-    io::{self, BufWriter, Write},
+    io::Write,
     path::{Path, PathBuf},
     process::ExitCode,
 };
@@ -14,12 +13,12 @@ use clap::{CommandFactory, Parser, Subcommand};
 use lb_agent::{
     completions,
     config::DEFAULT_PIN_DIR,
-    ctl::{
-        check, dump,
-        explain::{self, Caller, Explain},
-        top, uninstall,
-    },
+    ctl::{check, dump, top, uninstall},
     datapath::Maps,
+};
+use lb_plugin::{
+    explain::{self, Caller, Explain},
+    kubectl, program,
 };
 
 /// Inspects, checks and removes zonelb's datapath on this node, and explains Services
@@ -49,58 +48,26 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-/// Says where a Service's traffic goes, and why. It works with kube-proxy too
-#[derive(Parser)]
-#[command(name = "kubectl-zonelb", bin_name = "kubectl zonelb explain", version)]
-struct Plugin {
-    #[command(flatten)]
-    request: Explain,
-}
-
-fn parse() -> (Cli, Caller) {
-    let mut words: Vec<OsString> = env::args_os().collect();
-    if words.first().is_none_or(|program| !Path::new(program).ends_with("kubectl-zonelb")) {
-        return (Cli::parse_from(words), Caller::Lbctl);
-    }
-    // The one command may be named, before or after any flag, or left out.
-    let named = (1..words.len())
-        .filter(|at| words[*at] == "explain")
-        .find(|at| Plugin::try_parse_from(&words[..*at]).is_ok());
-    named.map(|at| words.remove(at));
-    let command = Command::Explain(Plugin::parse_from(words).request);
-    (Cli { pin_dir: DEFAULT_PIN_DIR.into(), command }, Caller::Kubectl)
-}
-
-fn run(Cli { pin_dir, command }: &Cli, caller: Caller) -> Result<ExitCode> {
-    let (mut out, mut status) = (BufWriter::new(io::stdout().lock()), ExitCode::SUCCESS);
+fn run(Cli { pin_dir, command }: &Cli, out: &mut impl Write) -> Result<ExitCode> {
     match command {
-        Command::Dump(request) => dump::write(&Maps::open(pin_dir)?, request, &mut out)?,
-        Command::Top(request) => top::run(pin_dir, request, &mut out)?,
-        Command::Explain(request) => explain::run(request, caller, &mut out)?,
+        Command::Dump(request) => dump::write(&Maps::open(pin_dir)?, request, out)?,
+        Command::Top(request) => top::run(pin_dir, request, out)?,
+        Command::Explain(request) => explain::run(request, Caller::Lbctl, out)?,
         Command::Check(request) => {
-            if !check::run(pin_dir, request, &mut out)? {
-                status = ExitCode::FAILURE;
+            if !check::run(pin_dir, request, out)? {
+                return Ok(ExitCode::FAILURE);
             }
         }
-        Command::Uninstall(request) => uninstall::run(pin_dir, request, &mut out)?,
+        Command::Uninstall(request) => uninstall::run(pin_dir, request, out)?,
         Command::Completions { shell } => out.write_all(&completions(*shell, Cli::command()))?,
     }
-    out.flush()?;
-    Ok(status)
+    Ok(ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
-    env_logger::Builder::new()
-        .filter_module("lb_agent", log::LevelFilter::Warn)
-        .format(|out, record| writeln!(out, "lbctl: {}", record.args()))
-        .init();
-    let (cli, caller) = parse();
-    run(&cli, caller).unwrap_or_else(|error| {
-        // A reader such as `head` has seen all that it wants.
-        if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
-            return ExitCode::SUCCESS;
-        }
-        eprintln!("lbctl: {error:#}");
-        ExitCode::FAILURE
-    })
+    if env::args_os().next().is_some_and(|name| Path::new(&name).ends_with(kubectl::NAME)) {
+        return kubectl::main();
+    }
+    let cli = Cli::parse();
+    program::run("lbctl", |out| run(&cli, out))
 }

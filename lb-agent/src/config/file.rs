@@ -4,10 +4,10 @@ use std::{fs::File, path::Path, str::FromStr};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Parser, ValueEnum};
+use lb_core::text::printable;
 use serde_json::Value;
 
 use super::{Config, DetectLocal, ProxyMode, duration, values::mark_bit};
-use crate::text::{self, printable};
 
 const API_VERSION: &str = "kubeproxy.config.k8s.io/v1alpha1";
 const KIND: &str = "KubeProxyConfiguration";
@@ -43,7 +43,7 @@ fn failed(path: &Path) -> String {
 
 pub fn read(path: &Path) -> Result<String> {
     let file = File::open(path).with_context(|| failed(path))?;
-    text::read(file, MAX_MEBIBYTES).with_context(|| failed(path))
+    lb_kube::file::read(file, MAX_MEBIBYTES).with_context(|| failed(path))
 }
 
 /// Puts the file's settings into `config`, and returns the fields that have no effect.

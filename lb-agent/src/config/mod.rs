@@ -11,12 +11,14 @@ use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, parser::Valu
 use hyper::Uri;
 use ipnet::IpNet;
 use lb_common::Timeouts;
+use lb_core::model::Family;
+pub use lb_core::text::duration;
 
 pub use self::values::{
     DetectLocal, Listen, NodePortAddresses, PortRange, ProxyMode, Ranges, Switch, TcChoice,
-    XdpChoice, duration,
+    XdpChoice,
 };
-use crate::{datapath::Sizes, model::Family};
+use crate::datapath::Sizes;
 
 /// Where maps and links are pinned unless `--pin-dir` says otherwise.
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/zonelb";

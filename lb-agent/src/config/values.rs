@@ -3,16 +3,13 @@
 use std::{
     net::{IpAddr, SocketAddr},
     str::FromStr,
-    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use hyper::Uri;
 use ipnet::IpNet;
-use jiff::SignedDuration;
-
-use crate::model::Family;
+use lb_core::model::Family;
 
 /// On or off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -160,12 +157,6 @@ impl<const PORT: u16> FromStr for Listen<PORT> {
     }
 }
 
-/// A length of time as Go writes it, such as `1h0m0s`.
-pub fn duration(text: &str) -> Result<Duration> {
-    let signed = if text == "0" { Some(SignedDuration::ZERO) } else { text.parse().ok() };
-    signed.and_then(|it| it.try_into().ok()).context("expected a duration such as 90s or 1h30m")
-}
-
 /// The number of a bit of the firewall mark.
 pub fn mark_bit(text: &str) -> Result<u8> {
     text.parse().ok().filter(|bit| *bit < 32).context("expected a number from 0 to 31")
@@ -189,14 +180,6 @@ pub fn api_server(text: &str) -> Result<Uri> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn durations_are_read_as_go_writes_them() {
-        for (text, millis) in [("24h0m0s", 86_400_000), ("0s", 0), ("0", 0), ("1.5s", 1500)] {
-            assert_eq!(duration(text).unwrap(), Duration::from_millis(millis), "{text}");
-        }
-        assert!(["", "5", "-1s", "soon"].iter().all(|text| duration(text).is_err()));
-    }
 
     #[test]
     fn an_api_server_is_a_host_with_or_without_a_scheme_and_a_port() {

@@ -1,10 +1,9 @@
-//! The commands of `lbctl`. None of them needs the agent to be running.
+//! The commands of `lbctl` that need the node. None of them needs the agent to be running.
 
 pub mod check;
 pub mod dump;
-pub mod explain;
-mod output;
 pub mod top;
 pub mod uninstall;
 
-pub use output::Format;
+#[doc(hidden)]
+pub use lb_plugin::{explain, output::Format};

@@ -4,9 +4,9 @@ use std::{collections::BTreeSet, fs::File, os::fd::AsRawFd, path::Path};
 
 use anyhow::{Context, Result};
 use aya::programs::loaded_programs;
+use lb_core::text::printable;
 
 use super::{programs::SOCKET_HOOKS, sys};
-use crate::text::printable;
 
 /// The kernel's number for each of [`SOCKET_HOOKS`].
 pub(super) const ATTACH_TYPES: [u32; 9] = [34, 19, 20, 29, 30, 14, 15, 10, 11];

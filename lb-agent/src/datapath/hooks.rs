@@ -18,8 +18,10 @@ use lb_common::Side;
 use super::{
     Programs, SOCKET_HOOKS, cgroup, clsact,
     pins::{Hook, Pin, Pins},
-    site::{self, Filters, Framing, SIDES, Site, Standing, Way},
-    sys::{self, Link},
+    site,
+    site::{Filters, Framing, SIDES, Site, Standing, Way},
+    sys,
+    sys::Link,
 };
 
 /// Puts a TCX program before all others.

@@ -2,7 +2,6 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::Arc,
     thread,
 };
 
@@ -16,12 +15,7 @@ use lb_common::{
     SocketKey, SocketPeer, Tuple,
 };
 
-use super::{
-    Table, TrafficMap,
-    growth::{self, Growth},
-    traffic,
-};
-use crate::tables::{Capacity, Entry, Key, Store};
+use super::{Table, TrafficMap, growth, growth::Growth, traffic};
 
 fn size(range: std::ops::RangeInclusive<i64>) -> clap::builder::RangedI64ValueParser<u32> {
     clap::value_parser!(u32).range(range)
@@ -298,45 +292,5 @@ impl Maps {
     pub fn for_each_flow(&self, mut visit: impl FnMut(&Flow)) -> Result<()> {
         self.pod_flows.for_each(|_, flow| visit(flow))?;
         self.outside_flows.for_each(|_, flow| visit(flow))
-    }
-}
-
-impl Store for Arc<Maps> {
-    fn capacity(&self) -> Capacity {
-        Capacity {
-            frontends: self.frontends.max_entries() as usize / 2,
-            backends: self.backends.max_entries() as usize / 2,
-        }
-    }
-
-    fn entries(&self) -> Result<impl Iterator<Item = Entry>> {
-        let ports = self.ports.entries()?.into_iter();
-        let ranges = self.ranges.entries()?.into_iter().map(|(key, _)| key);
-        Ok(ports
-            .map(|(id, info)| Entry::Port(id, Box::new(info)))
-            .chain(ranges.filter(|key| key.owner() != PortId::NONE).map(Entry::Range))
-            .chain(self.backends.entries()?.into_iter().map(|(key, it)| Entry::Backend(key, it)))
-            .chain(self.members.entries()?.into_iter().map(|(key, it)| Entry::Member(key, it)))
-            .chain(self.frontends.entries()?.into_iter().map(|(key, it)| Entry::Frontend(key, it))))
-    }
-
-    fn put(&mut self, entry: Entry) -> Result<()> {
-        match entry {
-            Entry::Port(id, info) => self.ports.put(&id, &info),
-            Entry::Backend(key, backend) => self.backends.put(&key, &backend),
-            Entry::Member(key, member) => self.members.put(&key, &member),
-            Entry::Range(key) => self.ranges.put(&key, &1),
-            Entry::Frontend(key, frontend) => self.frontends.put(&key, &frontend),
-        }
-    }
-
-    fn delete(&mut self, key: Key) -> Result<()> {
-        match key {
-            Key::Port(id) => self.ports.delete(&id),
-            Key::Backend(key) => self.backends.delete(&key),
-            Key::Member(key) => self.members.delete(&key),
-            Key::Range(key) => self.ranges.delete(&key),
-            Key::Frontend(key) => self.frontends.delete(&key),
-        }
     }
 }

@@ -12,6 +12,7 @@ pub(crate) mod preflight;
 mod programs;
 mod resize;
 pub(crate) mod site;
+mod store;
 mod sweep;
 mod sys;
 mod table;

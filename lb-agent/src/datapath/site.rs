@@ -4,7 +4,8 @@ use anyhow::{Context, Result};
 use lb_common::{Device, Side};
 
 use super::{
-    clsact::{self, Filter, Handle},
+    clsact,
+    clsact::{Filter, Handle},
     pins::{Hook, Pin, Pins},
     sys,
 };

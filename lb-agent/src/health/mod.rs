@@ -11,14 +11,15 @@ use std::{
 
 use hyper::StatusCode;
 use jiff::Timestamp;
+pub use lb_core::checks::Check;
+use lb_core::model::{Family, ObjectName};
 use serde_json::json;
 use tokio::{sync::watch::Receiver, task::JoinHandle};
 
-pub use self::checks::{Check, load_checks, save_checks};
+pub use self::checks::{load_checks, save_checks};
 use crate::{
     http::{Reply, Stack, not_found, reply, serve},
     metrics::Metrics,
-    model::{Family, ObjectName},
 };
 
 /// How long a change may wait before the agent counts as broken, as in kube-proxy.

@@ -4,10 +4,11 @@ use std::collections::HashSet;
 
 use anyhow::Result;
 use lb_common::{Counter, Device, DeviceFlags, FrontendFlags, FrontendKind};
+use lb_core::model::Family;
 use prometheus::Registry;
 
 use super::{counters, gauges, level};
-use crate::{datapath::Maps, model::Family};
+use crate::datapath::Maps;
 
 pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
     read_counters(maps, to)?;

@@ -15,13 +15,13 @@ use std::{
 
 use anyhow::Result;
 use hyper::StatusCode;
+use lb_kube::Servers;
 use prometheus::{
     IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TEXT_FORMAT, TextEncoder, core::Collector,
 };
 
 pub use self::{proxy::ProxyMetrics, warnings::Warnings};
 use crate::{
-    api::Servers,
     datapath::{Maps, now_seconds},
     http::{Reply, Stack, not_found, reply, serve, text_reply},
 };

@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use jiff::Timestamp;
+use lb_core::{
+    cluster::{Change, Cluster, Update},
+    model::Family,
+};
 use prometheus::{
     GaugeVec, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry,
     exponential_buckets,
 };
 
 use super::{counters, gauge, registered};
-use crate::{
-    cluster::{Change, Cluster, Update},
-    model::Family,
-};
 
 const BY_FAMILY: &[&str] = &["ip_family"];
 

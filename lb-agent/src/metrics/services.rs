@@ -4,14 +4,11 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use lb_common::{FrontendKind, Locality};
+use lb_core::{force::InForce, model::Preference};
 use prometheus::Registry;
 
 use super::{counters, gauges};
-use crate::{
-    datapath::Maps,
-    model::Preference,
-    report::{self, InForce},
-};
+use crate::{datapath::Maps, report};
 
 pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
     read_traffic(maps, to)?;

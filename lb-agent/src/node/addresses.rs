@@ -4,9 +4,10 @@ use std::{collections::BTreeMap, net::IpAddr};
 
 use ipnet::IpNet;
 use lb_common::{Addr, AddressFlags, RangeKey};
+use lb_core::model::Family;
 
 use super::links::Network;
-use crate::{config::Config, model::Family};
+use crate::config::Config;
 
 /// The key of a range in one of the node's lists.
 pub fn in_list(list: u32, range: IpNet) -> RangeKey {

@@ -15,10 +15,12 @@ use log::warn;
 use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 use super::{
-    addresses,
-    devices::{self, Devices},
-    gaps::{self, Gap},
-    links::{self, Announcement, Link, Network},
+    addresses, devices,
+    devices::Devices,
+    gaps,
+    gaps::Gap,
+    links,
+    links::{Announcement, Link, Network},
     placement::Placer,
     sources::Sources,
     xdp::Xdp,

@@ -4,16 +4,14 @@
 use std::fmt;
 
 use anyhow::{Context, Result};
+use lb_core::text::printable;
 use netlink_sys::protocols::NETLINK_XFRM;
 
 use super::{
     addresses::is_link_local,
     links::{Kind, Link, Links},
 };
-use crate::{
-    netlink::{Netlink, Raw},
-    text::printable,
-};
+use crate::netlink::{Netlink, Raw};
 
 /// Tunnels whose packets arrive with the outer headers still before them.
 const UNREADABLE: [&str; 6] = ["gre", "ip6gre", "xfrm", "vti", "vti6", "InfiniBand"];

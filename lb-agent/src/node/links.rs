@@ -8,10 +8,11 @@ use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
 use netlink_packet_route::tc::TcHandle;
 use netlink_sys::protocols::NETLINK_ROUTE;
 
-use super::routes::{self, Routing};
+use super::{routes, routes::Routing};
 use crate::{
     datapath::{
-        clsact::{self, TcRaw},
+        clsact,
+        clsact::TcRaw,
         site::{Filters, Framing},
     },
     netlink::{Attributes, Netlink, Raw, attribute},

@@ -10,9 +10,10 @@ use lb_common::SettingsFlags;
 use log::warn;
 
 use super::{
-    conntrack,
-    firewall::{self, Bypassed, kube_proxy},
-    gaps::{self, Gap},
+    conntrack, firewall,
+    firewall::{Bypassed, kube_proxy},
+    gaps,
+    gaps::Gap,
 };
 use crate::datapath::Maps;
 

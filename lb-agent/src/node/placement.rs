@@ -15,8 +15,10 @@ use log::{debug, warn};
 use super::{
     devices::Devices,
     gaps::{Cause, Gap},
-    links::{self, Link, Links},
-    pods::{self, End, Search},
+    links,
+    links::{Link, Links},
+    pods,
+    pods::{End, Search},
     sources::Sources,
 };
 use crate::datapath::{

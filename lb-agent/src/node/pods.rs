@@ -13,18 +13,19 @@ use std::{
 
 use anyhow::{Context, Result, anyhow};
 use lb_common::Device;
+use lb_core::text::printable;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use nix::sched::{CloneFlags, setns};
 use sha2::{Digest, Sha256};
 
 use super::{
-    links::{self, Kind, Link, Links},
+    links,
+    links::{Kind, Link, Links},
     sockets,
 };
 use crate::{
     datapath::site::Site,
     netlink::{Netlink, Raw, attribute},
-    text::printable,
 };
 
 const NAMESPACE_ID: u16 = 1;

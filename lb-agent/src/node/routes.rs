@@ -4,12 +4,10 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
+use lb_core::model::Family;
 
 use super::links::Links;
-use crate::{
-    model::Family,
-    netlink::{Attributes, Netlink, Raw, attribute},
-};
+use crate::netlink::{Attributes, Netlink, Raw, attribute};
 
 /// Routes and rules have headers of one shape.
 type RouteRaw = Raw<12>;

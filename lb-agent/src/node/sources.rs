@@ -11,12 +11,12 @@ use std::{
 
 use ipnet::IpNet;
 use lb_common::{Addr, Device, DeviceFlags, RangeKey};
+use lb_core::model::Family;
 
 use super::{
     addresses::in_list,
     links::{Address, Link, Links},
 };
-use crate::model::Family;
 
 /// Of more IPv6 addresses, the rest are never chosen. A node that ran IPVS has thousands.
 const MOST_V6: usize = 32;

@@ -13,13 +13,14 @@ mod translation;
 mod prelude {
     pub use std::net::SocketAddr;
 
-    pub use crate::datapath::*;
     pub use anyhow::Result;
     pub use lb_common::Counter;
     pub use lb_tests::{
         host::{FAMILIES, Family},
         packet::{Body, ETHERNET, Packet, chunks, flags::*},
     };
+
+    pub use crate::datapath::*;
 }
 
 use crate::datapath::Datapath;

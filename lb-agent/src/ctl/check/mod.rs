@@ -13,15 +13,16 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use kube::{Api, api::ListParams};
 use lb_common::{Settings, SettingsFlags};
+use lb_core::{model::Node, text::printable};
+use lb_kube::Object;
+use lb_plugin::output::{Format, json};
 use serde::Serialize;
 
-use super::output::{Format, json};
 use crate::{
-    api::{self, Object},
-    config::{self, Namespaces},
-    datapath::{self, Maps, Programs, preflight},
-    model::Node,
-    text::printable,
+    config,
+    config::Namespaces,
+    datapath,
+    datapath::{Maps, Programs, preflight},
 };
 
 /// What to check with.
@@ -251,11 +252,11 @@ fn zone(request: &Check, settings: Option<&Settings>) -> Result<Outcome> {
 
 fn fetch_node(kubeconfig: &Path, name: &str) -> Result<Option<Node>> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        let client = api::new_client(api::client_config(Some(kubeconfig)).await?)?;
+        let client = lb_kube::new_client(lb_kube::client_config(Some(kubeconfig)).await?)?;
         let own = ListParams::default().fields(&format!("metadata.name={name}"));
         let nodes = Api::<Object<Node>>::all(client).list(&own).await;
         let nodes =
-            nodes.map_err(|it| anyhow!(api::describe(it))).context("cannot read the Node")?;
+            nodes.map_err(|it| anyhow!(lb_kube::describe(it))).context("cannot read the Node")?;
         Ok(nodes.items.into_iter().find_map(|node| node.model))
     })
 }

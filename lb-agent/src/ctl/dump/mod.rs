@@ -6,9 +6,9 @@ use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
+use lb_plugin::output::{Format, json, percent, table};
 
 use self::rows::{FlowRow, FrontendRow, Names, TrafficRow};
-use super::output::{Format, json, percent, table};
 use crate::datapath::Maps;
 
 /// What to print.

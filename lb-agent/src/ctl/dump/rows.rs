@@ -10,14 +10,11 @@ use lb_common::{
     Backend, BackendKey, Client, Flow, Frontend, FrontendFlags, FrontendKey, FrontendKind,
     Locality, Membership, PortId, PortInfo, SECOND, SetRef, Tally,
 };
+use lb_core::{force::InForce, tables::shares};
+use lb_plugin::output::rounded;
 use serde::Serialize;
 
-use crate::{
-    ctl::output::rounded,
-    datapath::{self, Maps},
-    report::{self, InForce},
-    tables::shares,
-};
+use crate::{datapath, datapath::Maps, report};
 
 /// The names of the Service ports that were asked for.
 pub struct Names {

@@ -11,11 +11,12 @@ use std::{
 
 use anyhow::{Context, Result};
 use lb_common::{Flow, FlowState, Protocol, SECOND, SettingsFlags};
+use lb_core::text::printable;
 
 use crate::{
-    datapath::{self, Maps, preflight},
+    datapath,
+    datapath::{Maps, preflight},
     report::service_name,
-    text::printable,
 };
 
 const POLL: Duration = Duration::from_millis(250);

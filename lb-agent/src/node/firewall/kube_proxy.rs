@@ -1,9 +1,9 @@
 //! Finds kube-proxy's rules.
 
 use anyhow::Result;
+use lb_core::model::Family;
 
 use super::{legacy, nftables};
-use crate::model::Family;
 
 pub const TABLE: &str = "kube-proxy";
 const SERVICES_CHAIN: &str = "KUBE-SERVICES";

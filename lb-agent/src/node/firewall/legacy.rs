@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fs, os::fd::AsRawFd};
 
 use anyhow::{Context, Result};
+use lb_core::model::Family;
 use nix::errno::Errno;
 use socket2::{Domain, Socket, Type};
 
@@ -10,7 +11,7 @@ use super::{
     rules::{Rule, Table, Test, Verdict},
     xtables,
 };
-use crate::{model::Family, netlink::c_text};
+use crate::netlink::c_text;
 
 const GET_INFO: i32 = 64;
 const GET_ENTRIES: i32 = 65;

@@ -7,9 +7,9 @@ mod rules;
 mod xtables;
 
 use anyhow::Result;
+use lb_core::model::Family;
 
 pub use self::{nftables::generation, rules::Bypassed};
-use crate::model::Family;
 
 /// The chains of nftables, and so of today's iptables, with rules that we bypass.
 pub fn bypassed_in_nftables() -> Result<Vec<Bypassed>> {

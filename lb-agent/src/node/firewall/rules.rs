@@ -10,8 +10,7 @@ use std::{
 };
 
 use lb_common::Protocol;
-
-use crate::text::printable;
+use lb_core::text::printable;
 
 /// One thing that a rule asks of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,15 @@
+//! Which backends a Service's connections go to, and what the tables must hold for that. All of it is
+//! pure: there is no kernel, no API client and no I/O here.
+//!
+//! ```text
+//! model -> cluster -> select (with overload) -> tables (plan, diff) -> a Store
+//! ```
+
+pub mod checks;
+pub mod cluster;
+pub mod force;
+pub mod model;
+pub mod overload;
+pub mod select;
+pub mod tables;
+pub mod text;

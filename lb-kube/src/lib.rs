@@ -1,0 +1,18 @@
+//! The Kubernetes API: connecting to it, watching it, and reducing its objects to the model.
+
+mod connect;
+pub mod file;
+mod keepalive;
+mod lenient;
+mod names;
+mod objects;
+mod pause;
+mod servers;
+mod watch;
+
+pub use connect::{client_config, describe, new_client, user_config};
+pub use objects::{Kind, Object, SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL};
+pub use servers::Servers;
+#[doc(hidden)]
+pub use watch::simulate_agent;
+pub use watch::watch_all;

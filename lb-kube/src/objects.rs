@@ -1,0 +1,380 @@
+//! Reads just the fields that matter from each API object, so that no full object is ever held.
+
+use std::{borrow::Cow, collections::BTreeMap, fmt::Debug, net::IpAddr};
+
+use anyhow::{Context, Result, bail};
+use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
+use kube::{Resource, api::ObjectMeta};
+use lb_common::Protocol;
+use lb_core::model::{
+    Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
+    SlicePort,
+};
+use log::warn;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde_json::value::RawValue;
+
+use crate::{lenient, names::shared};
+
+/// An object with one of these labels is not kube-proxy's, whatever the value.
+pub const SKIP_LABELS: [&str; 2] =
+    ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
+/// The label that ties a slice to its Service.
+pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
+/// The label that holds a Node's zone.
+pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+const DELETION_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
+
+/// A kind of object that the agent watches.
+pub trait Kind: Clone + Debug + Send + Sized + 'static {
+    /// The API's own type, which knows the kind's names and paths.
+    type Api: Resource<DynamicType = ()>;
+    /// The fields that are read.
+    type Fields: DeserializeOwned;
+
+    /// The model of an object, or `None` if it is not ours to use.
+    fn reduce(name: &ObjectName, fields: Self::Fields) -> Result<Option<Self>>;
+}
+
+/// An API object, reduced on arrival. One that is malformed is logged and has no model, and does not
+/// fail the list or the watch that it came in.
+#[derive(Clone, Debug)]
+pub struct Object<T> {
+    meta: Box<ObjectMeta>,
+    /// Its namespace and name.
+    pub name: ObjectName,
+    /// What the agent keeps of it.
+    pub model: Option<T>,
+}
+
+#[derive(Deserialize)]
+struct Identity {
+    metadata: IdentityFields,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct IdentityFields {
+    namespace: String,
+    name: String,
+    resource_version: Option<String>,
+}
+
+impl<'de, T: Kind> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        let Identity { metadata } =
+            serde_json::from_str(raw.get()).map_err(serde::de::Error::custom)?;
+        let name = ObjectName::new(&metadata.namespace, &metadata.name);
+        let model = serde_json::from_str(raw.get())
+            .map_err(anyhow::Error::from)
+            .and_then(|fields| T::reduce(&name, fields))
+            .unwrap_or_else(|error| {
+                warn!("skipping malformed {} {name}: {error:#}", T::Api::kind(&()));
+                None
+            });
+        let meta = ObjectMeta { resource_version: metadata.resource_version, ..Default::default() };
+        Ok(Self { meta: Box::new(meta), name, model })
+    }
+}
+
+impl<T: Kind> Resource for Object<T> {
+    type DynamicType = ();
+    type Scope = <T::Api as Resource>::Scope;
+
+    fn kind(dynamic: &()) -> Cow<'_, str> {
+        T::Api::kind(dynamic)
+    }
+
+    fn group(dynamic: &()) -> Cow<'_, str> {
+        T::Api::group(dynamic)
+    }
+
+    fn version(dynamic: &()) -> Cow<'_, str> {
+        T::Api::version(dynamic)
+    }
+
+    fn plural(dynamic: &()) -> Cow<'_, str> {
+        T::Api::plural(dynamic)
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.meta
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.meta
+    }
+}
+
+/// Declares the wire form of part of an object. The API writes `null` and nothing interchangeably.
+macro_rules! fields {
+    ($($name:ident { $($(#[$attr:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+        #[derive(Default, Deserialize)]
+        #[serde(default, rename_all = "camelCase")]
+        pub struct $name {
+            $($(#[$attr])* #[serde(deserialize_with = "null_as_default")] $field: $type),*
+        }
+    )*};
+}
+
+fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+fields! {
+    Metadata {
+        labels: BTreeMap<String, String>,
+        annotations: Annotations,
+        creation_timestamp: Box<str>,
+        deletion_timestamp: Option<String>,
+    }
+    Annotations {
+        #[serde(rename = "endpoints.kubernetes.io/last-change-trigger-time")] trigger_time: String,
+        #[serde(rename = "service.kubernetes.io/topology-mode")] topology_mode: Option<String>,
+        #[serde(rename = "service.kubernetes.io/topology-aware-hints")] old_topology_mode: Option<String>,
+        #[serde(rename = "zonelb/max-overload")] max_overload: Option<String>,
+    }
+    PortFields { name: Option<Box<str>>, protocol: Option<String>, port: i64, node_port: i64 }
+
+    ServiceFields { metadata: Metadata, spec: ServiceSpec, status: ServiceStatus }
+    ServiceSpec {
+        r#type: String,
+        #[serde(rename = "clusterIP")] cluster_ip: String,
+        #[serde(rename = "clusterIPs")] cluster_ips: Vec<String>,
+        #[serde(rename = "externalIPs")] external_ips: Vec<String>,
+        ports: Vec<PortFields>,
+        internal_traffic_policy: String,
+        external_traffic_policy: String,
+        traffic_distribution: String,
+        session_affinity: String,
+        session_affinity_config: AffinityConfig,
+        load_balancer_source_ranges: Vec<String>,
+        health_check_node_port: i64,
+    }
+    AffinityConfig { #[serde(rename = "clientIP")] client_ip: ClientIpConfig }
+    ClientIpConfig { timeout_seconds: Option<u32> }
+    ServiceStatus { load_balancer: BalancerStatus }
+    BalancerStatus { ingress: Vec<Ingress> }
+    Ingress { ip: String, ip_mode: String }
+
+    SliceFields {
+        metadata: Metadata,
+        address_type: String,
+        ports: Vec<PortFields>,
+        endpoints: Vec<EndpointFields>,
+    }
+    EndpointFields {
+        addresses: Vec<String>,
+        conditions: Conditions,
+        node_name: Option<Box<str>>,
+        zone: Option<Box<str>>,
+        hints: Hints,
+    }
+    Conditions { ready: Option<bool>, serving: Option<bool>, terminating: bool }
+    Hints { for_zones: Vec<Hint>, for_nodes: Vec<Hint> }
+    Hint { name: Box<str> }
+
+    NodeFields { metadata: Metadata, spec: NodeSpec, status: NodeStatus }
+    NodeSpec { #[serde(rename = "podCIDRs")] pod_cidrs: Vec<String>, taints: Vec<Taint> }
+    Taint { key: String }
+    NodeStatus { addresses: Vec<NodeAddress> }
+    NodeAddress { r#type: String, address: String }
+}
+
+impl Metadata {
+    fn is_skipped(&self) -> bool {
+        SKIP_LABELS.iter().any(|label| self.labels.contains_key(*label))
+    }
+
+    fn label(&self, key: &str) -> Option<Box<str>> {
+        self.labels.get(key).filter(|value| !value.is_empty()).map(|value| value.as_str().into())
+    }
+}
+
+impl PortFields {
+    fn protocol(&self) -> Result<Protocol> {
+        match self.protocol.as_deref() {
+            None | Some("TCP") => Ok(Protocol::TCP),
+            Some("UDP") => Ok(Protocol::UDP),
+            Some("SCTP") => Ok(Protocol::SCTP),
+            Some(other) => bail!("unknown protocol {other:?}"),
+        }
+    }
+}
+
+/// Zero stands for no port.
+fn port_number(number: i64) -> Result<Option<u16>> {
+    let port = u16::try_from(number).ok().with_context(|| format!("{number} is not a port"))?;
+    Ok(Some(port).filter(|port| *port != 0))
+}
+
+fn policy(text: &str) -> Policy {
+    if text == "Local" { Policy::Local } else { Policy::Cluster }
+}
+
+fn usable_ip(text: &str) -> Option<IpAddr> {
+    lenient::ip(text).filter(|ip| !ip.is_unspecified())
+}
+
+/// Parses what it can. A bad entry does not take the rest of its Service with it.
+fn each<T>(
+    service: &ObjectName,
+    what: &str,
+    texts: impl IntoIterator<Item = String>,
+    parse: fn(&str) -> Option<T>,
+) -> Vec<T> {
+    let parse = |text: String| {
+        let parsed = parse(&text);
+        if parsed.is_none() {
+            warn!("Service {service}: ignoring {text:?}, which is not a usable {what}");
+        }
+        parsed
+    };
+    texts.into_iter().filter_map(parse).collect()
+}
+
+impl Kind for Service {
+    type Api = core::Service;
+    type Fields = ServiceFields;
+
+    fn reduce(name: &ObjectName, fields: ServiceFields) -> Result<Option<Self>> {
+        let ServiceFields { metadata, mut spec, status } = fields;
+        if metadata.is_skipped()
+            || spec.r#type == "ExternalName"
+            || matches!(spec.cluster_ip.as_str(), "" | "None")
+        {
+            return Ok(None);
+        }
+        if spec.cluster_ips.is_empty() {
+            spec.cluster_ips.push(spec.cluster_ip);
+        }
+        let cluster_ips = spec.cluster_ips.iter().map(|text| {
+            usable_ip(text).with_context(|| format!("{text:?} is not a usable cluster IP"))
+        });
+        let mut cluster_ips: Vec<_> = cluster_ips.collect::<Result<_>>()?;
+        cluster_ips.sort_by_key(|ip| Family::of(*ip));
+        cluster_ips.dedup_by_key(|ip| Family::of(*ip));
+        let ports = spec.ports.into_iter().map(|port| {
+            Ok(ServicePort {
+                protocol: port.protocol()?,
+                port: port_number(port.port)?.context("a port has no number")?,
+                node_port: port_number(port.node_port)?,
+                name: port.name.unwrap_or_default(),
+            })
+        });
+        let ingress = status.load_balancer.ingress.into_iter();
+        let ingress = ingress.filter(|it| !it.ip.is_empty() && matches!(&*it.ip_mode, "" | "VIP"));
+        let external_policy = policy(&spec.external_traffic_policy);
+        let is_checked = spec.r#type == "LoadBalancer" && external_policy == Policy::Local;
+        let timeout = spec.session_affinity_config.client_ip.timeout_seconds;
+        let Annotations { topology_mode, old_topology_mode, max_overload, .. } =
+            metadata.annotations;
+        let report = |text: &str, error: &anyhow::Error| {
+            warn!("Service {name}: ignoring {} {text:?}: {error}", lb_core::overload::ANNOTATION);
+        };
+        Ok(Some(Self {
+            preference: Preference::of(
+                old_topology_mode.or(topology_mode).as_deref(),
+                &spec.traffic_distribution,
+            ),
+            max_overload: max_overload
+                .and_then(|text| text.parse().inspect_err(|it| report(&text, it)).ok()),
+            created: metadata.creation_timestamp,
+            cluster_ips,
+            external_ips: each(name, "external IP", spec.external_ips, usable_ip),
+            ingress_ips: each(name, "ingress IP", ingress.map(|it| it.ip), usable_ip),
+            source_ranges: each(name, "range", spec.load_balancer_source_ranges, lenient::cidr),
+            ports: ports.collect::<Result<_>>()?,
+            internal_policy: policy(&spec.internal_traffic_policy),
+            external_policy,
+            affinity_seconds: match spec.session_affinity.as_str() {
+                "ClientIP" => timeout.unwrap_or(DEFAULT_AFFINITY_SECONDS),
+                _ => 0,
+            },
+            health_check_port: port_number(spec.health_check_node_port)?.filter(|_| is_checked),
+        }))
+    }
+}
+
+impl Kind for Slice {
+    type Api = discovery::EndpointSlice;
+    type Fields = SliceFields;
+
+    fn reduce(name: &ObjectName, fields: SliceFields) -> Result<Option<Self>> {
+        let family = match fields.address_type.as_str() {
+            "IPv4" => Family::V4,
+            "IPv6" => Family::V6,
+            _ => return Ok(None),
+        };
+        let service = fields.metadata.label(SERVICE_NAME_LABEL);
+        let Some(service) = service.filter(|_| !fields.metadata.is_skipped()) else {
+            return Ok(None);
+        };
+        let mut ports = Vec::new();
+        for fields in fields.ports {
+            // The API does not check a slice's port numbers, so one bad port spares the others.
+            let number = port_number(fields.port).unwrap_or_else(|error| {
+                warn!("EndpointSlice {name}: ignoring a port: {error}");
+                None
+            });
+            let protocol = fields.protocol()?;
+            ports.extend(fields.name.zip(number).map(|(name, port)| SlicePort {
+                name,
+                protocol,
+                port,
+            }));
+        }
+        let names = |hints: Vec<Hint>| hints.into_iter().map(|hint| shared(&hint.name)).collect();
+        let mut endpoints = Vec::with_capacity(fields.endpoints.len());
+        for endpoint in fields.endpoints {
+            let Some(text) = endpoint.addresses.first() else { continue };
+            let Some(ip) = usable_ip(text).filter(|ip| Family::of(*ip) == family) else {
+                let wanted = &fields.address_type;
+                warn!("EndpointSlice {name}: ignoring {text:?}, which is not an {wanted} address");
+                continue;
+            };
+            endpoints.push(SliceEndpoint {
+                ip,
+                ready: endpoint.conditions.ready.unwrap_or(true),
+                serving: endpoint.conditions.serving.unwrap_or(true),
+                terminating: endpoint.conditions.terminating,
+                node: endpoint.node_name.as_deref().map(shared),
+                zone: endpoint.zone.as_deref().filter(|zone| !zone.is_empty()).map(shared),
+                for_nodes: names(endpoint.hints.for_nodes),
+                for_zones: names(endpoint.hints.for_zones),
+            });
+        }
+        let triggered = fields.metadata.annotations.trigger_time.parse().ok();
+        Ok(Some(Self { service, ports, endpoints, triggered: triggered.map(|at| (family, at)) }))
+    }
+}
+
+impl Kind for Node {
+    type Api = core::Node;
+    type Fields = NodeFields;
+
+    fn reduce(_: &ObjectName, fields: NodeFields) -> Result<Option<Self>> {
+        let NodeFields { metadata, spec, status } = fields;
+        let mut addresses = Vec::new();
+        for kind in ["InternalIP", "ExternalIP"] {
+            let listed = status.addresses.iter().filter(|address| address.r#type == kind);
+            for ip in listed.filter_map(|address| usable_ip(&address.address)) {
+                if Family::of(ip).among(&addresses).next().is_none() {
+                    addresses.push(ip);
+                }
+            }
+        }
+        addresses.sort();
+        Ok(Some(Self {
+            zone: metadata.label(ZONE_LABEL),
+            addresses,
+            pod_cidrs: spec.pod_cidrs.iter().filter_map(|text| lenient::cidr(text)).collect(),
+            eligible: metadata.deletion_timestamp.is_none()
+                && spec.taints.iter().all(|taint| taint.key != DELETION_TAINT),
+        }))
+    }
+}

@@ -1,0 +1,147 @@
+//! Keeps three watches going, through any failure of the API server, and as gently as client-go.
+
+use std::{path::Path, pin::pin, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures::StreamExt;
+use hyper::StatusCode;
+use kube::{
+    Api, Resource,
+    core::Status,
+    runtime::watcher::{self, DefaultBackoff, Event, watcher},
+};
+use lb_core::cluster::{Change, Update};
+use log::{debug, info, warn};
+use tokio::time::timeout;
+
+use crate::{
+    Servers, client_config, describe,
+    objects::{Kind, Object, SKIP_LABELS},
+};
+
+/// Each watch lasts for a time of its own, so that no two agents renew theirs together for long.
+const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
+/// A proxy in front of the server may stream a list, and never say that it has ended.
+const STREAM_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Reports every change to the Services, the slices and the Node named `node`. It never returns.
+pub async fn watch_all(servers: &Arc<Servers>, node: &str, report: impl Fn(Update)) {
+    let proxied =
+        watcher::Config::default().labels(&SKIP_LABELS.map(|it| format!("!{it}")).join(","));
+    let own = watcher::Config::default().fields(&format!("metadata.name={node}"));
+    futures::join!(
+        watch(servers, 0, &proxied, |change| report(Update::Service(change))),
+        watch(servers, 1, &proxied, |change| report(Update::Slice(change))),
+        watch(servers, 2, &own, |change| report(Update::Node(change))),
+    );
+}
+
+/// All that an agent asks of the API server, and nothing else of it: for a test that needs hundreds.
+pub async fn simulate_agent(kubeconfig: &Path, node: &str, report: impl Fn(Update)) -> Result<()> {
+    let servers = Servers::new(client_config(Some(kubeconfig)).await?, &[])?;
+    futures::join!(watch_all(&servers, node, report), servers.heartbeat(|| {}));
+    Ok(())
+}
+
+/// How a list is asked for. A stream costs the server least, and pages are compressed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Listing {
+    Streamed,
+    Paged,
+}
+
+fn status(error: &watcher::Error) -> Option<&Status> {
+    match error {
+        watcher::Error::WatchError(status)
+        | watcher::Error::WatchStartFailed(kube::Error::Api(status)) => Some(status),
+        _ => None,
+    }
+}
+
+async fn watch<T: Kind>(
+    servers: &Arc<Servers>,
+    place: usize,
+    config: &watcher::Config,
+    report: impl Fn(Change<T>),
+) {
+    let plural = Object::<T>::plural(&());
+    let (mut delays, mut has_failed, mut listing) =
+        (DefaultBackoff::default(), false, Listing::Streamed);
+    loop {
+        let config = config.clone().timeout(fastrand::u32(WATCH_SECONDS));
+        let config = if listing == Listing::Streamed { config.streaming_lists() } else { config };
+        let mut events = pin!(watcher(Api::<Object<T>>::all(servers.client(place)), config));
+        let (mut is_listing, mut patience) = (true, Duration::MAX);
+        servers.set_listing(place, true);
+        listing = loop {
+            let Ok(Some(event)) = timeout(patience, events.next()).await else {
+                break Listing::Paged;
+            };
+            let error = match event {
+                Ok(event) => {
+                    let change = match event {
+                        Event::Init => Change::ListBegins,
+                        Event::InitDone => Change::ListEnds,
+                        Event::Apply(object) | Event::InitApply(object) => {
+                            Change::Set(object.name, object.model)
+                        }
+                        Event::Delete(object) => Change::Set(object.name, None),
+                    };
+                    if !matches!(change, Change::Set(..)) {
+                        is_listing = matches!(change, Change::ListBegins);
+                        servers.set_listing(place, is_listing);
+                        let is_streaming = is_listing && listing == Listing::Streamed;
+                        patience = if is_streaming { STREAM_PATIENCE } else { Duration::MAX };
+                    }
+                    if !is_listing && std::mem::take(&mut has_failed) {
+                        info!("watching {plural} again");
+                    }
+                    report(change);
+                    continue;
+                }
+                Err(error) => error,
+            };
+            patience = Duration::MAX;
+            let code = status(&error).and_then(|it| StatusCode::from_u16(it.code).ok());
+            let asked =
+                status(&error).and_then(|it| it.details.as_ref()).map(|it| it.retry_after_seconds);
+            let next = next_listing(&error, code, is_listing.then_some(listing));
+            if next == Some(Listing::Paged) {
+                debug!("the API server does not stream its list of {plural}: {}", describe(error));
+                servers.back_off(place, Duration::ZERO).await;
+                break Listing::Paged;
+            }
+            if let (watcher::Error::WatchError(_), Some(seconds @ 1..)) = (&error, asked) {
+                servers.pause_current(Duration::from_secs(seconds.into()));
+            }
+            // It grows with each failure, and begins anew only after two minutes without one.
+            let delay = delays.next().unwrap_or(STREAM_PATIENCE);
+            warn!(
+                "cannot watch {plural} on the API server, retrying in {delay:.1?}: {}",
+                describe(error)
+            );
+            has_failed = true;
+            servers.back_off(place, delay).await;
+            if let Some(next) = next {
+                break next;
+            }
+        };
+    }
+}
+
+/// How to list again after an error, or None to go on from where the watch was. `failed` is the
+/// list that was under way.
+fn next_listing(
+    error: &watcher::Error,
+    code: Option<StatusCode>,
+    failed: Option<Listing>,
+) -> Option<Listing> {
+    use StatusCode as Code;
+    match (code, failed) {
+        (Some(Code::TOO_MANY_REQUESTS | Code::UNAUTHORIZED | Code::FORBIDDEN), _) => None,
+        (Some(Code::GONE), _) => Some(Listing::Streamed),
+        (Some(_), Some(Listing::Streamed)) => Some(Listing::Paged),
+        // The server has refused our place in its history, and would again.
+        _ => matches!(error, watcher::Error::WatchError(_)).then_some(Listing::Streamed),
+    }
+}

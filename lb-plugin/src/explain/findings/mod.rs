@@ -1,0 +1,143 @@
+//! What is worth saying about a Service, each with its fix.
+
+mod hints;
+mod request;
+mod traffic;
+
+use lb_core::model::{Service, SliceEndpoint};
+use serde::Serialize;
+
+use super::{
+    files::EXPORT,
+    routing::{Clients, Routing},
+    snapshot::{Described, Snapshot, Unproxied},
+};
+
+/// A longer list ends with a count.
+const MOST_NAMED: usize = 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// It may well be meant.
+    Info,
+    /// The Service does not get what it asks for, or loses connections.
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    pub code: &'static str,
+    pub severity: Severity,
+    pub message: String,
+    pub fix: String,
+    /// Lines to paste, where the fix has any.
+    pub snippet: Vec<String>,
+}
+
+fn info(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Finding {
+        code,
+        severity: Severity::Info,
+        message: message.into(),
+        fix: fix.into(),
+        snippet: Vec::new(),
+    }
+}
+
+fn warning(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Finding { severity: Severity::Warning, ..info(code, message, fix) }
+}
+
+pub fn list<T: AsRef<str>>(names: impl IntoIterator<Item = T>, most: usize) -> String {
+    let names: Vec<_> = names.into_iter().collect();
+    let shown = names.iter().take(most).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if names.len() > most { format!("{shown} and {} more", names.len() - most) } else { shown }
+}
+
+fn named<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+    list(names, MOST_NAMED)
+}
+
+pub fn unproxied(why: &Unproxied) -> Finding {
+    match why {
+        Unproxied::Headless => info(
+            "headless",
+            "It is headless: clients get the pods' addresses from DNS, and no proxy or hint plays a part.",
+            "For locality, make a Service that has a cluster IP, or have the clients choose.",
+        ),
+        Unproxied::ExternalName => info(
+            "external_name",
+            "It is an ExternalName, which is only a DNS alias.",
+            "Explain the Service that it names.",
+        ),
+        Unproxied::Labelled(label, value) => info(
+            "other_proxy",
+            format!(
+                "It has the label {label}={value}, so kube-proxy and zonelb leave it to another proxy."
+            ),
+            "Look at that proxy's settings, or remove the label.",
+        ),
+    }
+}
+
+pub fn no_slices() -> Finding {
+    warning(
+        "no_slices_read",
+        "The files have none of its EndpointSlices, so what is in force cannot be told.",
+        format!("Save them too: {EXPORT}"),
+    )
+}
+
+/// What every port has is said once, in the first one's words. The rest names its port.
+pub fn merge(by_port: &[(String, Vec<Finding>)]) -> Vec<Finding> {
+    let mut all = Vec::new();
+    for (index, (port, findings)) in by_port.iter().enumerate() {
+        for finding in findings {
+            if !by_port.iter().all(|(_, others)| others.iter().any(|it| it.code == finding.code)) {
+                all.push(Finding {
+                    message: format!("For {port}: {}", finding.message),
+                    ..finding.clone()
+                });
+            } else if index == 0 {
+                all.push(finding.clone());
+            }
+        }
+    }
+    all
+}
+
+/// A Service, after any changes that are being tried.
+pub struct Subject<'a> {
+    pub described: &'a Described,
+    pub service: &'a Service,
+    pub snapshot: &'a Snapshot,
+    pub clients: &'a Clients<'a>,
+    /// Whether its preference is its own.
+    pub is_as_written: bool,
+}
+
+impl Subject<'_> {
+    pub fn of_routing(&self, routing: &Routing) -> Vec<Finding> {
+        let ready: Vec<_> =
+            routing.endpoints.iter().map(|it| it.endpoint).filter(|it| it.ready).collect();
+        [
+            self.of_availability(routing),
+            self.of_hints(routing, &ready),
+            self.of_load(routing, &ready),
+        ]
+        .concat()
+    }
+
+    /// An endpoint's address, pod and node.
+    fn name(&self, endpoint: &SliceEndpoint) -> String {
+        let pod =
+            self.snapshot.pod(&self.described.name, endpoint.ip).map(|it| format!("pod {it} "));
+        let node = endpoint.node.as_ref().map_or("no node".into(), |it| format!("node {it}"));
+        format!("{} ({}on {node})", endpoint.ip, pod.unwrap_or_default())
+    }
+
+    fn names<'e>(&self, endpoints: impl IntoIterator<Item = &'e SliceEndpoint>) -> String {
+        named(endpoints.into_iter().map(|it| self.name(it)))
+    }
+}

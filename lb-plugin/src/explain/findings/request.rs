@@ -1,0 +1,94 @@
+//! What the Service's own fields say.
+
+use lb_core::{
+    model::{Policy, Preference},
+    overload::{ANNOTATION, Overload},
+};
+
+use super::{Finding, Subject, info, warning};
+use crate::explain::snapshot::TOPOLOGY_ANNOTATIONS;
+
+const ASK: &str = "Set spec.trafficDistribution to PreferSameZone. --what-if PreferSameZone shows the effect first.";
+
+impl Subject<'_> {
+    pub fn of_request(&self) -> Vec<Finding> {
+        let mut all = if self.is_as_written { self.of_preference() } else { Vec::new() };
+        if self.described.selector.is_empty() {
+            let kind = if self.service.preference == Preference::None { info } else { warning };
+            all.push(kind(
+                "no_selector",
+                "It has no selector, so the controller writes no hints for it, whatever it asks for.",
+                "Add a selector, or have whoever writes its EndpointSlices put hints.forZones on every endpoint.",
+            ));
+        }
+        if let Some(text) = &self.described.max_overload
+            && let Err(error) = text.parse::<Overload>()
+        {
+            all.push(warning(
+                "bad_max_overload",
+                format!("The annotation {ANNOTATION} is {text:?}, and is ignored: {error}."),
+                "Correct it, or remove it.",
+            ));
+        }
+        all
+    }
+
+    fn of_preference(&self) -> Vec<Finding> {
+        let (described, preference) = (self.described, self.service.preference);
+        let mut all = Vec::new();
+        match described.distribution.as_deref() {
+            None | Some("PreferSameZone" | "PreferSameNode") => {}
+            Some("PreferClose") => all.push(info(
+                "prefer_close_deprecated",
+                "PreferClose is the deprecated name of PreferSameZone. It has the same effect.",
+                "From Kubernetes 1.34, set spec.trafficDistribution to PreferSameZone.",
+            )),
+            Some(other) => all.push(warning(
+                "unknown_traffic_distribution",
+                format!("spec.trafficDistribution is {other:?}, an unknown value for which no hints are written."),
+                "Set it to PreferSameZone or PreferSameNode, with that spelling.",
+            )),
+        }
+        match (&described.annotation, &described.distribution) {
+            (Some((key, value)), Some(distribution)) if preference == Preference::Auto => all.push(warning(
+                "annotation_overrides",
+                format!("The annotation {key}: {value} overrides trafficDistribution: {distribution}, also when Auto gives up."),
+                format!("Remove the annotation {key}."),
+            )),
+            (Some((key, value)), _) if !matches!(&**value, "Auto" | "auto" | "Disabled" | "disabled") => all.push(warning(
+                "unknown_topology_mode",
+                format!("The annotation {key} is {value:?}, an unknown value that counts as Disabled."),
+                "Remove it and use spec.trafficDistribution, or set it to Auto.",
+            )),
+            _ => {}
+        }
+        let [old, new] = TOPOLOGY_ANNOTATIONS;
+        if described.annotation.as_ref().is_some_and(|(key, _)| *key == old) {
+            let message = format!(
+                "The annotation {old} is deprecated. While it is there, {new} is not read."
+            );
+            all.push(info(
+                "old_annotation",
+                message,
+                "Remove it, and use spec.trafficDistribution.",
+            ));
+        }
+        if described.has_topology_keys {
+            all.push(warning(
+                "topology_keys_removed",
+                "spec.topologyKeys was removed in Kubernetes 1.22, and has no effect.",
+                ASK,
+            ));
+        }
+        let has_asked = all.iter().any(|it| it.code != "old_annotation")
+            || self.service.internal_policy == Policy::Local;
+        if preference == Preference::None && !has_asked {
+            all.push(info(
+                "nothing_requested",
+                "Nothing is requested: it asks for no locality.",
+                ASK,
+            ));
+        }
+        all
+    }
+}

@@ -1,0 +1,325 @@
+//! The explanation of one Service. The field names are the JSON that scripts rely on.
+
+use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+
+use lb_core::{
+    model::{Candidate, Family, Policy, Preference, Service, ServicePort, Slice},
+    overload::Overload,
+    select::Scope,
+};
+use serde::Serialize;
+
+use super::{
+    Changes, controller, findings,
+    findings::{Finding, Subject},
+    routing::{Clients, Prediction, Routing, View},
+    snapshot::{Described, Snapshot},
+};
+use crate::output::rounded;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub service: String,
+    pub requested: Requested,
+    pub ports: Vec<PortReport>,
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Serialize)]
+pub struct Requested {
+    /// What the controller makes of the next two.
+    pub preference: &'static str,
+    pub traffic_distribution: Option<String>,
+    pub topology_mode: Option<String>,
+    pub internal_traffic_policy: &'static str,
+    pub external_traffic_policy: &'static str,
+    pub max_overload: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct PortReport {
+    pub name: String,
+    pub port: u16,
+    pub protocol: &'static str,
+    pub family: &'static str,
+    pub in_force: Vec<ViewRow>,
+    pub endpoints: Vec<EndpointRow>,
+    pub prediction: Option<Prediction>,
+    /// The prediction without the changes that are being tried, if any are.
+    pub before: Option<Prediction>,
+}
+
+#[derive(Serialize)]
+pub struct ViewRow {
+    pub zone: Option<String>,
+    pub nodes: Vec<String>,
+    pub scope: &'static str,
+    pub reason: &'static str,
+    pub why: &'static str,
+    pub backends: Vec<BackendRow>,
+    pub cross_zone_share: f64,
+}
+
+#[derive(Serialize)]
+pub struct BackendRow {
+    pub address: SocketAddr,
+    pub share: f64,
+}
+
+#[derive(Serialize)]
+pub struct EndpointRow {
+    pub address: SocketAddr,
+    pub pod: Option<String>,
+    pub node: Option<Arc<str>>,
+    pub zone: Option<Arc<str>>,
+    pub for_nodes: Box<[Arc<str>]>,
+    pub for_zones: Box<[Arc<str>]>,
+    pub used: bool,
+    pub why: String,
+    pub load: f64,
+}
+
+pub struct Explainer<'a> {
+    pub snapshot: &'a Snapshot,
+    pub changes: &'a Changes,
+    pub now: Clients<'a>,
+    pub changed: Clients<'a>,
+    pub node: Option<&'a str>,
+}
+
+impl Explainer<'_> {
+    /// What the reader must know of the whole.
+    pub fn notes(&self) -> Vec<String> {
+        let Changes { what_if, max_overload, without_zone } = self.changes;
+        let mut notes = Vec::new();
+        notes.extend(what_if.map(|it| {
+            format!(
+                "As if the preference were {}, and the controller had written its hints.",
+                it.name()
+            )
+        }));
+        notes.extend(
+            max_overload.map(|it| format!("As if {} were {it}.", lb_core::overload::ANNOTATION)),
+        );
+        notes.extend(
+            without_zone.iter().map(|it| {
+                format!("As if zone {it} were gone, with its endpoints and its clients.")
+            }),
+        );
+        if self.snapshot.nodes.is_empty() {
+            notes.push(
+                "No Nodes were read, so only the nodes and zones that have endpoints are known."
+                    .into(),
+            );
+        }
+        notes
+    }
+
+    fn has_changes(&self) -> bool {
+        let Changes { what_if, max_overload, without_zone } = self.changes;
+        what_if.is_some() || max_overload.is_some() || !without_zone.is_empty()
+    }
+
+    /// A Service and its slices, as they would be after the changes.
+    fn change(
+        &self,
+        described: &Described,
+        service: &Service,
+        slices: &[Slice],
+    ) -> (Service, Vec<Slice>) {
+        let (mut service, mut slices) = (service.clone(), slices.to_vec());
+        let Changes { what_if, max_overload, without_zone } = self.changes;
+        service.preference = what_if.unwrap_or(service.preference);
+        service.max_overload = max_overload.or(service.max_overload);
+        let is_rewritten = what_if.is_some()
+            || (service.preference == Preference::Auto && !without_zone.is_empty());
+        let is_rewritten = is_rewritten && !described.selector.is_empty();
+        for slice in &mut slices {
+            slice.endpoints.retain_mut(|endpoint| {
+                let node = endpoint.node.as_deref().and_then(|name| self.now.places.get(name));
+                let zone =
+                    node.map_or(endpoint.zone.clone(), |it| it.zone.as_deref().map(Into::into));
+                let is_lost = |zone: &Option<Arc<str>>| {
+                    without_zone.iter().any(|it| Some(&**it) == zone.as_deref())
+                };
+                let is_kept = !is_lost(&zone) && !is_lost(&endpoint.zone);
+                if is_rewritten {
+                    endpoint.zone = zone;
+                }
+                is_kept
+            });
+        }
+        if is_rewritten {
+            controller::write_hints(&mut slices, service.preference, &self.changed.auto);
+        }
+        (service, slices)
+    }
+
+    pub fn explain(&self, described: &Described) -> Report {
+        let mut report = Report {
+            service: described.name.to_string(),
+            requested: requested(described),
+            ports: Vec::new(),
+            findings: Vec::new(),
+        };
+        let service = match &described.model {
+            Ok(service) => service,
+            Err(why) => {
+                report.findings.push(findings::unproxied(why));
+                return report;
+            }
+        };
+        let slices: Vec<_> = self.snapshot.slices(&described.name).cloned().collect();
+        let (changed, changed_slices) = self.change(described, service, &slices);
+        let subject = Subject {
+            described,
+            service: &changed,
+            snapshot: self.snapshot,
+            clients: &self.changed,
+            is_as_written: self.changes.what_if.is_none(),
+        };
+        report.findings = subject.of_request();
+        if slices.is_empty() && !self.snapshot.has_every_slice {
+            report.findings.push(findings::no_slices());
+            return report;
+        }
+        let mut by_port = Vec::new();
+        for family in families(described, &slices) {
+            for port in &service.ports {
+                let routing = Routing::new(&changed, port, family, &changed_slices, &self.changed);
+                let at = format!("{}/{} over {}", port.port, port.protocol.name(), family.name());
+                by_port.push((at, subject.of_routing(&routing)));
+                let before = || Routing::new(service, port, family, &slices, &self.now).prediction;
+                let before = self.has_changes().then(before).flatten();
+                report
+                    .ports
+                    .push(PortReport { before, ..self.port(described, port, family, &routing) });
+            }
+        }
+        report.findings.extend(findings::merge(&by_port));
+        report
+    }
+
+    fn port(
+        &self,
+        described: &Described,
+        port: &ServicePort,
+        family: Family,
+        routing: &Routing,
+    ) -> PortReport {
+        let views: Vec<_> = routing
+            .views
+            .iter()
+            .filter(|view| self.node.is_none_or(|it| view.nodes.contains(&it)))
+            .collect();
+        let view_row = |view: &&View| ViewRow {
+            zone: view.zone.map(Into::into),
+            nodes: self
+                .node
+                .map_or_else(|| view.nodes.clone(), |node| vec![node])
+                .into_iter()
+                .map(Into::into)
+                .collect(),
+            scope: view.in_force.scope,
+            reason: view.in_force.reason,
+            why: view.in_force.why,
+            backends: view
+                .backends
+                .iter()
+                .map(|&(address, share)| BackendRow { address, share: rounded(share) })
+                .collect(),
+            cross_zone_share: rounded(view.cross_zone),
+        };
+        let is_local = described.model.as_ref().is_ok_and(|it| it.internal_policy == Policy::Local);
+        let endpoint_row = |candidate: &Candidate| {
+            let Candidate { address, endpoint } = *candidate;
+            let is_in =
+                |view: &View| view.backends.binary_search_by_key(&address, |it| it.0).is_ok();
+            let used = views.iter().any(|view| is_in(view));
+            let deciding = views.iter().filter(|view| is_in(view) == used);
+            let reasons: BTreeSet<_> =
+                deciding.map(|view| why(candidate, view, used, is_local)).collect();
+            EndpointRow {
+                address,
+                pod: self.snapshot.pod(&described.name, endpoint.ip).map(Into::into),
+                node: endpoint.node.clone(),
+                zone: endpoint.zone.clone(),
+                for_nodes: endpoint.for_nodes.clone(),
+                for_zones: endpoint.for_zones.clone(),
+                used,
+                why: if views.is_empty() {
+                    "no node is known".into()
+                } else {
+                    Vec::from_iter(reasons).join("; ")
+                },
+                load: routing.loads.get(&address).copied().unwrap_or(0.0),
+            }
+        };
+        PortReport {
+            name: port.name.to_string(),
+            port: port.port,
+            protocol: port.protocol.name(),
+            family: family.name(),
+            in_force: views.iter().map(view_row).collect(),
+            endpoints: routing.endpoints.iter().map(endpoint_row).collect(),
+            prediction: routing.prediction.clone(),
+            before: None,
+        }
+    }
+}
+
+fn requested(described: &Described) -> Requested {
+    let service = described.model.as_ref().ok();
+    let policy = |of: fn(&Service) -> Policy| {
+        if service.map(of) == Some(Policy::Local) { "Local" } else { "Cluster" }
+    };
+    let mode = described.annotation.as_ref().map(|(_, value)| value.clone());
+    Requested {
+        preference: Preference::of(
+            mode.as_deref(),
+            described.distribution.as_deref().unwrap_or_default(),
+        )
+        .name(),
+        traffic_distribution: described.distribution.clone(),
+        topology_mode: mode,
+        internal_traffic_policy: policy(|it| it.internal_policy),
+        external_traffic_policy: policy(|it| it.external_policy),
+        max_overload: service.and_then(|it| it.max_overload).map(Overload::times),
+    }
+}
+
+/// Those of the Service, else those of its endpoints.
+fn families(described: &Described, slices: &[Slice]) -> Vec<Family> {
+    described.families.clone().unwrap_or_else(|| {
+        let found: BTreeSet<_> =
+            slices.iter().flat_map(|it| &it.endpoints).map(|it| Family::of(it.ip)).collect();
+        if found.is_empty() { vec![Family::V4] } else { found.into_iter().collect() }
+    })
+}
+
+/// Why the nodes of a view use an endpoint, or do not.
+fn why(candidate: &Candidate, view: &View, used: bool, is_local: bool) -> String {
+    let endpoint = candidate.endpoint;
+    let (zones, nodes) = (endpoint.for_zones.join(", "), endpoint.for_nodes.join(", "));
+    let is_draining = !endpoint.ready && endpoint.serving && endpoint.terminating;
+    let is_for_zone = endpoint.for_zones.iter().any(|it| Some(&**it) == view.zone);
+    let is_there = endpoint.node.as_deref().is_some_and(|it| view.nodes.contains(&it));
+    match view.scope {
+        _ if is_draining && used => "terminating, and none is ready".into(),
+        _ if is_local && used => "the policy is Local, and it is on the client's node".into(),
+        _ if !endpoint.ready && !is_draining => "not ready".into(),
+        _ if is_draining && (is_there || !is_local) => "terminating, and others are ready".into(),
+        _ if is_local => "the policy is Local, and it is not on the client's node".into(),
+        Scope::SameNode => format!("hinted for node {nodes}"),
+        Scope::Capped if used && !is_for_zone => {
+            format!("takes the excess of zone {}", view.zone.unwrap_or_default())
+        }
+        Scope::Capped if !used && is_for_zone => format!("hinted for node {nodes}"),
+        Scope::Capped if !used => format!("hinted for zone {zones}, which has no room"),
+        Scope::SameZone | Scope::Capped => format!("hinted for zone {zones}"),
+        _ => format!(
+            "ready, and all such are used ({})",
+            view.in_force.why.replace("this ", "the client's ")
+        ),
+    }
+}

@@ -1,0 +1,240 @@
+//! The objects, reduced as the agent reduces them, with the few more fields that explain them.
+
+use std::{collections::BTreeMap, net::IpAddr};
+
+use lb_core::model::{Family, ObjectName, Service, Slice};
+use lb_kube::{Kind, SKIP_LABELS, ZONE_LABEL};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use serde_path_to_error::Segment;
+
+use super::lines::Step;
+
+pub const OLD_ZONE_LABEL: &str = "failure-domain.beta.kubernetes.io/zone";
+/// The first that a Service has decides alone.
+pub const TOPOLOGY_ANNOTATIONS: [&str; 2] =
+    ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
+const CONTROL_PLANE_LABELS: [&str; 2] =
+    ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
+
+/// What is wrong with an object, and where in it.
+pub struct Fault {
+    pub path: Vec<Step>,
+    pub cause: String,
+}
+
+impl Fault {
+    pub fn under(mut self, step: Step) -> Self {
+        self.path.insert(0, step);
+        self
+    }
+}
+
+/// Why no proxy of kube-proxy's kind handles a Service.
+pub enum Unproxied {
+    Headless,
+    ExternalName,
+    /// It has this label, with this value.
+    Labelled(&'static str, String),
+}
+
+pub struct Described {
+    pub name: ObjectName,
+    pub model: Result<Service, Unproxied>,
+    /// None if it has no cluster IP yet, and names no families.
+    pub families: Option<Vec<Family>>,
+    pub distribution: Option<String>,
+    /// The topology annotation in force, and its value.
+    pub annotation: Option<(&'static str, String)>,
+    pub max_overload: Option<String>,
+    pub has_topology_keys: bool,
+    pub selector: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Default)]
+pub struct Place {
+    pub zone: Option<String>,
+    pub old_zone: Option<String>,
+    pub cpu: f64,
+    pub is_ready: bool,
+    pub is_control_plane: bool,
+}
+
+#[derive(Default)]
+pub struct Snapshot {
+    pub services: BTreeMap<ObjectName, Described>,
+    /// By Service, then by the slice's name.
+    slices: BTreeMap<ObjectName, BTreeMap<Box<str>, Slice>>,
+    pods: BTreeMap<(ObjectName, IpAddr), String>,
+    pub nodes: BTreeMap<String, Place>,
+    /// Whether a Service without slices really has none.
+    pub has_every_slice: bool,
+}
+
+fn typed<T: DeserializeOwned>(object: &Value) -> Result<T, Fault> {
+    serde_path_to_error::deserialize(object).map_err(|error| {
+        let step = |segment: &Segment| match segment {
+            Segment::Seq { index } => Some(Step::Index(*index)),
+            Segment::Map { key } => Some(Step::Key(key.clone())),
+            _ => None,
+        };
+        Fault { path: error.path().iter().filter_map(step).collect(), cause: error.to_string() }
+    })
+}
+
+fn reduce<T: Kind>(name: &ObjectName, object: &Value) -> Result<Option<T>, Fault> {
+    T::reduce(name, typed(object)?)
+        .map_err(|error| Fault { path: Vec::new(), cause: format!("{error:#}") })
+}
+
+fn text(value: &Value) -> Option<String> {
+    value.as_str().filter(|it| !it.is_empty()).map(Into::into)
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}
+
+impl Snapshot {
+    /// Takes in an object of any kind. A later copy replaces an earlier one.
+    pub fn add(&mut self, kind: &str, object: &Value, namespace: &str) -> Result<(), Fault> {
+        let group = object["apiVersion"].as_str().and_then(|it| it.split_once('/')).map(|it| it.0);
+        let add = match (kind, group) {
+            ("Service", None) => Self::add_service,
+            ("EndpointSlice", None | Some("discovery.k8s.io")) => Self::add_slice,
+            ("Node", None) => Self::add_node,
+            _ => return Ok(()),
+        };
+        let metadata = &object["metadata"];
+        let Some(name) = text(&metadata["name"]) else {
+            return Err(Fault {
+                path: Vec::new(),
+                cause: format!("this {kind} has no metadata.name"),
+            });
+        };
+        let namespace = text(&metadata["namespace"]).unwrap_or_else(|| namespace.into());
+        let name = ObjectName::new(if kind == "Node" { "" } else { &namespace }, &name);
+        add(self, &name, object)
+            .map_err(|it| Fault { cause: format!("{kind} {name}: {}", it.cause), ..it })
+    }
+
+    fn add_service(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
+        #[derive(Deserialize)]
+        struct More {
+            spec: Spec,
+        }
+        #[derive(Deserialize)]
+        struct Spec {
+            selector: Option<BTreeMap<String, String>>,
+        }
+        let More { spec: Spec { selector } } = typed(object)?;
+        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+
+        // A manifest that has not been applied has no cluster IP yet.
+        let first = text(&spec["clusterIP"]).or_else(|| text(&spec["clusterIPs"][0]));
+        let mut applied = object.clone();
+        if let Some(spec) = applied.get_mut("spec").and_then(Value::as_object_mut) {
+            spec.insert("clusterIP".into(), json!(first.as_deref().unwrap_or("192.0.2.1")));
+        }
+        let model = reduce::<Service>(name, &applied)?.ok_or_else(|| {
+            let labelled = |label| {
+                Some(Unproxied::Labelled(label, metadata["labels"][label].as_str()?.into()))
+            };
+            match SKIP_LABELS.into_iter().find_map(labelled) {
+                _ if spec["type"] == "ExternalName" => Unproxied::ExternalName,
+                Some(labelled) if first.as_deref() != Some("None") => labelled,
+                _ => Unproxied::Headless,
+            }
+        });
+        let families: Vec<_> = match (&model, first) {
+            (Ok(model), Some(_)) => model.cluster_ips.iter().map(|ip| Family::of(*ip)).collect(),
+            _ => Family::ALL
+                .into_iter()
+                .filter(|it| items(&spec["ipFamilies"]).any(|name| name == it.name()))
+                .collect(),
+        };
+        let annotated = |key| metadata["annotations"][key].as_str().map(String::from);
+        let described = Described {
+            name: name.clone(),
+            model,
+            families: Some(families).filter(|it| !it.is_empty()),
+            distribution: text(&spec["trafficDistribution"]),
+            annotation: TOPOLOGY_ANNOTATIONS
+                .into_iter()
+                .find_map(|key| Some((key, annotated(key)?))),
+            max_overload: annotated(lb_core::overload::ANNOTATION),
+            has_topology_keys: items(&spec["topologyKeys"]).next().is_some(),
+            selector: selector.unwrap_or_default(),
+        };
+        self.services.insert(name.clone(), described);
+        Ok(())
+    }
+
+    fn add_slice(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
+        // The API server would fill in the name of a port that has none.
+        let mut applied = object.clone();
+        let ports = applied.get_mut("ports").and_then(Value::as_array_mut).into_iter().flatten();
+        for port in ports.filter_map(Value::as_object_mut) {
+            port.entry("name").or_insert_with(|| "".into());
+        }
+        let Some(slice) = reduce::<Slice>(name, &applied)? else { return Ok(()) };
+        let service = ObjectName::new(&name.namespace, &slice.service);
+        for endpoint in items(&object["endpoints"]) {
+            let ip = endpoint["addresses"][0].as_str().and_then(|it| it.parse().ok());
+            self.pods.extend(
+                ip.map(|ip| (service.clone(), ip)).zip(text(&endpoint["targetRef"]["name"])),
+            );
+        }
+        self.slices.entry(service).or_default().insert(name.name.clone(), slice);
+        Ok(())
+    }
+
+    fn add_node(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
+        reduce::<lb_core::model::Node>(name, object)?;
+        let (labels, status) = (&object["metadata"]["labels"], &object["status"]);
+        let is_ready =
+            |it: &Value| it["type"] == "Ready" && (it["status"] == "True" || it["status"] == true);
+        let place = Place {
+            zone: text(&labels[ZONE_LABEL]),
+            old_zone: text(&labels[OLD_ZONE_LABEL]),
+            cpu: cpus(&status["allocatable"]["cpu"]).unwrap_or(0.0),
+            is_ready: items(&status["conditions"]).any(is_ready),
+            is_control_plane: CONTROL_PLANE_LABELS.iter().any(|label| labels.get(label).is_some()),
+        };
+        self.nodes.insert(name.name.to_string(), place);
+        Ok(())
+    }
+
+    /// A Service's slices, in the order of their names.
+    pub fn slices(&self, service: &ObjectName) -> impl Iterator<Item = &Slice> {
+        self.slices.get(service).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn pod(&self, service: &ObjectName, ip: IpAddr) -> Option<&str> {
+        self.pods.get(&(service.clone(), ip)).map(String::as_str)
+    }
+
+    /// The Nodes, and any other node that an endpoint is on, in that endpoint's zone.
+    pub fn places(&self) -> BTreeMap<String, Place> {
+        let mut places = self.nodes.clone();
+        for endpoint in self.slices.values().flat_map(BTreeMap::values).flat_map(|it| &it.endpoints)
+        {
+            let zone = endpoint.zone.as_deref().map(String::from);
+            let unnamed =
+                || Some(format!("(any in {})", zone.as_ref()?)).filter(|_| self.nodes.is_empty());
+            if let Some(name) = endpoint.node.as_deref().map(String::from).or_else(unnamed) {
+                places.entry(name).or_insert_with(|| Place { zone, ..Place::default() });
+            }
+        }
+        places
+    }
+}
+
+/// A quantity such as `4` or `3920m`.
+fn cpus(quantity: &Value) -> Option<f64> {
+    let Some(text) = quantity.as_str() else { return quantity.as_f64() };
+    let scaled = |(suffix, scale): (&str, f64)| {
+        Some(text.strip_suffix(suffix)?.parse::<f64>().ok()? * scale)
+    };
+    [("", 1.0), ("m", 1e-3), ("k", 1e3)].into_iter().find_map(scaled).filter(|it| it.is_finite())
+}

@@ -1,0 +1,197 @@
+//! The explanations, for people.
+
+use std::{collections::BTreeSet, io::Write};
+
+use anyhow::Result;
+use lb_core::text::printable;
+
+use super::{
+    findings::{Finding, Severity, list},
+    report::{EndpointRow, PortReport, Report, Requested, ViewRow},
+    routing::{ASSUMPTION, Prediction},
+};
+use crate::output::{percent, table};
+
+/// How many names fit in a cell.
+const IN_CELL: usize = 4;
+
+fn or_dash(text: Option<&str>) -> String {
+    text.filter(|it| !it.is_empty()).unwrap_or("-").into()
+}
+
+fn write_notes(notes: &[String], out: &mut impl Write) -> Result<()> {
+    notes.iter().try_for_each(|note| writeln!(out, "{}", printable(note)))?;
+    Ok(writeln!(out, "The predictions assume that {ASSUMPTION}.")?)
+}
+
+fn requested(it: &Requested) -> String {
+    let parts = [
+        it.traffic_distribution.as_ref().map(|value| format!("trafficDistribution: {value}")),
+        it.topology_mode.as_ref().map(|value| format!("topology-mode: {value}")),
+        (it.internal_traffic_policy == "Local").then(|| "internalTrafficPolicy: Local".into()),
+        (it.external_traffic_policy == "Local").then(|| "externalTrafficPolicy: Local".into()),
+        it.max_overload.map(|value| format!("max-overload: {value}")),
+    ];
+    let parts: Vec<_> = parts.into_iter().flatten().collect();
+    if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
+}
+
+fn view_line(view: &ViewRow) -> [String; 6] {
+    let backends = view.backends.iter().map(|it| match view.scope {
+        "capped" => format!("{} ({})", it.address.ip(), percent(it.share)),
+        _ => it.address.ip().to_string(),
+    });
+    [
+        or_dash(view.zone.as_deref()),
+        list(&view.nodes, IN_CELL),
+        view.scope.into(),
+        view.why.into(),
+        percent(view.cross_zone_share),
+        or_dash(Some(&list(backends, IN_CELL))),
+    ]
+}
+
+fn endpoint_line(it: &EndpointRow) -> [String; 7] {
+    [
+        it.address.ip().to_string(),
+        or_dash(it.pod.as_deref()),
+        or_dash(it.node.as_deref()),
+        or_dash(it.zone.as_deref()),
+        format!("{:.2}x", it.load),
+        if it.used { "in" } else { "out" }.into(),
+        it.why.clone(),
+    ]
+}
+
+fn prediction(it: &Prediction) -> String {
+    let mut parts = vec![format!("{} of connections cross zones", percent(it.cross_zone_share))];
+    parts.extend(
+        (it.unknown_share > 0.0)
+            .then(|| format!("{} have an end with no zone", percent(it.unknown_share))),
+    );
+    parts.extend(
+        (it.lost_share > 0.0).then(|| format!("{} are dropped or refused", percent(it.lost_share))),
+    );
+    let hottest = it.hottest_endpoint.zip(it.hottest_load);
+    parts.extend(hottest.map(|(at, load)| {
+        format!("the hottest endpoint, {}, gets {load:.2} times the mean load", at.ip())
+    }));
+    parts.join("; ")
+}
+
+/// It has no port numbers, so that ports that are routed alike are shown once.
+fn port_text(port: &PortReport) -> String {
+    let mut parts = Vec::new();
+    if !port.in_force.is_empty() {
+        parts.push(table(
+            ["ZONE", "NODES", "SCOPE", "WHY", "CROSS-ZONE", "BACKENDS"],
+            port.in_force.iter().map(view_line),
+        ));
+    }
+    if !port.endpoints.is_empty() {
+        parts.push(table(
+            ["ENDPOINT", "POD", "NODE", "ZONE", "LOAD", "USE", "WHY"],
+            port.endpoints.iter().map(endpoint_line),
+        ));
+    }
+    let before = port
+        .before
+        .as_ref()
+        .map(|it| format!("As it is:  {}.\n", prediction(it)))
+        .unwrap_or_default();
+    parts.extend(
+        port.prediction.as_ref().map(|it| format!("{before}Predicted: {}.", prediction(it))),
+    );
+    parts.join("\n\n")
+}
+
+fn write_finding(finding: &Finding, out: &mut impl Write) -> Result<()> {
+    let mark = if finding.severity == Severity::Warning { "WARNING" } else { "info" };
+    writeln!(out, "{mark:<8} {}", printable(&finding.message))?;
+    writeln!(out, "{:8} Fix: {}", "", printable(&finding.fix))?;
+    for line in &finding.snippet {
+        writeln!(out, "{:10} {}", "", printable(line))?;
+    }
+    Ok(())
+}
+
+pub fn write_each(
+    reports: impl Iterator<Item = Report>,
+    notes: &[String],
+    out: &mut impl Write,
+) -> Result<()> {
+    for report in reports {
+        writeln!(out, "Service:   {}", printable(&report.service))?;
+        writeln!(out, "Requested: {}\n", printable(&requested(&report.requested)))?;
+        let texts: Vec<_> = report.ports.iter().map(|port| (port, port_text(port))).collect();
+        for alike in texts.chunk_by(|a, b| a.1 == b.1 && a.0.family == b.0.family) {
+            let ports: Vec<_> =
+                alike.iter().map(|(it, _)| format!("{}/{}", it.port, it.protocol)).collect();
+            writeln!(
+                out,
+                "In force for {} over {}:\n{}\n",
+                ports.join(", "),
+                alike[0].0.family,
+                alike[0].1
+            )?;
+        }
+        report.findings.iter().try_for_each(|finding| write_finding(finding, out))?;
+        if !report.findings.is_empty() {
+            writeln!(out)?;
+        }
+    }
+    write_notes(notes, out)
+}
+
+/// A Service's row has the worst of its ports.
+fn audit_line(report: &Report) -> [String; 6] {
+    let scopes: BTreeSet<_> =
+        report.ports.iter().flat_map(|it| &it.in_force).map(|it| it.scope).collect();
+    let figure = |of: fn(&Prediction) -> Option<f64>, show: fn(f64) -> String| {
+        let worst = |when: fn(&PortReport) -> &Option<Prediction>| {
+            report.ports.iter().filter_map(|it| of(when(it).as_ref()?)).reduce(f64::max).map(show)
+        };
+        let before = worst(|it| &it.before).map(|it| format!("{it} -> ")).unwrap_or_default();
+        before + &or_dash(worst(|it| &it.prediction).as_deref())
+    };
+    let codes: BTreeSet<_> = report.findings.iter().map(|it| it.code).collect();
+    [
+        report.service.clone(),
+        requested(&report.requested),
+        or_dash(Some(&list(scopes, usize::MAX))),
+        figure(|it| Some(it.cross_zone_share), percent),
+        figure(|it| it.hottest_load, |load| format!("{load:.2}x")),
+        or_dash(Some(&list(codes, usize::MAX))),
+    ]
+}
+
+pub fn write_audit(
+    reports: impl Iterator<Item = Report>,
+    notes: &[String],
+    out: &mut impl Write,
+) -> Result<()> {
+    let (mut lines, mut warnings) = (Vec::new(), Vec::new());
+    for mut report in reports {
+        lines.push(audit_line(&report));
+        report.findings.retain(|it| it.severity == Severity::Warning);
+        warnings.extend((!report.findings.is_empty()).then_some((report.service, report.findings)));
+    }
+    if lines.is_empty() {
+        return Ok(writeln!(out, "There is no Service in this namespace (-A looks in all).")?);
+    }
+    writeln!(
+        out,
+        "{}\n",
+        table(
+            ["SERVICE", "REQUESTED", "IN FORCE", "CROSS-ZONE", "HOTTEST", "FINDINGS"],
+            lines.into_iter()
+        )
+    )?;
+    for (service, findings) in warnings {
+        writeln!(out, "{}", printable(&service))?;
+        findings.iter().try_for_each(|finding| write_finding(finding, out))?;
+        writeln!(out)?;
+    }
+    writeln!(out, "Name a Service for its nodes, its endpoints and every fix.")?;
+    write_notes(notes, out)
+}

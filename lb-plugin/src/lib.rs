@@ -1,0 +1,7 @@
+//! The commands that need only a cluster's API, and so run on any laptop. They are the kubectl plugin
+//! `kubectl-zonelb`, and `lbctl` has them too.
+
+pub mod explain;
+pub mod kubectl;
+pub mod output;
+pub mod program;

@@ -1,0 +1,150 @@
+//! The forms that files come in.
+
+use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::{explain, objects, run, same_zone, service, with};
+
+fn sample() -> Vec<Value> {
+    objects(&same_zone(), "a1+ b1+ b1+ b1+ c1+")
+}
+
+fn yaml(value: &Value) -> String {
+    serde_saphyr::to_string(value).unwrap()
+}
+
+fn expected() -> String {
+    let text = explain("shop/web -f -", json!(sample()).to_string()).unwrap();
+    assert!(text.contains("gets 1.67 times the mean load"), "{text}");
+    text
+}
+
+#[test]
+fn every_form_gives_the_same_explanation() {
+    let others = [
+        json!({ "apiVersion": "serving.knative.dev/v1", "kind": "Service", "metadata": { "namespace": "shop", "name": "web" } }),
+        json!({ "apiVersion": "v1", "kind": "ConfigMap", "data": { "items": "none" } }),
+    ];
+    let list = json!({ "apiVersion": "v1", "kind": "List", "items": ([sample(), others.into()].concat()) });
+    let documents: Vec<_> = sample().iter().map(yaml).collect();
+    let typed = |it: &Value| {
+        let kind = format!("{}List", it["kind"].as_str().unwrap());
+        format!(
+            "{:#}\n",
+            json!({ "kind": kind, "items": [with(it.clone(), &json!({ "kind": null, "apiVersion": null }))] })
+        )
+    };
+    let texts = [
+        yaml(&list),
+        format!("{list:#}").replace("  ", "\t"),
+        format!("---\n# empty\n---\n{}...\n", documents.join("---\n")),
+        sample().iter().map(typed).collect(),
+        sample().iter().map(Value::to_string).collect::<Vec<_>>().join("\n---\n"),
+    ];
+    for text in texts {
+        let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+        let utf16 = |bytes: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(bytes).collect();
+        for bytes in [
+            text.clone().into(),
+            windows.clone().into(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+        ] {
+            assert_eq!(explain::<Vec<u8>>("shop/web -f -", bytes), Ok(expected()), "{text}");
+        }
+    }
+}
+
+#[test]
+fn files_come_one_by_one_or_in_a_folder_and_the_plugin_reads_them_too() {
+    let top = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    fs::create_dir_all(top.join("saved")).unwrap();
+    fs::write(top.join("saved/one.yaml"), yaml(&json!(sample()[..1]))).unwrap();
+    fs::write(top.join("saved/two.json"), json!(sample()[1..]).to_string()).unwrap();
+    for arguments in [
+        "web -f saved",
+        "-f saved/one.yaml -f saved/two.json -n shop web",
+        "-f saved/one.yaml saved/two.json shop/web",
+    ] {
+        assert_eq!(explain(arguments, ""), Ok(expected()), "{arguments}");
+    }
+    assert!(explain("-f saved/one.yaml", "").unwrap().contains("no_slices_read"));
+    assert!(
+        explain("-f saved absent.yaml", "")
+            .unwrap_err()
+            .contains("cannot read absent.yaml: No such file")
+    );
+
+    let plugin = top.join("kubectl-zonelb");
+    let _ = fs::remove_file(&plugin);
+    symlink(env!("CARGO_BIN_EXE_kubectl-zonelb"), &plugin).unwrap();
+    for arguments in ["explain web -f saved", "-n shop explain web -f saved", "web -A -f saved"] {
+        assert_eq!(
+            run(Command::new(&plugin).current_dir(top).args(arguments.split(' ')), b""),
+            Ok(expected())
+        );
+    }
+}
+
+#[test]
+fn a_bad_file_gets_its_name_line_and_cause() {
+    let start =
+        "kind: Node\nmetadata: {name: a1}\n---\n---\nkind: Service\nmetadata:\n  name: web\n";
+    let bomb = (1..30).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| {
+        text + &format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)
+    });
+    let wide = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(10_000));
+    for (text, words) in [
+        (
+            format!("{start}spec:\n  ports:\n  - port: 80\n  - port: http"),
+            "line 11: Service default/web: spec.ports[1].port: invalid type",
+        ),
+        (
+            format!("{start}spec: {{clusterIP: 10.0.0.256}}"),
+            "line 5: Service default/web: \"10.0.0.256\" is not a usable",
+        ),
+        (format!("{start}   oops: 1"), "line 8: "),
+        ("{}\n".into(), "line 1: this object has no `kind`"),
+        (
+            "[]\n{\"kind\": \"List\",\n\"items\": [\n{\"kind\": \"Node\"}]}".into(),
+            "line 4: this Node has no metadata.name",
+        ),
+        ("{\n\"kind\": \"List\",\n\"items\": [".into(), "line 3: EOF while parsing"),
+        ("NAME  TYPE\nweb   ClusterIP".into(), "line 1: this is not a Kubernetes object"),
+        ("apiVersion: v1\nitems:\n- kind: Pod".into(), "line 1: this list has no `kind`"),
+        ("kind: List\n\0".into(), "line 2 is not UTF-8"),
+        ("[".repeat(100_000), "line 1: it nests deeper than 127 levels"),
+        ("{\"a\":".repeat(100_000), "line 1: it nests deeper than 127 levels"),
+        ("- ".repeat(100_000), "line 1: it nests deeper than 127 levels"),
+        (bomb, "its aliases stand for more than 100000 values"),
+        (wide, "its aliases stand for more than"),
+        (" ".repeat((64 << 20) + 1), "it is larger than 64 MiB"),
+    ] {
+        fs::write(Path::new(env!("CARGO_TARGET_TMPDIR")).join("bad.yaml"), text).unwrap();
+        let error = explain("-f bad.yaml", "").unwrap_err();
+        assert!(
+            error.starts_with("kubectl-zonelb: cannot read bad.yaml: ") && error.contains(words),
+            "{words}: {error}"
+        );
+    }
+}
+
+#[test]
+fn users_text_cannot_steer_the_terminal() {
+    let mut objects = sample();
+    objects[0] = service(&json!({ "trafficDistribution": "\u{1b}[2J\n\u{202e}" }));
+    objects[1]["endpoints"][0]["nodeName"] = "\u{1b}]0;\u{7}\nWARNING".into();
+    objects[1]["endpoints"][0]["zone"] = Value::Null;
+    objects[1]["endpoints"][0]["hints"] = Value::Null;
+    for arguments in ["-f -", "web -f -"] {
+        let text = explain(arguments, json!(objects).to_string()).unwrap();
+        assert!(!text.contains(['\u{1b}', '\u{7}', '\u{202e}']), "{text}");
+        assert!(
+            text.lines()
+                .all(|line| !line.trim_start().starts_with("WARNING")
+                    || line.starts_with("WARNING  ")),
+            "{text}"
+        );
+    }
+}

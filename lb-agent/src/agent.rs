@@ -21,14 +21,19 @@ use tokio::{
 
 use crate::{
     config::{Config, Loaded, TcChoice},
-    datapath,
-    datapath::{Hooks, Maps, Programs, Reaper, preflight, site::Way},
-    health,
-    health::Health,
-    metrics::{Metrics, serve_metrics},
-    node::{Follower, Sysctls, lookout},
-    reconcile::{Input, Reconciler, primary},
-    sweeper,
+    kernel::{
+        datapath::{self, Hooks, Maps, Programs, Reaper, preflight, site::Way},
+        node::Sysctls,
+    },
+    serve::{probes, scrape::serve_metrics},
+    tasks::{
+        devices::Follower,
+        health::Health,
+        lookout,
+        metrics::Metrics,
+        sweep,
+        tables::{Input, Reconciler, primary},
+    },
 };
 
 const FILE_POLL: Duration = Duration::from_secs(2);
@@ -86,7 +91,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let (failures, mut failed) = tokio::sync::mpsc::unbounded_channel();
-        let (health, probes) = watch::channel(Health::default());
+        let (health, state) = watch::channel(Health::default());
         let (report, inputs) = mpsc::channel();
         let metrics = Arc::new(Metrics::new()?);
 
@@ -112,9 +117,9 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
                 lb_kube::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it)))),
                 servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
                 join_all(probe_addresses.into_iter().flatten().map(|address| {
-                    health::serve_probes(address, probes.clone(), Arc::clone(&metrics))
+                    probes::serve_probes(address, state.clone(), Arc::clone(&metrics))
                 })),
-                health::serve_checks(probes.clone())
+                probes::serve_checks(state.clone())
             )
         };
         let file_changes = async {
@@ -180,7 +185,7 @@ impl Start {
             follower.run(&wakes, |wired| drop(report.send(Input::Wired(wired))))
         })?;
         let (sysctls, metrics) = (Sysctls(config.proc_sys_net.clone()), Arc::clone(&self.metrics));
-        self.workers.spawn("sweep", move || sweeper::run(&reaper, &maps, &sysctls, &metrics))?;
+        self.workers.spawn("sweep", move || sweep::run(&reaper, &maps, &sysctls, &metrics))?;
         Ok(reconciler)
     }
 

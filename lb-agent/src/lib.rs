@@ -1,25 +1,17 @@
-//! The zonelb agent. Data flows one way:
+//! The zonelb agent, and the commands of `lbctl` that need a node. Each folder uses only those after it:
 //!
 //! ```text
-//! api (watch) -> model -> select (pure) -> tables (plan, diff) -> datapath (maps)
+//! agent -> config -> ctl, serve -> tasks -> kernel
 //! ```
-//!
-//! Beside that, `node` follows the node's devices and addresses, and `health` and `metrics` answer
-//! over HTTP. [`ctl`] holds the commands of `lbctl`.
 
 pub mod agent;
 pub mod config;
 pub mod ctl;
-pub mod datapath;
-mod health;
-mod http;
-mod metrics;
-mod netlink;
-mod node;
-mod reconcile;
-mod report;
-mod sweeper;
+mod kernel;
+mod serve;
+mod tasks;
 
+pub use kernel::datapath;
 // The paths by which the first release offered what has since moved.
 #[doc(hidden)]
 pub use lb_core::{cluster, model, overload, select, tables};

@@ -18,7 +18,7 @@ pub use self::values::{
     DetectLocal, Listen, NodePortAddresses, PortRange, ProxyMode, Ranges, Switch, TcChoice,
     XdpChoice,
 };
-use crate::datapath::Sizes;
+use crate::kernel::datapath::Sizes;
 
 /// Where maps and links are pinned unless `--pin-dir` says otherwise.
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/zonelb";

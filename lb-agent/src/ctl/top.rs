@@ -15,7 +15,10 @@ use lb_core::model::ObjectName;
 use lb_plugin::output::{Format, percent, rounded, table_of};
 use serde::Serialize;
 
-use crate::{config::duration, datapath::Maps, report};
+use crate::{
+    config::duration,
+    kernel::datapath::{Maps, named},
+};
 
 /// Clouds bill a month as 730 hours.
 const MONTH_SECONDS: f64 = 730.0 * 3600.0;
@@ -172,7 +175,7 @@ impl Sample {
 /// Prints a sample at each interval.
 pub fn run(pin_dir: &Path, request: &Top, out: &mut impl Write) -> Result<()> {
     // The maps are opened each time, as a resize replaces some.
-    let read = || anyhow::Ok((report::traffic(&Maps::open(pin_dir)?)?, Instant::now()));
+    let read = || anyhow::Ok((named::traffic(&Maps::open(pin_dir)?)?, Instant::now()));
     let is_screen = stdout().is_terminal() && request.output == Format::Table;
     let limit = request.limit.map_or(if is_screen { SCREEN_ROWS } else { usize::MAX }, usize::from);
     let (mut before, mut since) = read()?;

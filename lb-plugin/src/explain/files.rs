@@ -12,8 +12,7 @@ use lb_kube::file;
 use serde_json::Value;
 
 use super::{
-    lines,
-    lines::Step,
+    lines::{self, Step},
     snapshot::{Fault, Snapshot},
 };
 

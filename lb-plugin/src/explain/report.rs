@@ -10,8 +10,8 @@ use lb_core::{
 use serde::Serialize;
 
 use super::{
-    Changes, controller, findings,
-    findings::{Finding, Subject},
+    Changes, controller,
+    findings::{self, Finding, Subject},
     routing::{Clients, Prediction, Routing, View},
     snapshot::{Described, Snapshot},
 };

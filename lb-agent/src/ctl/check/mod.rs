@@ -19,10 +19,8 @@ use lb_plugin::output::{Format, json};
 use serde::Serialize;
 
 use crate::{
-    config,
-    config::Namespaces,
-    datapath,
-    datapath::{Maps, Programs, preflight},
+    config::{self, Namespaces},
+    kernel::datapath::{self, Maps, Programs, preflight},
 };
 
 /// What to check with.

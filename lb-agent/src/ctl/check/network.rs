@@ -9,22 +9,23 @@ use lb_common::{DeviceFlags, Settings};
 use super::{Outcome, list};
 use crate::{
     config::Config,
-    datapath::{
-        SOCKET_HOOKS, cgroup,
-        pins::{Hook, Pin, Pins},
-        preflight, site,
-        site::{Company, Filters, Site},
+    kernel::{
+        datapath::{
+            SOCKET_HOOKS, cgroup,
+            pins::{Hook, Pin, Pins},
+            preflight,
+            site::{self, Company, Filters, Site},
+        },
+        node::{
+            devices,
+            firewall::{self, Bypassed, kube_proxy},
+            gaps::{self, Cause, Gap},
+            links,
+            pods::{self, Search},
+            sockets,
+        },
     },
-    node::{
-        devices, firewall,
-        firewall::{Bypassed, kube_proxy},
-        gaps,
-        gaps::{Cause, Gap},
-        links, pods,
-        pods::Search,
-        sockets,
-    },
-    reconcile::primary,
+    tasks::tables::primary,
 };
 
 fn remedies(gaps: &[Gap]) -> String {

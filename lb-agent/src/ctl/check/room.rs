@@ -7,10 +7,7 @@ use bytemuck::Zeroable;
 use lb_common::{Notice, NoticeKind, Shares, Worth};
 
 use super::{Outcome, list};
-use crate::{
-    datapath,
-    datapath::{Maps, drops::Drops},
-};
+use crate::kernel::datapath::{self, Maps, drops::Drops};
 
 /// A drop fails the check for this long, and is then a warning until the second time has passed.
 const RECENT: [Duration; 2] = [Duration::from_secs(30), Duration::from_mins(10)];

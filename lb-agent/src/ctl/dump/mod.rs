@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use lb_plugin::output::{Format, json, percent, table};
 
 use self::rows::{FlowRow, FrontendRow, Names, TrafficRow};
-use crate::datapath::Maps;
+use crate::kernel::datapath::Maps;
 
 /// What to print.
 #[derive(Clone, Debug, Args)]

@@ -14,7 +14,7 @@ use lb_core::{force::InForce, tables::shares};
 use lb_plugin::output::rounded;
 use serde::Serialize;
 
-use crate::{datapath, datapath::Maps, report};
+use crate::kernel::datapath::{self, Maps, named};
 
 /// The names of the Service ports that were asked for.
 pub struct Names {
@@ -142,9 +142,9 @@ pub struct TrafficRow {
 }
 
 pub fn traffic(maps: &Maps, names: &Names) -> Result<Vec<TrafficRow>> {
-    let wanted: HashSet<_> = names.ports.values().map(report::service_name).collect();
+    let wanted: HashSet<_> = names.ports.values().map(named::service_name).collect();
     let mut rows = Vec::new();
-    for (name, traffic) in report::traffic(maps)?.iter().filter(|(name, _)| wanted.contains(name)) {
+    for (name, traffic) in named::traffic(maps)?.iter().filter(|(name, _)| wanted.contains(name)) {
         let used =
             Locality::ALL.into_iter().zip(traffic.0).filter(|(_, it)| *it != Tally::default());
         rows.extend(used.map(|(locality, Tally { request_bytes, reply_bytes, connections })| {

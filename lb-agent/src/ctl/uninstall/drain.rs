@@ -13,11 +13,7 @@ use anyhow::{Context, Result};
 use lb_common::{Flow, FlowState, Protocol, SECOND, SettingsFlags};
 use lb_core::text::printable;
 
-use crate::{
-    datapath,
-    datapath::{Maps, preflight},
-    report::service_name,
-};
+use crate::kernel::datapath::{self, Maps, named::service_name, preflight};
 
 const POLL: Duration = Duration::from_millis(250);
 const REPORT_INTERVAL: Duration = Duration::from_secs(10);

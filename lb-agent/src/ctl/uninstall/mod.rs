@@ -20,8 +20,11 @@ use self::{
 };
 use crate::{
     config::{Namespaces, duration},
-    datapath::{Maps, RESIZE_STAGES, pins::Pins, preflight},
-    node::{placement, sockets},
+    kernel::{
+        datapath::{Maps, RESIZE_STAGES, pins::Pins, preflight},
+        node::sockets,
+    },
+    tasks::devices::placement,
 };
 
 /// How to go about it.

@@ -17,7 +17,7 @@ use procfs::{
     process::{FDTarget, Process, all_processes},
 };
 
-use crate::node::firewall::kube_proxy;
+use crate::kernel::node::firewall::kube_proxy;
 
 /// kube-proxy's health and metrics ports.
 const PORTS: [u16; 2] = [10256, 10249];

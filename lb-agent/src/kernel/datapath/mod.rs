@@ -1,0 +1,30 @@
+//! The kernel's side of the agent: the programs, their maps and their hooks.
+
+pub(crate) mod cgroup;
+pub(crate) mod clsact;
+pub(crate) mod drops;
+mod growth;
+mod hooks;
+mod maps;
+pub(crate) mod named;
+mod notices;
+pub(crate) mod pins;
+pub(crate) mod preflight;
+mod programs;
+mod resize;
+pub(crate) mod site;
+mod store;
+mod sweep;
+mod sys;
+mod table;
+mod trace;
+mod traffic;
+
+pub(crate) use hooks::{Hooks, XdpAttachment};
+pub use maps::{Maps, Sizes};
+pub use programs::Programs;
+pub(crate) use programs::SOCKET_HOOKS;
+pub(crate) use resize::{Attached, STAGES as RESIZE_STAGES, resize};
+pub use sweep::{Reaper, now, now_seconds};
+pub use table::Table;
+pub use traffic::TrafficMap;

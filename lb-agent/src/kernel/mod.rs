@@ -1,0 +1,5 @@
+//! What the agent and `lbctl` ask of the kernel. Nothing here knows of flags, threads or the API.
+
+pub mod datapath;
+mod netlink;
+pub mod node;

@@ -1,0 +1,60 @@
+//! Keeps conntrack's picture true of TCP connections that take the shortcut.
+
+use anyhow::{Context, Result};
+use lb_common::{Flow, FlowState, Protocol, SECOND};
+
+use super::entries::{Conntrack, Direction};
+use crate::kernel::node::Sysctls;
+
+/// A flow knows its silence only to a few milliseconds, and must not slip between two rounds.
+const OVERLAP: u64 = SECOND / 50;
+
+/// Conntrack sees data whose acknowledgement then takes the shortcut, and keeps a connection with
+/// unacknowledged data for only five minutes. After that, a server that spoke first would look like
+/// a new connection to the firewall. So an entry is extended when its connection falls silent.
+#[derive(Default)]
+pub struct Keeper {
+    /// Flows that were last heard from before this have been dealt with.
+    done_until: u64,
+    until: u64,
+    now: u64,
+    silent: Vec<Flow>,
+}
+
+impl Keeper {
+    /// Begins a round of [`Self::consider`].
+    pub fn begin(&mut self, now: u64, sysctls: &Sysctls) {
+        let seconds =
+            sysctls.number("netfilter/nf_conntrack_tcp_timeout_unacknowledged").unwrap_or(300);
+        self.now = now;
+        self.until = now.saturating_sub(seconds * SECOND / 4).max(self.done_until);
+    }
+
+    pub fn consider(&mut self, flow: &Flow) {
+        let has_gaps = flow.protocol == Protocol::TCP
+            && flow.request.lease_until | flow.reply.lease_until != 0;
+        let last_heard = self.now.saturating_sub(flow.silence(self.now));
+        if has_gaps
+            && flow.state() == FlowState::Established
+            && (self.done_until.saturating_sub(OVERLAP)..self.until).contains(&last_heard)
+        {
+            self.silent.push(*flow);
+        }
+    }
+
+    /// Gives the entries of the flows that have fallen silent as long as the flows have left.
+    pub fn finish(&mut self, now: u64) -> Result<()> {
+        self.done_until = self.until;
+        if self.silent.is_empty() {
+            return Ok(());
+        }
+        let conntrack = Conntrack::open()?;
+        std::mem::take(&mut self.silent).iter().try_for_each(|flow| {
+            let seconds = (flow.expires_at.saturating_sub(now) / SECOND).try_into()?;
+            let original = Direction { from: flow.stack_client(), to: flow.backend };
+            conntrack
+                .extend(Protocol::TCP, original, seconds)
+                .context("cannot keep an idle connection in conntrack")
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! Conntrack's settings: those that kube-proxy would have made, and those that the shortcut needs.
+
+use anyhow::Result;
+use lb_common::Protocol;
+use log::warn;
+
+use super::entries::{Conntrack, Direction};
+use crate::{config, kernel::node::Sysctls};
+
+/// kube-proxy's limit on what the size for each CPU may come to.
+const MOST_BY_CORES: u64 = 1 << 20;
+
+fn name(setting: &str) -> String {
+    format!("netfilter/nf_conntrack_{setting}")
+}
+
+/// Early in a boot the settings may not exist yet. Any request has the kernel load conntrack.
+fn load() {
+    let _ = Conntrack::open().and_then(|it| it.has(Protocol::TCP, Direction::default()));
+}
+
+/// Makes conntrack put up with seeing only some of a connection's packets.
+pub fn accept_gaps(sysctls: &Sysctls) -> Result<()> {
+    load();
+    sysctls.set(&name("tcp_be_liberal"), 1)?;
+    sysctls.set(&name("tcp_ignore_invalid_rst"), 1)
+}
+
+/// Applies kube-proxy's settings, with one warning for all that cannot be set. The table is only
+/// ever enlarged: someone who has made it larger has connections that need it.
+pub fn tune(sysctls: &Sysctls, wanted: &config::Conntrack) {
+    load();
+    let size = table_size(wanted, cpus());
+    let is_short = |(setting, value): &(&str, u64)| {
+        !sysctls.number(&name(setting)).is_ok_and(|held| held >= *value)
+    };
+    let sizes = [("max", size), ("buckets", size / 4)].into_iter().filter(is_short);
+    let others = [
+        ("tcp_timeout_established", wanted.tcp_established.as_secs()),
+        ("tcp_timeout_close_wait", wanted.tcp_close_wait.as_secs()),
+        ("tcp_be_liberal", wanted.tcp_be_liberal.into()),
+        ("udp_timeout", wanted.udp.as_secs()),
+        ("udp_timeout_stream", wanted.udp_stream.as_secs()),
+    ];
+    let failures: Vec<_> = sizes
+        .chain(others)
+        .filter(|(_, value)| *value != 0)
+        .filter_map(|(setting, value)| sysctls.set(&name(setting), value).err())
+        .map(|error| format!("{error:#}"))
+        .collect();
+    if !failures.is_empty() {
+        warn!(
+            "conntrack keeps some of its settings (set them on the host, or pass zero to leave \
+             them alone): {}",
+            failures.join("; ")
+        );
+    }
+}
+
+/// The node's, whatever share of them the agent has.
+fn cpus() -> u64 {
+    aya::util::online_cpus().map_or(1, |cpus| cpus.len() as u64)
+}
+
+fn table_size(wanted: &config::Conntrack, cpus: u64) -> u64 {
+    match wanted.max_per_core {
+        0 => 0,
+        each => (u64::from(each) * cpus).min(MOST_BY_CORES).max(wanted.min.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[test]
+    fn the_table_is_sized_as_kube_proxy_sizes_it() {
+        let usual = config::Config::parse_from(["lb-agent"]).conntrack;
+        assert_eq!([2, 8, 96].map(|cpus| table_size(&usual, cpus)), [131_072, 262_144, 1_048_576]);
+        assert_eq!(table_size(&config::Conntrack { max_per_core: 0, ..usual }, 8), 0);
+    }
+}

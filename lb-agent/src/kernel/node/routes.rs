@@ -1,0 +1,82 @@
+//! What the node's routes and routing rules say about its links and its addresses.
+
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use lb_core::model::Family;
+
+use super::links::Links;
+use crate::kernel::netlink::{Attributes, Netlink, Raw, attribute};
+
+/// Routes and rules have headers of one shape.
+type RouteRaw = Raw<12>;
+
+const INET: u8 = 2;
+const INET6: u8 = 10;
+const RULE_MARK_MASK: u16 = 16;
+/// The length of a `rtnexthop`, which ends with its device.
+const NEXT_HOP: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub struct Routing {
+    /// What the kernel delivers to itself. Cloud agents put balancers' addresses here, on no link.
+    pub local: Vec<IpNet>,
+    /// Whether a rule goes by firewall marks.
+    pub goes_by_marks: bool,
+}
+
+/// Notes on each link what is routed through it.
+pub fn read(netlink: &Netlink, links: &mut Links) -> Result<Routing> {
+    let mut routing = Routing::default();
+    let routes = netlink.dump(&RouteRaw::new(libc::RTM_GETROUTE, &[]));
+    for route in routes.context("cannot list the routes")? {
+        let [family, prefix_len, _, _, table, _, _, kind, ..] = route.header;
+        let Some(family) =
+            [(INET, Family::V4), (INET6, Family::V6)].iter().find(|it| it.0 == family)
+        else {
+            continue;
+        };
+        let to = route.attributes().ip(&[libc::RTA_DST]).unwrap_or(family.1.unspecified());
+        match kind {
+            // Other tables are reached only by rules, as a transparent proxy's is.
+            libc::RTN_LOCAL if [libc::RT_TABLE_LOCAL, libc::RT_TABLE_MAIN].contains(&table) => {
+                routing.local.extend(IpNet::new(to, prefix_len));
+            }
+            libc::RTN_UNICAST if !matches!(to, IpAddr::V6(to) if to.is_unicast_link_local()) => {
+                add_hop(links, route.attributes().number(&[libc::RTA_OIF]), route.attributes());
+                let mut hops = route.attributes().value(&[libc::RTA_MULTIPATH]).unwrap_or_default();
+                while let Some([low, high, _, _, device @ ..]) = hops.first_chunk::<NEXT_HOP>() {
+                    let len = usize::from(u16::from_ne_bytes([*low, *high])).max(NEXT_HOP);
+                    let attributes = Attributes(hops.get(NEXT_HOP..len).unwrap_or_default());
+                    add_hop(links, Some(u32::from_ne_bytes(*device)), attributes);
+                    hops = hops.get(len.next_multiple_of(4)..).unwrap_or_default();
+                }
+            }
+            _ => {}
+        }
+    }
+    // A kernel without routing rules refuses the question.
+    let rules = netlink.dump(&RouteRaw::new(libc::RTM_GETRULE, &[])).unwrap_or_default();
+    routing.goes_by_marks =
+        rules.iter().any(|it| it.attributes().value(&[RULE_MARK_MASK]).is_some());
+    Ok(routing)
+}
+
+fn add_hop(links: &mut Links, device: Option<u32>, hop: Attributes<'_>) {
+    if let Some(link) = device.and_then(|index| links.get_mut(&index)) {
+        link.has_route = true;
+        link.has_gateway |=
+            hop.iter().any(|(kind, _)| [libc::RTA_GATEWAY, libc::RTA_VIA].contains(&kind));
+    }
+}
+
+/// The IPv4 source that the kernel chooses for a device. A broadcast needs no route, and so no
+/// route's preferred source comes into it.
+pub fn source_v4(netlink: &Netlink, device: u32) -> Option<IpAddr> {
+    let question =
+        [attribute(libc::RTA_DST, &[u8::MAX; 4]), attribute(libc::RTA_OIF, &device.to_ne_bytes())];
+    let mut request = RouteRaw::new(libc::RTM_GETROUTE, &question).of_family(INET);
+    request.header[1] = 32;
+    netlink.request(request).ok()?.first()?.attributes().ip(&[libc::RTA_PREFSRC])
+}

@@ -1,0 +1,5 @@
+//! What the agent answers over HTTP.
+
+mod http;
+pub mod probes;
+pub mod scrape;

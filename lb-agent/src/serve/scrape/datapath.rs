@@ -1,0 +1,82 @@
+//! The metrics that are read from the maps, and so count across restarts.
+
+use std::collections::HashSet;
+
+use anyhow::Result;
+use lb_common::{Counter, Device, DeviceFlags, FrontendFlags, FrontendKind};
+use lb_core::model::Family;
+use prometheus::Registry;
+
+use crate::{
+    kernel::datapath::Maps,
+    tasks::metrics::{counters, gauges, level},
+};
+
+pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
+    read_counters(maps, to)?;
+    read_dropping(maps, to)?;
+
+    let capacity = gauges(to, "zonelb_table_capacity", "Entries allowed", &["table"])?;
+    let sizes = maps.sizes();
+    for (table, size) in [
+        ("frontends", sizes.max_frontends),
+        ("backends", sizes.max_backends),
+        ("flows", sizes.max_flows),
+        ("outside_flows", sizes.max_outside_flows),
+        ("affinity", sizes.max_affinity),
+    ] {
+        capacity.with_label_values(&[table]).set(size.into());
+    }
+
+    let help = "Devices with our TC hooks, and those among them that forward in XDP";
+    let attached = gauges(to, "zonelb_devices_attached", help, &["hook"])?;
+    let mut devices = maps.devices.entries()?;
+    devices.retain(|(key, _)| *key != Device::ANY_INSIDE);
+    let in_xdp = devices.iter().filter(|(_, device)| device.flags.contains(DeviceFlags::XDP));
+    attached.with_label_values(&["tc"]).set(level(devices.len()));
+    attached.with_label_values(&["xdp"]).set(level(in_xdp.count()));
+    Ok(())
+}
+
+fn read_counters(maps: &Maps, to: &Registry) -> Result<()> {
+    let drops = counters(to, "zonelb_drops_total", "Packets dropped or refused", &["reason"])?;
+    let packets = counters(to, "zonelb_packets_total", "Service packets forwarded", &["path"])?;
+    for (counter, count) in maps.counters()? {
+        let name = counter.name();
+        let reason = name.strip_prefix("dropped_").or_else(|| name.strip_prefix("rejected_"));
+        let metric = match (counter, reason) {
+            (_, Some(reason)) => drops.with_label_values(&[reason]),
+            (Counter::StackPackets | Counter::ShortcutPackets | Counter::XdpPackets, _) => {
+                packets.with_label_values(&[name.trim_end_matches("_packets")])
+            }
+            _ => counters(to, &format!("zonelb_{name}_total"), counter.help(), &[])?
+                .with_label_values::<&str>(&[]),
+        };
+        metric.inc_by(count);
+    }
+    Ok(())
+}
+
+fn read_dropping(maps: &Maps, to: &Registry) -> Result<()> {
+    let mut ports = HashSet::new();
+    maps.frontends.for_each(|key, frontend| {
+        let flags = FrontendFlags::LOCAL | FrontendFlags::HAS_ENDPOINTS;
+        if frontend.flags.contains(flags) && frontend.local.len == 0 {
+            let is_internal = frontend.kind == FrontendKind::CLUSTER_IP;
+            ports.insert((is_internal, Family::of(key.addr.into()), frontend.port));
+        }
+    })?;
+    let dropping = gauges(
+        to,
+        "kubeproxy_sync_proxy_rules_no_local_endpoints_total",
+        "Service ports with a Local policy and only remote endpoints",
+        &["traffic_policy", "ip_family"],
+    )?;
+    for (is_internal, policy) in [(true, "internal"), (false, "external")] {
+        for family in Family::ALL {
+            let count = ports.iter().filter(|it| (it.0, it.1) == (is_internal, family)).count();
+            dropping.with_label_values(&[policy, family.name()]).set(level(count));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! Port 10249: what the tasks report, and what the maps hold at each scrape.
+
+mod datapath;
+mod services;
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering},
+};
+
+use anyhow::Result;
+use hyper::StatusCode;
+use lb_kube::Servers;
+use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
+
+use super::http::{Reply, Stack, not_found, reply, serve, text_reply};
+use crate::{
+    kernel::datapath::now_seconds,
+    tasks::metrics::{Metrics, gauge},
+};
+
+fn scrape(metrics: &Metrics, is_watching: bool) -> Result<String> {
+    let now = Registry::new();
+    let age = now_seconds()?.saturating_sub(metrics.fresh_at.load(Ordering::Relaxed));
+    gauge(&now, "zonelb_api_connected", "1 while an API server serves every watch")?
+        .set(is_watching.into());
+    gauge(
+        &now,
+        "zonelb_api_staleness_seconds",
+        "How long ago the tables were last known to match the API, or 0 while it is watched",
+    )?
+    .set(if is_watching { 0 } else { age.into() });
+    metrics.warnings.read(&now)?;
+    if let Some(maps) = metrics.maps.get() {
+        datapath::read(maps, &now)?;
+        services::read(maps, &now)?;
+    }
+    Ok(TextEncoder::new().encode_to_string(
+        &metrics.registry.gather().into_iter().chain(now.gather()).collect::<Vec<_>>(),
+    )?)
+}
+
+fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
+    match path {
+        "/metrics" => match scrape(metrics, servers.is_watching()) {
+            Ok(text) => reply(StatusCode::OK, TEXT_FORMAT, text),
+            Err(error) => text_reply(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")),
+        },
+        "/proxyMode" => text_reply(StatusCode::OK, "zonelb".into()),
+        "/healthz" => text_reply(StatusCode::OK, "ok".into()),
+        _ => not_found(),
+    }
+}
+
+/// Answers `/metrics` and `/proxyMode`, and never returns. A scrape of many Services takes a while,
+/// so this wants a thread of its own.
+pub fn serve_metrics(
+    address: SocketAddr,
+    metrics: Arc<Metrics>,
+    servers: Arc<Servers>,
+) -> Result<()> {
+    let answer = move |path: &str| answer(&metrics, path, &servers);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(serve(address, Stack::Dual, "the metrics".into(), answer));
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! The metrics of each Service: its traffic, and the scope in force.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use lb_common::{FrontendKind, Locality};
+use lb_core::{force::InForce, model::Preference};
+use prometheus::Registry;
+
+use crate::{
+    kernel::datapath::{Maps, named},
+    tasks::metrics::{counters, gauges},
+};
+
+pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
+    read_traffic(maps, to)?;
+    read_scopes(maps, to)
+}
+
+fn read_traffic(maps: &Maps, to: &Registry) -> Result<()> {
+    let labels = ["namespace", "service", "locality", "direction"];
+    let help = "Bytes of IP packets, by where the backend is";
+    let bytes = counters(to, "zonelb_service_bytes_total", help, &labels)?;
+    let help = "Connections, by where the backend is";
+    let connections = counters(to, "zonelb_service_connections_total", help, &labels[..3])?;
+    for (name, traffic) in named::traffic(maps)? {
+        for (locality, tally) in Locality::ALL.into_iter().zip(traffic.0) {
+            let labels = |direction| [&*name.namespace, &*name.name, locality.name(), direction];
+            bytes.with_label_values(&labels("request")).inc_by(tally.request_bytes);
+            bytes.with_label_values(&labels("reply")).inc_by(tally.reply_bytes);
+            connections.with_label_values(&labels("")[..3]).inc_by(tally.connections);
+        }
+    }
+    Ok(())
+}
+
+fn read_scopes(maps: &Maps, to: &Registry) -> Result<()> {
+    let scopes = gauges(
+        to,
+        "zonelb_service_scope",
+        "1 for each scope that is in force on a port of the Service's ClusterIPs",
+        &["namespace", "service", "preference", "scope", "reason"],
+    )?;
+    let mut frontends = HashMap::new();
+    maps.frontends.for_each(|_, frontend| {
+        if frontend.kind == FrontendKind::CLUSTER_IP {
+            frontends.insert(frontend.port, *frontend);
+        }
+    })?;
+    maps.ports.for_each(|id, info| {
+        let Some(frontend) = frontends.get(id) else { return };
+        let InForce { scope, reason, .. } = InForce::of(frontend, info);
+        let preference = Preference::from_code(info.preference).map_or("unknown", Preference::name);
+        let (namespace, service) = (info.namespace.as_str(), info.service.as_str());
+        scopes.with_label_values(&[namespace, service, preference, scope, reason]).set(1);
+    })
+}

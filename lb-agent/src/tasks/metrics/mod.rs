@@ -1,0 +1,73 @@
+//! The metrics that the agent's threads set: kube-proxy's under their own names, and ours.
+
+mod proxy;
+mod register;
+mod warnings;
+
+use std::sync::{Arc, OnceLock, atomic::AtomicU32};
+
+use anyhow::Result;
+use hyper::StatusCode;
+use prometheus::{IntGauge, IntGaugeVec, Registry};
+
+pub use self::{
+    proxy::ProxyMetrics,
+    register::{counters, gauge, gauges, level},
+    warnings::Warnings,
+};
+use crate::kernel::datapath::{Maps, now_seconds};
+
+/// What the agent's threads report. What the maps hold is read from them at each scrape.
+pub struct Metrics {
+    pub registry: Registry,
+    pub proxy: ProxyMetrics,
+    pub warnings: Warnings,
+    entries: IntGaugeVec,
+    pub left_out: IntGauge,
+    pub unattached: IntGauge,
+    /// Set once the maps exist.
+    pub maps: OnceLock<Arc<Maps>>,
+    /// When the tables were last known to match the API, on the datapath's clock.
+    pub fresh_at: AtomicU32,
+}
+
+impl Metrics {
+    pub fn new() -> Result<Self> {
+        let registry = Registry::new();
+        let to = &registry;
+        gauges(to, "zonelb_build_info", "The agent's version", &["version"])?
+            .with_label_values(&[env!("CARGO_PKG_VERSION")])
+            .set(1);
+        Ok(Self {
+            proxy: ProxyMetrics::new(to)?,
+            warnings: Warnings::default(),
+            entries: gauges(to, "zonelb_table_entries", "Entries in use", &["table"])?,
+            left_out: gauge(
+                to,
+                "zonelb_services_left_out",
+                "Services that do not fit in the tables",
+            )?,
+            unattached: gauge(
+                to,
+                "zonelb_devices_unattached",
+                "Devices whose hooks cannot be attached",
+            )?,
+            maps: OnceLock::new(),
+            fresh_at: now_seconds()?.into(),
+            registry,
+        })
+    }
+
+    pub fn set_entries(&self, table: &str, count: usize) {
+        self.entries.with_label_values(&[table]).set(level(count));
+    }
+
+    pub fn count_probe(&self, path: &str, status: StatusCode) {
+        let probes = match path {
+            "/healthz" => &self.proxy.healthz,
+            "/livez" => &self.proxy.livez,
+            _ => return,
+        };
+        probes.with_label_values(&[status.as_str()]).inc();
+    }
+}

@@ -1,0 +1,8 @@
+//! The agent's threads, which keep the kernel in step, and what they report of it.
+
+pub mod devices;
+pub mod health;
+pub mod lookout;
+pub mod metrics;
+pub mod sweep;
+pub mod tables;

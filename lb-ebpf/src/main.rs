@@ -1,4 +1,9 @@
 //! zonelb's kernel programs. This file names the entry points; `docs/architecture.md` explains them.
+//! Each folder uses only those after it:
+//!
+//! ```text
+//! hooks -> flow -> pick -> packet -> sys
+//! ```
 
 #![no_std]
 #![no_main]
@@ -13,39 +18,11 @@
 )]
 #![expect(clippy::needless_pass_by_value, reason = "aya fixes the entry points' signatures")]
 
-mod atomic;
-mod bystander;
-mod checksum;
-mod device;
-mod exit;
-mod failover;
-mod flows;
-mod fragment;
-mod global;
-mod hold;
-mod icmp;
-mod kernel;
-mod life;
-mod maps;
-mod meter;
-mod open;
+mod flow;
+mod hooks;
 mod packet;
-mod parse;
-mod ports;
-mod reject;
-mod resize;
-mod rewrite;
-mod room;
-mod route;
-mod service;
-mod shares;
-mod shortcut;
-mod socket;
-mod source;
-mod stack;
-mod stray;
-mod trace;
-mod turn;
+mod pick;
+mod sys;
 
 use aya_ebpf::{
     macros::{cgroup_sock, cgroup_sock_addr, classifier, xdp},
@@ -54,9 +31,12 @@ use aya_ebpf::{
 use lb_common::Side;
 
 use crate::{
-    packet::{Frame, Skb},
-    parse::ETHERNET,
-    socket::{Call, Ipv4, Ipv6},
+    flow::{hold, life},
+    hooks::{
+        socket::{self, Call, Ipv4, Ipv6},
+        stack,
+    },
+    packet::{frame::Frame, parse::ETHERNET, skb::Skb},
 };
 
 #[classifier]
@@ -82,7 +62,7 @@ fn tc_egress_ip(ctx: TcContext) -> i32 {
 
 #[xdp(frags)]
 fn xdp_ingress(ctx: XdpContext) -> u32 {
-    let verdict = shortcut::xdp(Frame::new(&ctx));
+    let verdict = hooks::xdp::handle(Frame::new(&ctx));
     hold::release();
     verdict
 }

@@ -1,0 +1,95 @@
+//! Keeps a flow's state and expiry in step with its packets, and removes it when it is over.
+
+use core::ops::ControlFlow;
+
+use lb_common::{Direction, Flow, FlowId, Protocol, REAP_BATCH, SECOND, Segment, Share, TcpFlags};
+
+use super::{flows, hold, room, shares};
+use crate::{
+    packet::{parse::ETHERNET, skb::Skb},
+    sys::{
+        atomic,
+        global::global,
+        kernel,
+        maps::{self, DEVICES, Table},
+    },
+};
+
+/// Sets when a flow that this CPU holds expires, unless it has ended meanwhile.
+#[inline(always)]
+pub fn expire_at(flow: &mut Flow, now: u64, expires_at: u64) {
+    let mut attempt = || {
+        let seen = atomic::read(&flow.expires_at);
+        seen <= now || seen == expires_at || atomic::replace(&mut flow.expires_at, seen, expires_at)
+    };
+    let _ = attempt() || attempt();
+}
+
+global! {
+    /// Takes note of a packet. Returns false if it would complete a connection beyond its pod's
+    /// share, which only handshakes that overlap can reach. UDP just stays evictable.
+    pub fn track[track_packet](flow: &mut Flow, direction: Direction, segment: &Segment, now: u64) -> bool {
+        let was_confirmed = flow.request.confirmed;
+        let (true, Some(settings)) = (flow.observe(direction, segment, now), maps::settings()) else {
+            return true;
+        };
+        let is_due = !flow.id.is_outside() && flow.is_established();
+        if is_due != (flow.share != Share::NONE) && !settle_share(flow, was_confirmed.into()) {
+            flow.request.confirmed = 0;
+            if flow.protocol != Protocol::UDP {
+                return false;
+            }
+        }
+        if segment.flags.intersects(TcpFlags::FIN | TcpFlags::RST) {
+            room::note_recent(flow.id);
+        }
+        expire_at(flow, now, now + flow.lifetime(direction, segment, &settings.timeouts));
+        true
+    }
+}
+
+global! {
+    /// Counts a flow that has become established, or no longer counts one that has closed.
+    fn settle_share[settle_flow_share](flow: &mut Flow, was_confirmed: u64) -> bool {
+        let share = flow.share_by(flow.request.arrives_on);
+        if !flow.is_established() {
+            shares::leave(flow);
+        } else if was_confirmed != 0 || shares::admit(share, flows::capacity(false)) {
+            shares::join(flow, share);
+        } else {
+            return false;
+        }
+        true
+    }
+}
+
+/// Whether a flow came from a pod's link that has gone, and has not turned up on another.
+#[inline(always)]
+fn is_orphaned(flow: &Flow) -> bool {
+    !flow.id.is_outside()
+        && flow.request.arrives_on != 0
+        && flow.silence(kernel::now()) >= SECOND
+        && DEVICES.entry(&{ flow.request.arrives_on }).is_none()
+}
+
+/// Removes the expired and the orphaned flows among the ids that follow the Ethernet header. Done by
+/// the agent itself, it would take nine system calls a flow, with time between them for a tuple to
+/// change hands.
+#[inline(always)]
+pub fn reap(skb: Skb) {
+    kernel::repeat(REAP_BATCH as u32, |index| {
+        let Some(id) = skb.read(ETHERNET + index as usize * size_of::<FlowId>()) else {
+            return ControlFlow::Break(());
+        };
+        hold::take(id);
+        if let Some(flow) = flows::record(id)
+            && !flows::remove_if_expired(flow)
+            && flow.id == id
+            && is_orphaned(flow)
+        {
+            flows::remove(flow);
+        }
+        ControlFlow::Continue(())
+    });
+    hold::release();
+}

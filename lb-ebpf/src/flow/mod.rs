@@ -1,0 +1,13 @@
+//! The flow table: opening, finding, ageing and removing flows.
+
+pub mod flows;
+pub mod hold;
+pub mod life;
+pub mod meter;
+pub mod open;
+pub mod outcome;
+pub mod ports;
+pub mod room;
+pub mod shares;
+pub mod sockets;
+pub mod source;

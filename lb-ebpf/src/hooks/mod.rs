@@ -1,0 +1,12 @@
+//! What each hook does with a packet or a socket.
+
+pub mod exit;
+pub mod fragment;
+pub mod icmp;
+pub mod reject;
+pub mod shortcut;
+pub mod socket;
+pub mod stack;
+pub mod stray;
+pub mod turn;
+pub mod xdp;

@@ -1,0 +1,352 @@
+//! The node's own sockets are pointed at a backend before they send, and shown the frontend.
+
+use aya_ebpf::{
+    bindings::{BPF_TCP_ESTABLISHED, bpf_sock, bpf_sock_addr},
+    helpers::{bpf_get_netns_cookie, bpf_get_socket_cookie, bpf_set_retval},
+    programs::{SockAddrContext, SockContext},
+};
+use lb_common::{
+    Addr, AddressFlags, Client, Connection, Counter, Endpoint, Frontend, FrontendKind, Port,
+    Protocol, Settings, Side, SocketKey, SocketPeer, SocketView, Tuple,
+};
+
+use crate::{
+    flow::{meter, sockets::named},
+    packet::trace,
+    pick::{bystander, service},
+    sys::{
+        kernel::{self, OWN_NETNS},
+        maps::{self, Table, UDP_CONNECTIONS, UDP_SOCKETS, count},
+    },
+};
+
+pub const ALLOW: i32 = 1;
+const DENY: i32 = 0;
+const ECONNREFUSED: i32 = 111;
+const IPPROTO_MPTCP: u32 = 262;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Call {
+    Connect,
+    /// `sendto` or `sendmsg`, with an address.
+    Send,
+}
+
+/// The verifier lets each hook touch only its own family's fields, one word at a time. An IPv4
+/// address arrives in an IPv6 hook mapped, which is how the tables hold it anyway.
+pub trait Hook {
+    fn peer(ctx: &SockAddrContext) -> Addr;
+    fn set_peer(ctx: &SockAddrContext, addr: &Addr);
+    fn bound(ctx: &SockAddrContext) -> Addr;
+    fn connected(ctx: &SockAddrContext) -> Addr;
+}
+
+macro_rules! read {
+    ($ctx:expr, sk.$($field:tt)+) => {
+        // SAFETY: the context and its socket are valid while the program runs.
+        unsafe { (&raw const (*(*$ctx.sock_addr).__bindgen_anon_1.sk).$($field)+).read_volatile() }
+    };
+    ($ctx:expr, $($field:tt)+) => {{
+        let ctx: *mut bpf_sock_addr = $ctx.sock_addr;
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw const (*ctx).$($field)+).read_volatile() }
+    }};
+}
+
+macro_rules! write {
+    ($ctx:expr, $value:expr => $($field:tt)+) => {{
+        let (ctx, value): (*mut bpf_sock_addr, u32) = ($ctx.sock_addr, $value);
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw mut (*ctx).$($field)+).write_volatile(value) }
+    }};
+}
+
+pub struct Ipv4;
+pub struct Ipv6;
+
+impl Hook for Ipv4 {
+    #[inline(always)]
+    fn peer(ctx: &SockAddrContext) -> Addr {
+        Addr::v4(read!(ctx, user_ip4))
+    }
+
+    #[inline(always)]
+    fn set_peer(ctx: &SockAddrContext, addr: &Addr) {
+        write!(ctx, addr.0[3] => user_ip4);
+    }
+
+    #[inline(always)]
+    fn bound(ctx: &SockAddrContext) -> Addr {
+        Addr::v4(read!(ctx, sk.src_ip4))
+    }
+
+    #[inline(always)]
+    fn connected(ctx: &SockAddrContext) -> Addr {
+        Addr::v4(read!(ctx, sk.dst_ip4))
+    }
+}
+
+impl Hook for Ipv6 {
+    #[inline(always)]
+    fn peer(ctx: &SockAddrContext) -> Addr {
+        Addr([
+            read!(ctx, user_ip6[0]),
+            read!(ctx, user_ip6[1]),
+            read!(ctx, user_ip6[2]),
+            read!(ctx, user_ip6[3]),
+        ])
+    }
+
+    #[inline(always)]
+    fn set_peer(ctx: &SockAddrContext, addr: &Addr) {
+        write!(ctx, addr.0[0] => user_ip6[0]);
+        write!(ctx, addr.0[1] => user_ip6[1]);
+        write!(ctx, addr.0[2] => user_ip6[2]);
+        write!(ctx, addr.0[3] => user_ip6[3]);
+    }
+
+    #[inline(always)]
+    fn bound(ctx: &SockAddrContext) -> Addr {
+        Addr([
+            read!(ctx, sk.src_ip6[0]),
+            read!(ctx, sk.src_ip6[1]),
+            read!(ctx, sk.src_ip6[2]),
+            read!(ctx, sk.src_ip6[3]),
+        ])
+    }
+
+    #[inline(always)]
+    fn connected(ctx: &SockAddrContext) -> Addr {
+        Addr([
+            read!(ctx, sk.dst_ip6[0]),
+            read!(ctx, sk.dst_ip6[1]),
+            read!(ctx, sk.dst_ip6[2]),
+            read!(ctx, sk.dst_ip6[3]),
+        ])
+    }
+}
+
+#[inline(always)]
+fn peer<H: Hook>(ctx: &SockAddrContext) -> Endpoint {
+    Endpoint::new(H::peer(ctx), Port(read!(ctx, user_port) as u16))
+}
+
+#[inline(always)]
+fn set_peer<H: Hook>(ctx: &SockAddrContext, peer: &Endpoint) {
+    H::set_peer(ctx, &peer.addr);
+    write!(ctx, peer.port.0.into() => user_port);
+}
+
+#[inline(always)]
+fn cookie(ctx: &SockAddrContext) -> u64 {
+    // SAFETY: the context is valid while the program runs.
+    unsafe { bpf_get_socket_cookie(ctx.sock_addr.cast()) }
+}
+
+#[inline(always)]
+fn udp_key(ctx: &SockAddrContext, peer: &Endpoint, view: SocketView) -> SocketKey {
+    SocketKey::new(cookie(ctx), *peer, view)
+}
+
+#[inline(always)]
+fn connection(ctx: &SockAddrContext, protocol: Protocol) -> Option<&'static mut Connection> {
+    if protocol == Protocol::UDP {
+        UDP_CONNECTIONS.entry(&cookie(ctx))
+    } else {
+        maps::tcp_connection(socket(ctx), false)
+    }
+}
+
+#[inline(always)]
+fn socket(ctx: &SockAddrContext) -> *mut bpf_sock {
+    read!(ctx, __bindgen_anon_1.sk)
+}
+
+#[inline(always)]
+fn own_port(ctx: &SockAddrContext) -> Port {
+    Port::new(read!(ctx, sk.src_port) as u16)
+}
+
+#[inline(always)]
+fn is_connected(ctx: &SockAddrContext) -> bool {
+    read!(ctx, sk.state) == BPF_TCP_ESTABLISHED
+}
+
+/// The settings, if this is a socket of the node itself.
+#[inline(always)]
+fn of_node(ctx: &SockAddrContext) -> Option<&'static Settings> {
+    // SAFETY: the context is valid while the program runs.
+    let netns = unsafe { bpf_get_netns_cookie(ctx.sock_addr.cast()) };
+    maps::settings().filter(|settings| settings.netns_cookie == netns)
+}
+
+#[inline(always)]
+fn protocol(ctx: &SockAddrContext) -> Option<Protocol> {
+    let protocol = Protocol(u8::try_from(read!(ctx, protocol)).ok()?);
+    matches!(protocol, Protocol::TCP | Protocol::UDP).then_some(protocol)
+}
+
+/// `connect` and `sendmsg`.
+#[inline(always)]
+pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
+    let (Some(settings), Some(protocol)) = (of_node(ctx), protocol(ctx)) else { return ALLOW };
+    let target = peer::<H>(ctx);
+    // The kernel has not chosen a source yet. Unless the socket is bound, take the node's.
+    let bound = H::bound(ctx);
+    let source = if bound.is_unspecified() { *settings.node_addr(&target.addr) } else { bound };
+    let source = Endpoint::new(source, own_port(ctx));
+    let tuple = Tuple::new(&source, &target, protocol, Side::EGRESS);
+    let Some(frontend) = frontend(ctx, &tuple) else {
+        // From now on, answers from this peer are its own and not a Service's.
+        if protocol == Protocol::UDP {
+            let key = udp_key(ctx, &target, SocketView::REVERSE);
+            if UDP_SOCKETS.entry(&key).is_some() {
+                UDP_SOCKETS.delete(&key);
+            }
+        }
+        if call == Call::Connect
+            && let Some(connection) = connection(ctx, protocol)
+        {
+            *connection = Connection::default();
+        }
+        return ALLOW;
+    };
+    if call == Call::Send && is_connected(ctx) {
+        // It hears only from the backend that it is connected to.
+        let backend = Endpoint::new(H::connected(ctx), Port(read!(ctx, sk.dst_port)));
+        if stands_for(ctx, &backend).is_some_and(|named| *named == target) {
+            set_peer::<H>(ctx, &backend);
+            return ALLOW;
+        }
+    }
+    let kept = if protocol == Protocol::UDP { kept_backend(ctx, frontend, &target) } else { None };
+    let backend = match kept {
+        Some(backend) => *backend,
+        None => match service::admit(frontend, Client::Node, &tuple.src, settings) {
+            Ok(route) => match service::pick(frontend, route, &tuple.src) {
+                Some(backend) => {
+                    count(Counter::SocketsTranslated);
+                    meter::connection(frontend.service, backend.locality);
+                    backend.endpoint
+                }
+                None => return refuse(Counter::Failed, &tuple),
+            },
+            Err(Counter::NoEndpoints) => return refuse(Counter::NoEndpoints, &tuple),
+            // The TC hooks drop it, and so the client waits, as it would under kube-proxy.
+            Err(_) => return ALLOW,
+        },
+    };
+    if protocol == Protocol::UDP {
+        remember(&udp_key(ctx, &backend, SocketView::REVERSE), &target);
+    }
+    if call == Call::Send {
+        remember(&udp_key(ctx, &target, SocketView::FORWARD), &backend);
+    } else if protocol == Protocol::UDP {
+        UDP_CONNECTIONS.put(&cookie(ctx), &Connection { frontend: target, backend });
+    } else if let Some(connection) = maps::tcp_connection(socket(ctx), true) {
+        *connection = Connection { frontend: target, backend };
+    }
+    set_peer::<H>(ctx, &backend);
+    ALLOW
+}
+
+#[inline(always)]
+fn frontend(ctx: &SockAddrContext, tuple: &Tuple) -> Option<&'static Frontend> {
+    const LOCALHOST: u32 = u32::from_ne_bytes([127, 0, 0, 1]);
+    let mut target = tuple.destination();
+    if target.addr.is_v4() && target.addr.0[3].to_ne_bytes()[0] == 127 {
+        target.addr = Addr::v4(LOCALHOST);
+    }
+    let frontend = service::find(&target, tuple.protocol, AddressFlags::NODE_PORTS)?;
+    let is_exempt = if frontend.kind == FrontendKind::CLUSTER_IP {
+        service::is_served_by_node(ctx.sock_addr.cast(), frontend, tuple, OWN_NETNS)
+    } else {
+        bystander::is_owed_by_node(tuple)
+    };
+    (!is_exempt).then_some(frontend)
+}
+
+/// An unconnected socket stays with its backend, as a flow would, while that serves.
+#[inline(always)]
+fn kept_backend(
+    ctx: &SockAddrContext,
+    frontend: &Frontend,
+    target: &Endpoint,
+) -> Option<&'static Endpoint> {
+    let last = UDP_SOCKETS.entry(&udp_key(ctx, target, SocketView::FORWARD))?;
+    (last.expires_at > kernel::now() && service::member(frontend.port, &last.peer).is_some())
+        .then_some(&last.peer)
+}
+
+#[inline(never)]
+fn remember(key: &SocketKey, peer: &Endpoint) {
+    let expires_at = kernel::now() + maps::udp_timeout();
+    match UDP_SOCKETS.entry(key) {
+        Some(known) if known.peer == *peer => known.expires_at = expires_at,
+        _ => UDP_SOCKETS.put(key, &SocketPeer { expires_at, peer: *peer, spare: 0 }),
+    }
+}
+
+#[inline(always)]
+fn refuse(reason: Counter, tuple: &Tuple) -> i32 {
+    count(reason);
+    trace::remember_drop(reason as u64, tuple);
+    // SAFETY: it only sets the error that the system call returns.
+    unsafe { bpf_set_retval(-ECONNREFUSED) };
+    DENY
+}
+
+/// The frontend that a UDP socket named when it was given this backend. The table of all sockets
+/// forgets the longest silent ones, and that of the connected ones does not.
+#[inline(always)]
+fn stands_for(ctx: &SockAddrContext, backend: &Endpoint) -> Option<&'static Endpoint> {
+    if let Some(known) = UDP_SOCKETS.entry(&udp_key(ctx, backend, SocketView::REVERSE)) {
+        return Some(&known.peer);
+    }
+    is_connected(ctx).then(|| named(connection(ctx, Protocol::UDP), backend))?
+}
+
+/// Runs as any socket is closed.
+#[inline(always)]
+pub fn forget(ctx: &SockContext) {
+    // SAFETY: the context is valid while the program runs.
+    unsafe {
+        if (&raw const (*ctx.sock).protocol).read_volatile() == Protocol::UDP.0.into() {
+            UDP_CONNECTIONS.delete(&bpf_get_socket_cookie(ctx.sock.cast()));
+        }
+    }
+}
+
+/// `recvmsg`, which has hooks only for UDP.
+#[inline(always)]
+pub fn sender_to_frontend<H: Hook>(ctx: &SockAddrContext) -> Option<()> {
+    of_node(ctx)?;
+    let sender = peer::<H>(ctx);
+    if let Some(frontend) = stands_for(ctx, &sender) {
+        set_peer::<H>(ctx, frontend);
+    } else {
+        bystander::owe_answer(own_port(ctx), &sender);
+    }
+    Some(())
+}
+
+/// `getpeername`.
+#[inline(always)]
+pub fn peer_to_frontend<H: Hook>(ctx: &SockAddrContext) -> Option<()> {
+    of_node(ctx)?;
+    let backend = peer::<H>(ctx);
+    let frontend = if read!(ctx, protocol) == IPPROTO_MPTCP {
+        // It was the first subflow that went through `connect`.
+        let own = Endpoint::new(H::bound(ctx), own_port(ctx));
+        let arriving = Tuple::new(&backend, &own, Protocol::TCP, Side::INGRESS);
+        kernel::with_tcp_socket(ctx.sock_addr.cast(), &arriving, |it| {
+            named(maps::tcp_connection(it, false), &backend).copied()
+        })?
+    } else if protocol(ctx)? == Protocol::UDP {
+        *stands_for(ctx, &backend)?
+    } else {
+        *named(connection(ctx, Protocol::TCP), &backend)?
+    };
+    set_peer::<H>(ctx, &frontend);
+    Some(())
+}

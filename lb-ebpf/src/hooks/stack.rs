@@ -1,0 +1,285 @@
+//! The stack path: translate at the edges, and let the node's stack do everything between.
+
+use lb_common::{
+    AddressFlags, Counter, Direction, Exit, Flow, PortId, Protocol, SECOND, Settings,
+    SettingsFlags, Side,
+};
+
+use super::{exit, fragment, icmp, reject, shortcut, stray, turn};
+use crate::{
+    flow::{
+        flows::{self, Found},
+        hold, life, meter,
+        open::{self},
+        outcome::Outcome,
+        ports,
+    },
+    packet::{
+        device,
+        parse::{Family, Headers, Part},
+        rewrite::rewrite_any,
+        skb::{Note, Skb, Verdict},
+        trace::{note, refuse},
+    },
+    pick::service,
+    sys::{
+        global::global,
+        maps::{self, count},
+    },
+};
+
+#[inline(always)]
+pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
+    if skb.note() == Note::FINISHED {
+        skb.clear_note();
+        return Verdict::Next;
+    }
+    if device::is_switched_off() {
+        return Verdict::Next;
+    }
+    let verdict = dispatch(skb, side, l3);
+    hold::release();
+    if side == Side::EGRESS && verdict == Verdict::Next {
+        skb.clear_note();
+    }
+    verdict
+}
+
+#[inline(always)]
+fn dispatch(skb: Skb, side: Side, l3: usize) -> Verdict {
+    // A VLAN's frame is looked at on its VLAN device.
+    let (Some(family), false) = (Family::of(skb.ether_type() as u16), skb.is_in_vlan()) else {
+        return Verdict::Next;
+    };
+    let mut headers = Headers::new(side, family, l3);
+    let (true, Some(settings)) = (parse(skb, &mut headers), maps::settings()) else {
+        return Verdict::Next;
+    };
+    // With or without a flow: netfilter may have masqueraded the packet, and left the mark on it.
+    if side == Side::EGRESS && !device::is_inside() && skb.mark() & settings.masquerade_mark != 0 {
+        skb.set_mark(skb.mark() & !settings.masquerade_mark);
+    }
+    if headers.part == Part::Later {
+        fragment::translate(skb, &headers)
+    } else if headers.is_icmp() {
+        icmp::translate(skb, &headers)
+    } else if side == Side::INGRESS {
+        ingress(skb, &headers, settings)
+    } else {
+        egress(skb, &headers, settings)
+    }
+}
+
+global! {
+    fn parse[parse_packet](skb: Skb, headers: &mut Headers) -> bool {
+        headers.read_ip(&skb).is_some()
+            && (headers.part == Part::Later || headers.is_icmp() || headers.read_transport(&skb).is_some())
+    }
+}
+
+/// Why a packet needs a backend picked.
+enum Attempt {
+    New,
+    /// It is a SYN that its backend has not answered.
+    Retry,
+}
+
+/// Picks a backend and translates the destination, or undoes a translated source.
+#[inline(always)]
+fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
+    let mut found = current_flow(headers, settings);
+    let attempt = match &found {
+        Some(Found { flow, direction: Direction::Request, now }) if headers.segment.opens() => {
+            if flow.is_superseded_by(&headers.segment) || is_given_up(flow, *now) {
+                Some(Attempt::New)
+            } else {
+                (settings.flags.contains(SettingsFlags::FAILOVER) && flow.is_unanswered())
+                    .then_some(Attempt::Retry)
+            }
+        }
+        Some(_) => None,
+        None => headers.may_open().then_some(Attempt::New),
+    };
+    if let Some(attempt) = attempt {
+        let outcome = match (attempt, found.map(|old| old.flow)) {
+            (Attempt::Retry, Some(old)) => open::retrying(skb, &headers.tuple, settings, old),
+            (_, old) => open::arriving(skb, &headers.tuple, settings, old),
+        };
+        found = match outcome {
+            Outcome::NotOurs => None,
+            Outcome::Opened => match flows::find(&headers.tuple) {
+                None => return refuse(Counter::Failed, &headers.tuple),
+                opened => opened,
+            },
+            Outcome::Refused(Counter::NoEndpoints) => return reject::reject(skb, headers),
+            Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
+        };
+    }
+    let Some(mut found) = found else {
+        // Its Service has gone since it was turned round.
+        if skb.note() == Note::TURNED {
+            return Verdict::Drop;
+        }
+        if stray::could_be(headers) && stray::arrives(skb, &headers.tuple, settings) {
+            return reject::reject(skb, headers);
+        }
+        return not_ours(headers);
+    };
+    if found.flow.protocol == Protocol::UDP {
+        found.flow.count_turn(found.direction);
+    }
+    found.flow.past_xdp[found.direction as usize].leave(skb.gso_segments().max(1));
+    if !life::track(found.flow, found.direction, &headers.segment, found.now) {
+        return refuse(Counter::FlowTableFull, &headers.tuple);
+    }
+    let has_shortcut = shortcut::is_open(skb, headers, &mut found);
+    let Found { flow, direction, .. } = found;
+    if has_shortcut {
+        return shortcut::take(skb, headers, flow, direction);
+    }
+    shortcut::note_arrival(skb, headers, flow.leg(direction));
+    note(Counter::StackPackets, &headers.tuple);
+    skb.set_note(Note::translated(flow.in_stack[direction as usize].enter()));
+    // Firewalls that were written for kube-proxy forward such requests by this mark.
+    if direction == Direction::Request && flow.masquerade != 0 && !device::is_inside() {
+        skb.set_mark(skb.mark() | settings.masquerade_mark);
+    }
+    translate(skb, headers, flow, direction, Exit::AHEAD)
+}
+
+/// Translates the source where that is needed, or undoes a translated destination.
+#[inline(always)]
+fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
+    let mut found = current_flow(headers, settings);
+    if found.is_none() && !device::is_inside() {
+        if skb.ingress_ifindex() == 0 {
+            if turn::is_due(skb, headers) {
+                return turn::round(skb, headers);
+            }
+        } else if stray::has_come_out(skb, &headers.tuple) {
+            return reject::reject(skb, headers);
+        }
+    }
+    if found.is_none() && headers.may_open() {
+        found = match open::leaving(skb, &headers.tuple, settings) {
+            Outcome::NotOurs => None,
+            Outcome::Opened => flows::find(&headers.tuple),
+            Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
+        };
+    }
+    let Some(Found { flow, direction, now }) = found else { return not_ours(headers) };
+    if direction == Direction::Request
+        && flow.has_source == 0
+        && let Outcome::Refused(reason) = ports::settle_source(skb, flow)
+    {
+        flows::remove(flow);
+        return refuse(reason, &headers.tuple);
+    }
+    flow.in_stack[direction as usize].leave(skb.note().serial());
+    if !life::track(flow, direction, &headers.segment, now) {
+        return refuse(Counter::FlowTableFull, &headers.tuple);
+    }
+    let exit = exit::of(skb, Side::EGRESS, flow, direction);
+    if exit == Exit::AHEAD && shortcut::may_learn(headers, flow, direction, settings) {
+        shortcut::learn(skb, headers, flow, direction, now);
+    }
+    translate(skb, headers, flow, direction, exit)
+}
+
+/// The packet's flow. A UDP flow that has lost its backend ends with the client's next packet, or
+/// else once what was already on its way has had time to arrive.
+#[inline(always)]
+fn current_flow(headers: &Headers, settings: &Settings) -> Option<Found> {
+    let Found { flow, direction, now } = flows::find(&headers.tuple)?;
+    if flow.is_unchecked(settings.generation) && !is_still_served(flow, settings) {
+        if flow.stack_only == 0 {
+            count(Counter::UdpHealed);
+            // The answers that are on their way get half a second.
+            flow.stack_only = 1;
+            life::expire_at(flow, now, now + SECOND / 2);
+        }
+        if headers.tuple.side == Side::INGRESS && direction == Direction::Request {
+            flows::remove(flow);
+            return None;
+        }
+    }
+    Some(Found { flow, direction, now })
+}
+
+global! {
+    fn is_still_served[check_udp_flow](flow: &mut Flow, settings: &Settings) -> bool {
+        // Read first: a change during the check must leave the flow due for another.
+        let generation = settings.generation;
+        let port = if settings.flags.contains(SettingsFlags::DRAINING) {
+            Some(flow.port)
+        } else {
+            service::find(&flow.frontend, flow.protocol, AddressFlags::NODE_PORTS_FROM_WIRE)
+                .map(|frontend| frontend.port)
+        };
+        let served = flow.port == PortId::NONE
+            || port.is_some_and(|port| service::member(port, &flow.backend).is_some());
+        if served {
+            flow.generation = generation;
+        }
+        served
+    }
+}
+
+global! {
+    /// Whether a SYN on an established connection is to get another backend. Forged SYNs can make a
+    /// connection look abandoned, but cannot take its backend out of the Service.
+    fn is_given_up[check_abandoned_flow](flow: &Flow, now: u64) -> bool {
+        if flow.port == PortId::NONE || !flow.is_abandoned(now) {
+            return false;
+        }
+        let frontend = service::find(&flow.frontend, flow.protocol, AddressFlags::NODE_PORTS_FROM_WIRE);
+        let is_served = frontend.is_some_and(|it| {
+            service::has(it.local, &flow.backend) || service::has(it.cluster, &flow.backend)
+        });
+        if !is_served {
+            count(Counter::FlowsAbandoned);
+        }
+        !is_served
+    }
+}
+
+#[inline(always)]
+fn not_ours(headers: &Headers) -> Verdict {
+    if headers.part == Part::First {
+        fragment::forget(headers);
+    }
+    Verdict::Next
+}
+
+#[inline(always)]
+fn translate(
+    skb: Skb,
+    headers: &Headers,
+    flow: &Flow,
+    direction: Direction,
+    exit: Exit,
+) -> Verdict {
+    // On the backend's side of the stack, only a translated source needs anything done.
+    let faces_backend = (headers.tuple.side == Side::INGRESS) == (direction == Direction::Reply);
+    if faces_backend && flow.masquerade == 0 {
+        return not_ours(headers);
+    }
+    // Calls that follow each other take less stack than calls within calls.
+    if headers.part == Part::First {
+        fragment::follow(headers, flow, direction, exit);
+    }
+    if apply(skb, headers, flow, direction) {
+        exit::take(skb, headers, exit)
+    } else {
+        refuse(Counter::Failed, &headers.tuple)
+    }
+}
+
+global! {
+    fn apply[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> bool {
+        if direction == meter::direction_at(headers.tuple.side) {
+            meter::packet(flow.service, flow.locality, direction, headers);
+        }
+        rewrite_any(&mut { skb }, headers, &flow.after(headers.tuple.side, direction)).is_some()
+    }
+}

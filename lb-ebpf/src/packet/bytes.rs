@@ -1,0 +1,63 @@
+//! Reading and writing a packet, whatever holds it.
+
+use bytemuck::Pod;
+
+use super::checksum::Sum;
+
+/// What to do about a transport checksum of zero.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Zero {
+    /// It is a checksum like any other.
+    IsASum,
+    /// It means that there is none, as in UDP.
+    IsAbsent,
+}
+
+/// Whether a packet has yet to be cut into segments.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Single,
+    Batch,
+    /// A batch from a socket in this namespace.
+    OwnBatch,
+}
+
+/// The bytes of a packet. Every access fails if it would reach past the end.
+pub trait Packet {
+    /// Whether headers may lie at varying offsets, behind IP options or extension headers.
+    const VARIABLE_HEADERS: bool = true;
+
+    /// Whether this is only the start of a packet, as an ICMP error quotes it.
+    const IS_QUOTE: bool = false;
+
+    fn len(&self) -> usize;
+
+    fn load<T: Pod>(&self, offset: usize) -> Option<T>;
+
+    /// How the kernel holds it, if it is a socket buffer.
+    #[inline(always)]
+    fn form(&self) -> Option<Form> {
+        None
+    }
+
+    /// Writes bytes whose change a checksum field makes up for.
+    fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()>;
+
+    /// Writes bytes that change the sum over the whole packet, which a NIC may have handed over.
+    #[inline(always)]
+    fn store_unbalanced<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
+        self.store(offset, value)
+    }
+
+    /// Updates the transport checksum at `offset` for changes to the pseudo-header and to the rest.
+    #[inline(always)]
+    fn adjust_checksum(&mut self, offset: usize, pseudo: Sum, rest: Sum, zero: Zero) -> Option<()> {
+        let old: u16 = self.load(offset)?;
+        let new = (pseudo + rest).applied_to(old);
+        match (zero, old, new) {
+            (Zero::IsAbsent, 0, _) => Some(()),
+            (Zero::IsAbsent, _, 0) => self.store(offset, &u16::MAX),
+            _ => self.store(offset, &new),
+        }
+    }
+}

@@ -1,0 +1,354 @@
+//! The socket buffer of a TC program, and where the program can send it.
+
+use core::{ffi::c_void, mem::MaybeUninit, ptr};
+
+use aya_ebpf::{
+    bindings::{
+        __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
+        bpf_sock,
+    },
+    helpers::{
+        bpf_get_socket_cookie, bpf_l4_csum_replace, bpf_redirect, bpf_redirect_neigh,
+        bpf_redirect_peer, bpf_sk_fullsock, bpf_skb_change_head, bpf_skb_change_tail,
+        bpf_skb_change_type, bpf_skb_load_bytes, bpf_skb_store_bytes,
+    },
+    programs::TcContext,
+};
+use bytemuck::Pod;
+
+use super::{
+    bytes::{Form, Packet, Zero},
+    checksum::Sum,
+};
+use crate::sys::global::{Argument, Output};
+
+/// What TC does with a packet next.
+#[repr(i32)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    /// On to other owners' programs, and then the stack.
+    Next = -1,
+    Drop = 2,
+    Redirect = 7,
+}
+
+impl Output for Verdict {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self as i32
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        [Self::Drop, Self::Redirect].into_iter().find(|it| *it as i32 == raw).unwrap_or(Self::Next)
+    }
+}
+
+/// The packet of a TC program.
+#[derive(Clone, Copy)]
+pub struct Skb(*mut __sk_buff);
+
+/// What one of our hooks tells the next about a packet. It travels in `tc_index`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Note(u32);
+
+impl Note {
+    /// It has been redirected, and is already as it should be.
+    pub const FINISHED: Self = Self(0x7a6c);
+    /// It is the node's own, and was turned round at egress.
+    pub const TURNED: Self = Self(0x7a6e);
+
+    /// It arrived for the frontend with this hash, in the middle of a connection that has no flow.
+    #[inline(always)]
+    pub const fn stray(hash: u8) -> Self {
+        Self(0x7b00 | hash as u32)
+    }
+
+    /// An ingress hook has translated it, and numbered it within its flow. While hooks are being
+    /// moved, a second one may see it.
+    #[inline(always)]
+    pub const fn translated(serial: u8) -> Self {
+        Self(0x7c00 | serial as u32)
+    }
+
+    /// The number of a [`Self::translated`] packet.
+    #[inline(always)]
+    pub fn serial(self) -> Option<u8> {
+        (self == Self::translated(self.0 as u8)).then_some(self.0 as u8)
+    }
+
+    #[inline(always)]
+    const fn is_ours(self) -> bool {
+        self.0.wrapping_sub(Self::FINISHED.0) <= Self::translated(u8::MAX).0 - Self::FINISHED.0
+    }
+}
+
+impl Argument for Skb {
+    type Raw = *mut __sk_buff;
+
+    #[inline(always)]
+    fn into_raw(self) -> Self::Raw {
+        self.raw().cast()
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: Self::Raw) -> Option<Self> {
+        // SAFETY: it was this context.
+        Some(unsafe { Self::from_context(raw) })
+    }
+}
+
+macro_rules! skb_fields {
+    ($($name:ident = $field:ident,)*) => {$(
+        #[inline(always)]
+        pub fn $name(self) -> u32 {
+            // SAFETY: the context is valid while the program runs.
+            unsafe { (&raw const (*self.0).$field).read_volatile() }
+        }
+    )*};
+}
+
+impl Skb {
+    #[inline(always)]
+    pub const fn new(ctx: &TcContext) -> Self {
+        Self(ctx.skb.skb)
+    }
+
+    /// # Safety
+    /// `raw` is the running program's context.
+    #[inline(always)]
+    pub const unsafe fn from_context(raw: *mut __sk_buff) -> Self {
+        Self(raw)
+    }
+
+    #[inline(always)]
+    pub const fn raw(self) -> *mut c_void {
+        self.0.cast()
+    }
+
+    skb_fields! {
+        ifindex = ifindex,
+        ingress_ifindex = ingress_ifindex,
+        ether_type = protocol,
+        packet_type = pkt_type,
+        vlan_present = vlan_present,
+        vlan_tci = vlan_tci,
+        gso_size = gso_size,
+        gso_segments = gso_segs,
+        mark = mark,
+        tc_index = tc_index,
+        length = len,
+        data = data,
+        data_end = data_end,
+    }
+
+    #[inline(always)]
+    pub fn set_mark(self, mark: u32) {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
+    }
+
+    #[inline(always)]
+    fn set_tc_index(self, index: u32) {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(index) }
+    }
+
+    #[inline(always)]
+    pub fn note(self) -> Note {
+        Note(self.tc_index())
+    }
+
+    #[inline(always)]
+    pub fn set_note(self, note: Note) {
+        self.set_tc_index(note.0);
+    }
+
+    /// A note would otherwise follow the packet into a tunnel, or through a veth to the next node.
+    #[inline(always)]
+    pub fn clear_note(self) {
+        if self.note().is_ours() {
+            self.set_tc_index(0);
+        }
+    }
+
+    /// Whether the frame belongs to a VLAN. A tag with the id 0 only carries a priority.
+    #[inline(always)]
+    pub fn is_in_vlan(self) -> bool {
+        self.vlan_present() != 0 && self.vlan_tci() & 0xfff != 0
+    }
+
+    /// The cookie of the socket that sent the packet, or zero.
+    #[inline(always)]
+    pub fn socket_cookie(self) -> u64 {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { bpf_get_socket_cookie(self.raw()) }
+    }
+
+    /// The socket that sent the packet.
+    #[inline(always)]
+    pub fn socket(self) -> Option<*mut bpf_sock> {
+        // SAFETY: the context is valid while the program runs, and null is never passed on.
+        unsafe {
+            let any = (&raw const (*self.0).__bindgen_anon_2.sk).read_volatile();
+            (!any.is_null()).then(|| bpf_sk_fullsock(any)).filter(|full| !full.is_null())
+        }
+    }
+
+    /// Sends the packet out of a device, past the stack.
+    #[inline(always)]
+    pub fn transmit(self, ifindex: u32) -> Verdict {
+        self.set_note(Note::FINISHED);
+        // SAFETY: it only records the target, which the kernel checks later.
+        unsafe { bpf_redirect(ifindex, 0) };
+        Verdict::Redirect
+    }
+
+    /// [`Self::transmit`], to the next hop that the routes name on that device. The kernel wants
+    /// a link header to replace, so a packet that has none first gets `missing` bytes for one.
+    #[inline(always)]
+    pub fn transmit_by_route(self, ifindex: u32, missing: usize) -> Verdict {
+        self.set_note(Note::FINISHED);
+        // SAFETY: no pointer into the packet is kept, and the kernel checks the target later.
+        unsafe {
+            if missing != 0 && bpf_skb_change_head(self.0, missing as u32, 0) != 0 {
+                return Verdict::Drop;
+            }
+            bpf_redirect_neigh(ifindex, ptr::null_mut(), 0, 0);
+        }
+        Verdict::Redirect
+    }
+
+    /// Has the device that the packet is on receive it.
+    #[inline(always)]
+    pub fn receive_again(self, note: Note) -> Verdict {
+        self.set_note(note);
+        // SAFETY: it only records the target, which the kernel checks later.
+        unsafe { bpf_redirect(self.ifindex(), BPF_F_INGRESS.into()) };
+        Verdict::Redirect
+    }
+
+    /// Addresses an Ethernet frame to its sender.
+    #[inline(always)]
+    pub fn swap_macs(mut self) -> Option<()> {
+        let [dst, src]: [[u16; 3]; 2] = self.load(0)?;
+        self.store(0, &[src, dst])
+    }
+
+    /// Hands the packet to the other end of a veth, as if it had been received there.
+    #[inline(always)]
+    pub fn hand_to_peer(self, ifindex: u32) -> Verdict {
+        // SAFETY: the context is valid, and the kernel checks the target later.
+        unsafe {
+            // A frame that came from a bridge port was judged by that port's MAC address.
+            if self.packet_type() != PACKET_HOST {
+                bpf_skb_change_type(self.0, PACKET_HOST);
+            }
+            bpf_redirect_peer(ifindex, 0);
+        }
+        Verdict::Redirect
+    }
+
+    /// Cuts or pads the packet to `len` bytes.
+    #[inline(always)]
+    pub fn resize(self, len: usize) -> Option<()> {
+        // SAFETY: the context is valid, and no pointer into the packet is kept.
+        succeeded(unsafe { bpf_skb_change_tail(self.0, len as u32, 0) })
+    }
+
+    /// Where a value is, if that is in the linear area, as headers nearly always are.
+    #[inline(always)]
+    fn linear<T>(self, offset: usize) -> Option<*mut T> {
+        // Older verifiers learn nothing from a bound on a single byte at a varying offset.
+        if offset > MAX_DIRECT_OFFSET || size_of::<T>() < 2 {
+            return None;
+        }
+        let start = self.data() as usize + offset;
+        (start + size_of::<T>() <= self.data_end() as usize).then_some(start as *mut T)
+    }
+
+    /// [`Packet::load`], by the helper alone: for offsets that the verifier cannot follow.
+    #[inline(always)]
+    pub fn read<T: Pod>(self, offset: usize) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        let (to, len) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+        // SAFETY: on success the helper has filled all of `value`, of which any bits are valid.
+        unsafe {
+            succeeded(bpf_skb_load_bytes(self.0.cast(), offset as u32, to, len))?;
+            Some(value.assume_init())
+        }
+    }
+
+    #[inline(always)]
+    fn write<T: Pod>(self, offset: usize, value: &T, flags: u32) -> Option<()> {
+        let (from, len) = (ptr::from_ref(value).cast(), size_of::<T>() as u32);
+        // SAFETY: `from` is readable for `len` bytes, and the helper checks the packet's bounds.
+        succeeded(unsafe { bpf_skb_store_bytes(self.0, offset as u32, from, len, flags.into()) })
+    }
+
+    #[inline(always)]
+    fn add_to_checksum(self, offset: usize, change: Sum, flags: u32) -> Option<()> {
+        let change = change.fold().into();
+        // SAFETY: the helper checks the packet's bounds.
+        succeeded(unsafe { bpf_l4_csum_replace(self.0, offset as u32, 0, change, flags.into()) })
+    }
+}
+
+/// [`Skb::packet_type`] of a frame sent to the device's own MAC address.
+pub const PACKET_HOST: u32 = 0;
+
+#[inline(always)]
+fn succeeded(status: i64) -> Option<()> {
+    (status == 0).then_some(())
+}
+
+/// The verifier wants a bound on every offset that is added to a packet pointer.
+const MAX_DIRECT_OFFSET: usize = 255;
+
+// The helpers cost several times as much as direct access, but reach outside the linear area.
+impl Packet for Skb {
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.length() as usize
+    }
+
+    #[inline(always)]
+    fn form(&self) -> Option<Form> {
+        Some(match (self.gso_size(), self.ingress_ifindex()) {
+            (0, _) => Form::Single,
+            (_, 0) => Form::OwnBatch,
+            _ => Form::Batch,
+        })
+    }
+
+    #[inline(always)]
+    fn load<T: Pod>(&self, offset: usize) -> Option<T> {
+        if let Some(at) = self.linear::<T>(offset) {
+            // SAFETY: `linear` has checked the bounds, and any bits are a valid `T`.
+            return Some(unsafe { at.read() });
+        }
+        self.read(offset)
+    }
+
+    #[inline(always)]
+    fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
+        let Some(at) = self.linear::<T>(offset) else { return self.write(offset, value, 0) };
+        // SAFETY: `linear` has checked the bounds, and the kernel has made the area our own.
+        unsafe { at.write(*value) };
+        Some(())
+    }
+
+    #[inline(always)]
+    fn store_unbalanced<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
+        self.write(offset, value, BPF_F_RECOMPUTE_CSUM)
+    }
+
+    // Only the kernel knows whether the field holds a whole checksum or, left for a NIC to finish,
+    // just the pseudo-header's part.
+    #[inline(always)]
+    fn adjust_checksum(&mut self, offset: usize, pseudo: Sum, rest: Sum, zero: Zero) -> Option<()> {
+        let flags = if zero == Zero::IsAbsent { BPF_F_MARK_MANGLED_0 } else { 0 };
+        self.add_to_checksum(offset, pseudo, flags | BPF_F_PSEUDO_HDR)?;
+        if rest.is_zero() { Some(()) } else { self.add_to_checksum(offset, rest, flags) }
+    }
+}

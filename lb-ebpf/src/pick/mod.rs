@@ -1,0 +1,5 @@
+//! Which frontend a packet is for, and which backend it gets.
+
+pub mod bystander;
+pub mod failover;
+pub mod service;

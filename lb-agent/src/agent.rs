@@ -20,19 +20,16 @@ use tokio::{
 };
 
 use crate::{
-    config::{Config, Loaded, TcChoice},
-    kernel::{
-        datapath::{self, Hooks, Maps, Programs, Reaper, preflight, site::Way},
-        node::Sysctls,
-    },
+    config::{Config, Loaded},
+    kernel::datapath::{self, Hooks, Maps, Programs, Reaper, preflight},
     serve::{probes, scrape::serve_metrics},
     tasks::{
-        devices::Follower,
+        devices::{self, Wiring},
         health::Health,
         lookout,
         metrics::Metrics,
         sweep,
-        tables::{Input, Reconciler, primary},
+        tables::{Input, Reconciler, Reporter},
     },
 };
 
@@ -159,41 +156,39 @@ impl Start {
         health: watch::Sender<Health>,
     ) -> Result<Reconciler> {
         let config = &self.config;
-        let way = if config.tc == TcChoice::Clsact { Way::Clsact } else { Way::Tcx };
         let unresized = datapath::resize(&config.pin_dir, config.sizes, |programs| {
-            let hooks = Hooks::new(programs, &config.pin_dir, way)?;
-            self.follower(hooks, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
+            self.wiring(programs, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
         })?;
         let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
         let maps = Arc::new(Maps::open(&config.pin_dir)?);
         maps.set_notices(NoticeKind::SIZE, unresized.iter())?;
         let reaper = Reaper::new(&mut programs)?;
-        let hooks = Hooks::new(programs, &config.pin_dir, way)?;
         self.metrics.maps.get_or_init(|| Arc::clone(&maps));
 
         let (wake, wakes) = mpsc::channel();
-        let (shared, metrics) = (Arc::clone(&maps), Arc::clone(&self.metrics));
+        let (shared, reporter) =
+            (Arc::clone(&maps), Reporter::new(health, Arc::clone(&self.metrics)));
         let reconciler =
-            Reconciler::new(config.clone(), node_name, shared, wake.clone(), health, metrics)?;
-        self.workers.spawn("netlink", Follower::subscribe(wake)?)?;
-        let follower = self.follower(hooks, Arc::clone(&maps))?;
+            Reconciler::new(config.for_tables(), node_name, shared, wake.clone(), reporter)?;
+        self.workers.spawn("netlink", devices::subscribe(wake)?)?;
+        let wiring = self.wiring(programs, Arc::clone(&maps))?;
         let (shared, sighted) = (Arc::clone(&maps), report.clone());
         self.workers.spawn("lookout", move || {
             lookout::watch(&shared, |it| drop(sighted.send(Input::Sighted(it))))
         })?;
         self.workers.spawn("devices", move || {
-            follower.run(&wakes, |wired| drop(report.send(Input::Wired(wired))))
+            devices::follow(wiring, &wakes, |wired| drop(report.send(Input::Wired(wired))))
         })?;
-        let (sysctls, metrics) = (Sysctls(config.proc_sys_net.clone()), Arc::clone(&self.metrics));
+        let (sysctls, metrics) = (config.sysctls(), Arc::clone(&self.metrics));
         self.workers.spawn("sweep", move || sweep::run(&reaper, &maps, &sysctls, &metrics))?;
         Ok(reconciler)
     }
 
     /// Attaches the socket hooks, and returns what attaches the rest.
-    fn follower(&self, mut hooks: Hooks, maps: Arc<Maps>) -> Result<Follower> {
+    fn wiring(&self, programs: Programs, maps: Arc<Maps>) -> Result<Wiring> {
+        let mut hooks = Hooks::new(programs, &self.config.pin_dir, self.config.way())?;
         hooks.attach_sockets(&self.cgroup)?;
-        let primary = primary(&maps.read_settings()?);
-        Follower::new(hooks, maps, self.config.clone(), primary)
+        Wiring::new(hooks, maps, self.config.for_devices())
     }
 
     /// Whoever reads of a failed upgrade needs to know whether Services still work.

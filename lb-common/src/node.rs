@@ -67,6 +67,11 @@ impl Settings {
         if other.is_v4() { &self.node_v4 } else { &self.node_v6 }
     }
 
+    /// The node's primary addresses, as far as they are known.
+    pub fn primary_addresses(&self) -> impl Iterator<Item = core::net::IpAddr> + use<> {
+        [self.node_v4, self.node_v6].into_iter().filter(|it| !it.is_unspecified()).map(Into::into)
+    }
+
     /// The source port at a place in the order that `seed` shuffles the range into.
     #[inline]
     pub fn snat_port(&self, seed: u32, attempt: u32) -> Port {

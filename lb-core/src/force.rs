@@ -1,32 +1,31 @@
 //! What is in force on a frontend, as `dump`, `explain` and the metrics all say it.
 
 use lb_common::{Client, Frontend, FrontendFlags, PortInfo};
+use serde::{Serialize, Serializer};
 
 use crate::select::Scope;
 
-/// Where a frontend's new connections go, and why.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct InForce {
-    /// Where they go.
-    pub scope: &'static str,
-    /// For scripts.
-    pub reason: &'static str,
-    /// For people.
-    pub why: &'static str,
+/// Where a frontend's new connections go, and why. In JSON it is `scope`, `reason` and `why`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InForce {
+    /// As selection has it.
+    Selected(Scope),
+    /// To this node's endpoints.
+    Local,
+    /// Nowhere, as the policy is Local and the endpoints are elsewhere.
+    NoLocalEndpoints,
+    /// A later release has written a scope that this one does not know.
+    Unknown,
 }
 
 impl InForce {
     /// `local` is how many backends this node has, if the policy is Local.
     pub fn new(scope: Option<Scope>, local: Option<usize>) -> Self {
-        let (scope, (reason, why)) = match (scope, local) {
-            (_, Some(1..)) => ("local", ("local_policy", "the policy is Local")),
-            (_, Some(0)) if scope != Some(Scope::NoEndpoints) => {
-                ("none", ("no_local_endpoints", "no endpoint on this node: dropped"))
-            }
-            (Some(scope), _) => (scope.name(), scope.reason()),
-            (None, _) => ("unknown", ("unknown", "written by a later release")),
-        };
-        Self { scope, reason, why }
+        match local {
+            Some(1..) => Self::Local,
+            Some(0) if scope != Some(Scope::NoEndpoints) => Self::NoLocalEndpoints,
+            _ => scope.map_or(Self::Unknown, Self::Selected),
+        }
     }
 
     /// As the tables have it.
@@ -34,5 +33,40 @@ impl InForce {
         let set = frontend.set(frontend.route(Client::Outside, false));
         let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
         Self::new(Scope::from_code(info.scope), is_local.then_some(set.len as usize))
+    }
+
+    /// Whether the backends have unequal shares.
+    pub fn is_capped(self) -> bool {
+        self == Self::Selected(Scope::Capped)
+    }
+
+    /// What it is called.
+    pub const fn words(self) -> Words {
+        let (scope, (reason, why)) = match self {
+            Self::Selected(scope) => (scope.name(), scope.reason()),
+            Self::Local => ("local", ("local_policy", "the policy is Local")),
+            Self::NoLocalEndpoints => {
+                ("none", ("no_local_endpoints", "no endpoint on this node: dropped"))
+            }
+            Self::Unknown => ("unknown", ("unknown", "written by a later release")),
+        };
+        Words { scope, reason, why }
+    }
+}
+
+/// An [`InForce`], for output.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Words {
+    /// Where connections go.
+    pub scope: &'static str,
+    /// Why, for scripts.
+    pub reason: &'static str,
+    /// Why, for people.
+    pub why: &'static str,
+}
+
+impl Serialize for InForce {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.words().serialize(serializer)
     }
 }

@@ -80,7 +80,7 @@ impl fmt::Display for ObjectName {
 }
 
 /// A traffic policy.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub enum Policy {
     /// Any endpoint may be used.
     #[default]

@@ -2,23 +2,28 @@
 
 mod file;
 mod ignored;
+mod options;
 mod values;
 
 use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
 use hyper::Uri;
 use ipnet::IpNet;
-use lb_common::Timeouts;
 use lb_core::model::Family;
 pub use lb_core::text::duration;
 
-pub use self::values::{
-    DetectLocal, Listen, NodePortAddresses, PortRange, ProxyMode, Ranges, Switch, TcChoice,
-    XdpChoice,
+pub use self::values::{DetectLocal, Listen, ProxyMode, Switch, TcChoice};
+use crate::kernel::{datapath::Sizes, node::node_name};
+pub use crate::{
+    kernel::node::{
+        PortRange,
+        node_ports::{NodePortAddresses, Ranges},
+        pods::Namespaces,
+    },
+    tasks::devices::XdpChoice,
 };
-use crate::kernel::datapath::Sizes;
 
 /// Where maps and links are pinned unless `--pin-dir` says otherwise.
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/zonelb";
@@ -158,20 +163,6 @@ pub struct Config {
     pub sizes: Sizes,
 }
 
-/// Where the pods' network namespaces are, for the agent and for `lbctl`.
-#[derive(Clone, Debug, PartialEq, Eq, Args)]
-pub struct Namespaces {
-    /// Where the container runtime keeps the pods' network namespaces
-    #[arg(
-        id = "netns_dir",
-        long = "netns-dir",
-        value_name = "DIR",
-        env = "ZONELB_NETNS_DIR",
-        default_value = "/run/netns"
-    )]
-    pub dir: PathBuf,
-}
-
 /// The conntrack settings that kube-proxy writes, with its defaults. Zero leaves one alone. The
 /// timeouts apply to our own flows too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Args)]
@@ -210,19 +201,6 @@ pub struct Conntrack {
     /// How long a UDP stream is
     #[arg(id = "conntrack_udp_timeout_stream", long = "conntrack-udp-timeout-stream", value_name = "TIME", default_value = "0s", value_parser = duration)]
     pub udp_stream: Duration,
-}
-
-impl Conntrack {
-    /// The same timeouts, for our own flows.
-    pub(crate) fn timeouts(&self) -> Timeouts {
-        let seconds = |time: Duration| time.as_secs().try_into().unwrap_or(u32::MAX);
-        Timeouts {
-            tcp_established: seconds(self.tcp_established),
-            tcp_closing: seconds(self.tcp_close_wait),
-            udp: seconds(self.udp),
-            udp_stream: seconds(self.udp_stream),
-        }
-    }
 }
 
 /// A command line, and the file that it names, as read.
@@ -276,13 +254,17 @@ impl Config {
 
     /// The ranges that restrict a family's NodePorts. With none, all of its addresses have them.
     pub fn node_port_ranges(&self, family: Family, primary: &[IpAddr]) -> Vec<IpNet> {
+        self.open_addresses().ranges(family, primary)
+    }
+
+    fn open_addresses(&self) -> &NodePortAddresses {
         match (&self.nodeport_addresses, self.proxy_mode) {
             (NodePortAddresses::Within(Ranges(listed)), ProxyMode::Nftables)
                 if listed.is_empty() =>
             {
-                NodePortAddresses::Primary.ranges(family, primary)
+                &NodePortAddresses::Primary
             }
-            (given, _) => given.ranges(family, primary),
+            (given, _) => given,
         }
     }
 
@@ -290,17 +272,4 @@ impl Config {
     pub fn has_loopback_node_ports(&self) -> bool {
         self.iptables_localhost_nodeports && self.proxy_mode == ProxyMode::Iptables
     }
-}
-
-/// The name given, or else the host's, normalised as kube-proxy does it.
-pub(crate) fn node_name(given: Option<&str>) -> Result<String> {
-    let name = match given.map(str::trim) {
-        Some(name) if !name.is_empty() => name.to_lowercase(),
-        _ => nix::unistd::gethostname()?.to_string_lossy().trim().to_lowercase(),
-    };
-    ensure!(
-        !name.is_empty() && name.chars().all(|it| it.is_ascii_alphanumeric() || "-.".contains(it)),
-        "{name:?} cannot be the name of a Node (pass --hostname-override)"
-    );
-    Ok(name)
 }

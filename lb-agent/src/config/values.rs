@@ -8,8 +8,6 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use hyper::Uri;
-use ipnet::IpNet;
-use lb_core::model::Family;
 
 /// On or off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -17,21 +15,6 @@ use lb_core::model::Family;
 pub enum Switch {
     On,
     Off,
-}
-
-/// Where to use XDP.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum XdpChoice {
-    /// In the driver, on real NICs that take it
-    Auto,
-    /// In the driver, on every uplink that takes it, veth included
-    Native,
-    /// In the kernel's generic layer, on every uplink
-    Generic,
-    /// Nowhere
-    Off,
-    /// Where an earlier agent has attached it, and nowhere new
-    Keep,
 }
 
 /// kube-proxy's ways of telling pod traffic.
@@ -48,70 +31,6 @@ pub enum DetectLocal {
     BridgeInterface,
     /// It arrives on a device whose name begins with --pod-interface-name-prefix
     InterfaceNamePrefix,
-}
-
-/// A list of ranges, which may be empty.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Ranges(pub Vec<IpNet>);
-
-impl FromStr for Ranges {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let ranges = text.split(',').map(str::trim).filter(|it| !it.is_empty()).map(|range| {
-            let parsed = range.parse::<IpNet>().ok().map(|range| range.trunc());
-            parsed.with_context(|| format!("{range:?} is not a range such as 10.244.0.0/16"))
-        });
-        ranges.collect::<Result<_>>().map(Self)
-    }
-}
-
-/// Which of the node's addresses have NodePorts.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum NodePortAddresses {
-    /// The Node's primary address in each family.
-    Primary,
-    /// Those in these ranges.
-    Within(Ranges),
-}
-
-impl NodePortAddresses {
-    /// The ranges that restrict a family. With none, all of its addresses have NodePorts.
-    pub fn ranges(&self, family: Family, primary: &[IpAddr]) -> Vec<IpNet> {
-        let all = match self {
-            Self::Primary => primary.iter().copied().map(IpNet::from).collect(),
-            Self::Within(Ranges(ranges)) => ranges.clone(),
-        };
-        all.into_iter().filter(|range| Family::of(range.addr()) == family).collect()
-    }
-}
-
-impl FromStr for NodePortAddresses {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        if text.trim() == "primary" { Ok(Self::Primary) } else { text.parse().map(Self::Within) }
-    }
-}
-
-/// A range of ports that is not empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct PortRange {
-    /// The first port, which is not zero.
-    pub first: u16,
-    /// The last port.
-    pub last: u16,
-}
-
-impl FromStr for PortRange {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let ends = text.split_once('-').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
-        let ends = ends.filter(|(first, last)| 0 < *first && first <= last);
-        let (first, last) = ends.context("expected two ports in order, such as 1024-29999")?;
-        Ok(Self { first, last })
-    }
 }
 
 /// How TC programs are attached.

@@ -11,14 +11,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use lb_common::{Locality, Tally, Traffic};
-use lb_core::model::ObjectName;
+use lb_core::{model::ObjectName, text::duration};
 use lb_plugin::output::{Format, percent, rounded, table_of};
 use serde::Serialize;
 
-use crate::{
-    config::duration,
-    kernel::datapath::{Maps, named},
-};
+use crate::kernel::datapath::{Maps, named};
 
 /// Clouds bill a month as 730 hours.
 const MONTH_SECONDS: f64 = 730.0 * 3600.0;

@@ -6,7 +6,7 @@ use std::{thread, time::Duration};
 use anyhow::Result;
 use log::warn;
 
-use super::metrics::Metrics;
+use super::metrics::{Counted, Metrics};
 use crate::kernel::{
     datapath::{self, Maps, Reaper, drops::Crier},
     node::{Sysctls, conntrack::Keeper},
@@ -41,8 +41,8 @@ fn sweep(
         live[usize::from(flow.id.is_outside())] += 1;
         keeper.consider(flow);
     })?;
-    metrics.set_entries("flows", live[0]);
-    metrics.set_entries("outside_flows", live[1]);
-    metrics.set_entries("affinity", maps.affinity.count()?);
+    metrics.set_entries(Counted::Flows, live[0]);
+    metrics.set_entries(Counted::OutsideFlows, live[1]);
+    metrics.set_entries(Counted::Affinity, maps.affinity.count()?);
     keeper.finish(now)
 }

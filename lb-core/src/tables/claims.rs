@@ -5,7 +5,7 @@ use std::{collections::HashMap, net::SocketAddr};
 use lb_common::{FrontendKey, FrontendKind};
 use log::warn;
 
-use super::plan::frontends;
+use super::frontends::frontends;
 use crate::model::{ObjectName, Service};
 
 /// The least wins. An address that the API allocated beats one that a user wrote down, so nobody

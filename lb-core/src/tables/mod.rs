@@ -1,6 +1,7 @@
 //! Keeps the Service tables equal to the cluster, one Service at a time.
 
 mod claims;
+mod frontends;
 mod installed;
 mod plan;
 mod shares;
@@ -17,6 +18,7 @@ use log::{info, warn};
 
 use self::{
     claims::Claims,
+    frontends::{frontend_count, frontends},
     installed::{Installed, Leftovers, NoRoom},
 };
 pub use self::{
@@ -79,7 +81,7 @@ impl<S: Store> Tables<S> {
         let rivals: Vec<_> = touched
             .iter()
             .flat_map(|name| {
-                let service = cluster.service(name).filter(|it| plan::frontend_count(it) <= limit);
+                let service = cluster.service(name).filter(|it| frontend_count(it) <= limit);
                 self.claims.update(name, service)
             })
             .collect();
@@ -175,9 +177,8 @@ impl<S: Store> Tables<S> {
             .service(name)
             .filter(|_| self.reported.contains(name) || self.due.contains(name))?;
         let is_whole = service.cluster_ips.iter().all(|ip| {
-            let mut frontends =
-                service.ports.iter().flat_map(|port| plan::frontends(service, port, *ip));
-            frontends.all(|(key, _)| self.installed.has_frontend(&key))
+            let mut wanted = service.ports.iter().flat_map(|port| frontends(service, port, *ip));
+            wanted.all(|(key, _)| self.installed.has_frontend(&key))
         });
         let backends = self.installed.backends(name).filter(|_| is_whole);
         Some(backends.map(|backend| backend.endpoint.addr.into()).collect())

@@ -1,19 +1,20 @@
 //! What the tables should hold for one Service. Pure.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use crc::{CRC_16_IBM_SDLC, Crc};
 use ipnet::IpNet;
 use lb_common::{
     Backend, Domain, Endpoint, Frontend, FrontendFlags, FrontendKey, FrontendKind, Locality,
-    Membership, Name, Port, PortId, PortInfo, Protocol, RangeKey, ServiceId,
+    Membership, Name, PortId, PortInfo, Protocol, RangeKey, ServiceId,
 };
 use sha2::{Digest, Sha256};
 
-use super::{claims::Claims, shares::set_shares};
+use super::{
+    claims::Claims,
+    frontends::{frontend_count, frontends},
+    shares::set_shares,
+};
 use crate::{
     cluster::Cluster,
     model::{Candidate, Family, ObjectName, Policy, Service, ServicePort, Viewpoint},
@@ -125,32 +126,6 @@ pub fn plan(
         }
     }
     Some(plan)
-}
-
-/// How many frontends [`frontends`] gives for the whole Service.
-pub fn frontend_count(service: &Service) -> usize {
-    let node_ports = service.ports.iter().filter(|port| port.node_port.is_some()).count();
-    let per_family = service.cluster_ips.iter().map(|ip| Family::of(*ip)).map(|family| {
-        let extra = family.among(&service.ingress_ips).chain(family.among(&service.external_ips));
-        service.ports.len() * (1 + extra.count()) + node_ports
-    });
-    per_family.sum()
-}
-
-/// The frontends that a port asks for, in the family of `cluster_ip`.
-pub fn frontends<'a>(
-    service: &'a Service,
-    port: &'a ServicePort,
-    cluster_ip: IpAddr,
-) -> impl Iterator<Item = (FrontendKey, FrontendKind)> + 'a {
-    let family = Family::of(cluster_ip);
-    let key = |ip: IpAddr, number| FrontendKey::new(ip.into(), Port::new(number), port.protocol);
-    let at = move |ips, kind| family.among(ips).map(move |ip| (key(ip, port.port), kind));
-    let node_port = port.node_port.map(|number| key(family.unspecified(), number));
-    std::iter::once((key(cluster_ip, port.port), FrontendKind::CLUSTER_IP))
-        .chain(node_port.map(|key| (key, FrontendKind::NODE_PORT)))
-        .chain(at(&service.ingress_ips, FrontendKind::LOAD_BALANCER))
-        .chain(at(&service.external_ips, FrontendKind::EXTERNAL_IP))
 }
 
 /// Pinned entries are found again by this, so it must never change. The hash is a strong one

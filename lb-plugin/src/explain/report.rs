@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
 
 use lb_core::{
+    force::InForce,
     model::{Candidate, Family, Policy, Preference, Service, ServicePort, Slice},
     overload::Overload,
     select::Scope,
@@ -31,8 +32,8 @@ pub struct Requested {
     pub preference: &'static str,
     pub traffic_distribution: Option<String>,
     pub topology_mode: Option<String>,
-    pub internal_traffic_policy: &'static str,
-    pub external_traffic_policy: &'static str,
+    pub internal_traffic_policy: Policy,
+    pub external_traffic_policy: Policy,
     pub max_overload: Option<f64>,
 }
 
@@ -53,9 +54,8 @@ pub struct PortReport {
 pub struct ViewRow {
     pub zone: Option<String>,
     pub nodes: Vec<String>,
-    pub scope: &'static str,
-    pub reason: &'static str,
-    pub why: &'static str,
+    #[serde(flatten)]
+    pub in_force: InForce,
     pub backends: Vec<BackendRow>,
     pub cross_zone_share: f64,
 }
@@ -220,9 +220,7 @@ impl Explainer<'_> {
                 .into_iter()
                 .map(Into::into)
                 .collect(),
-            scope: view.in_force.scope,
-            reason: view.in_force.reason,
-            why: view.in_force.why,
+            in_force: view.in_force,
             backends: view
                 .backends
                 .iter()
@@ -270,9 +268,6 @@ impl Explainer<'_> {
 
 fn requested(described: &Described) -> Requested {
     let service = described.model.as_ref().ok();
-    let policy = |of: fn(&Service) -> Policy| {
-        if service.map(of) == Some(Policy::Local) { "Local" } else { "Cluster" }
-    };
     let mode = described.annotation.as_ref().map(|(_, value)| value.clone());
     Requested {
         preference: Preference::of(
@@ -282,8 +277,8 @@ fn requested(described: &Described) -> Requested {
         .name(),
         traffic_distribution: described.distribution.clone(),
         topology_mode: mode,
-        internal_traffic_policy: policy(|it| it.internal_policy),
-        external_traffic_policy: policy(|it| it.external_policy),
+        internal_traffic_policy: service.map(|it| it.internal_policy).unwrap_or_default(),
+        external_traffic_policy: service.map(|it| it.external_policy).unwrap_or_default(),
         max_overload: service.and_then(|it| it.max_overload).map(Overload::times),
     }
 }
@@ -319,7 +314,7 @@ fn why(candidate: &Candidate, view: &View, used: bool, is_local: bool) -> String
         Scope::SameZone | Scope::Capped => format!("hinted for zone {zones}"),
         _ => format!(
             "ready, and all such are used ({})",
-            view.in_force.why.replace("this ", "the client's ")
+            view.in_force.words().why.replace("this ", "the client's ")
         ),
     }
 }

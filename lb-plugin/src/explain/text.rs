@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, io::Write};
 
 use anyhow::Result;
-use lb_core::text::printable;
+use lb_core::{model::Policy, text::printable};
 
 use super::{
     findings::{Finding, Severity, list},
@@ -28,8 +28,10 @@ fn requested(it: &Requested) -> String {
     let parts = [
         it.traffic_distribution.as_ref().map(|value| format!("trafficDistribution: {value}")),
         it.topology_mode.as_ref().map(|value| format!("topology-mode: {value}")),
-        (it.internal_traffic_policy == "Local").then(|| "internalTrafficPolicy: Local".into()),
-        (it.external_traffic_policy == "Local").then(|| "externalTrafficPolicy: Local".into()),
+        (it.internal_traffic_policy == Policy::Local)
+            .then(|| "internalTrafficPolicy: Local".into()),
+        (it.external_traffic_policy == Policy::Local)
+            .then(|| "externalTrafficPolicy: Local".into()),
         it.max_overload.map(|value| format!("max-overload: {value}")),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
@@ -37,15 +39,18 @@ fn requested(it: &Requested) -> String {
 }
 
 fn view_line(view: &ViewRow) -> [String; 6] {
-    let backends = view.backends.iter().map(|it| match view.scope {
-        "capped" => format!("{} ({})", it.address.ip(), percent(it.share)),
-        _ => it.address.ip().to_string(),
+    let backends = view.backends.iter().map(|it| {
+        if view.in_force.is_capped() {
+            format!("{} ({})", it.address.ip(), percent(it.share))
+        } else {
+            it.address.ip().to_string()
+        }
     });
     [
         or_dash(view.zone.as_deref()),
         list(&view.nodes, IN_CELL),
-        view.scope.into(),
-        view.why.into(),
+        view.in_force.words().scope.into(),
+        view.in_force.words().why.into(),
         percent(view.cross_zone_share),
         or_dash(Some(&list(backends, IN_CELL))),
     ]
@@ -145,8 +150,12 @@ pub fn write_each(
 
 /// A Service's row has the worst of its ports.
 fn audit_line(report: &Report) -> [String; 6] {
-    let scopes: BTreeSet<_> =
-        report.ports.iter().flat_map(|it| &it.in_force).map(|it| it.scope).collect();
+    let scopes: BTreeSet<_> = report
+        .ports
+        .iter()
+        .flat_map(|it| &it.in_force)
+        .map(|it| it.in_force.words().scope)
+        .collect();
     let figure = |of: fn(&Prediction) -> Option<f64>, show: fn(f64) -> String| {
         let worst = |when: fn(&PortReport) -> &Option<Prediction>| {
             report.ports.iter().filter_map(|it| of(when(it).as_ref()?)).reduce(f64::max).map(show)

@@ -18,9 +18,9 @@ use lb_kube::Object;
 use lb_plugin::output::{Format, json};
 use serde::Serialize;
 
-use crate::{
-    config::{self, Namespaces},
-    kernel::datapath::{self, Maps, Programs, preflight},
+use crate::kernel::{
+    datapath::{self, Maps, Programs, preflight},
+    node::{node_name, pods::Namespaces},
 };
 
 /// What to check with.
@@ -217,7 +217,7 @@ fn shortcut(settings: &Settings) -> Result<Outcome> {
 fn zone(request: &Check, settings: Option<&Settings>) -> Result<Outcome> {
     let has_zone = match (&request.kubeconfig, settings) {
         (Some(kubeconfig), _) => {
-            let name = config::node_name(request.hostname_override.as_deref())?;
+            let name = node_name(request.hostname_override.as_deref())?;
             match fetch_node(kubeconfig, &name) {
                 Ok(Some(node)) => node.zone.is_some(),
                 Ok(None) => {

@@ -3,29 +3,24 @@
 use std::{collections::BTreeSet, path::Path};
 
 use anyhow::Result;
-use clap::Parser;
 use lb_common::{DeviceFlags, Settings};
 
 use super::{Outcome, list};
-use crate::{
-    config::Config,
-    kernel::{
-        datapath::{
-            SOCKET_HOOKS, cgroup,
-            pins::{Hook, Pin, Pins},
-            preflight,
-            site::{self, Company, Filters, Site},
-        },
-        node::{
-            devices,
-            firewall::{self, Bypassed, kube_proxy},
-            gaps::{self, Cause, Gap},
-            links,
-            pods::{self, Search},
-            sockets,
-        },
+use crate::kernel::{
+    datapath::{
+        SOCKET_HOOKS, cgroup,
+        pins::{Hook, Pin, Pins},
+        preflight,
+        site::{self, Company, Filters, Site},
     },
-    tasks::tables::primary,
+    node::{
+        devices,
+        firewall::{self, Bypassed, kube_proxy},
+        gaps::{self, Cause, Gap},
+        links,
+        pods::{self, Search},
+        sockets,
+    },
 };
 
 fn remedies(gaps: &[Gap]) -> String {
@@ -51,8 +46,11 @@ struct Survey {
 impl Survey {
     fn of_devices(pins: &Pins, netns_dir: &Path, settings: &Settings) -> Result<Self> {
         let (network, has_tcx, mut survey) = (links::scan()?, site::has_tcx(), Self::default());
-        let wanted =
-            devices::devices(&network, &Config::try_parse_from(["lb-agent"])?, &primary(settings));
+        let wanted = devices::devices(
+            &network,
+            &devices::PodNetwork::default(),
+            &settings.primary_addresses().collect::<Vec<_>>(),
+        );
         let mut bare = BTreeSet::new();
         for (index, (device, _)) in &wanted {
             let link = &network.links[index];

@@ -86,7 +86,7 @@ fn frontend_table(frontends: &[FrontendRow]) -> String {
         lines.extend(all.chain(inside).map(|(backend, whom)| {
             let terminating = if backend.terminating { ", terminating" } else { "" };
             let mut line: [String; 7] = Default::default();
-            let share = if row.scope == "capped" {
+            let share = if row.in_force.is_capped() {
                 format!(", {}", percent(backend.share))
             } else {
                 String::new()
@@ -105,8 +105,8 @@ fn frontend_table(frontends: &[FrontendRow]) -> String {
             format!("{}/{}", row.frontend, row.protocol),
             row.kind.into(),
             format!("{}{}", row.policy, affinity.unwrap_or_default()),
-            row.scope.into(),
-            row.why.into(),
+            row.in_force.words().scope.into(),
+            row.in_force.words().why.into(),
         ]);
     }
     table(["SERVICE", "FRONTEND", "TYPE", "POLICY", "SCOPE", "WHY", "BACKENDS"], lines.into_iter())

@@ -45,9 +45,8 @@ pub struct FrontendRow {
     #[serde(rename = "type")]
     pub kind: &'static str,
     pub policy: &'static str,
-    pub scope: &'static str,
-    pub reason: &'static str,
-    pub why: &'static str,
+    #[serde(flatten)]
+    pub in_force: InForce,
     pub affinity_seconds: Option<u32>,
     pub source_ranges: Vec<String>,
     pub backends: Vec<BackendRow>,
@@ -97,7 +96,6 @@ fn frontend_row(
 ) -> Result<FrontendRow> {
     let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
     let backends = read_set(maps, frontend.set(frontend.route(Client::Outside, false)))?;
-    let InForce { scope, reason, why } = InForce::of(frontend, info);
     let short_circuits = is_local && frontend.kind != FrontendKind::CLUSTER_IP;
     Ok(FrontendRow {
         service: full_name(info),
@@ -106,9 +104,7 @@ fn frontend_row(
         protocol: key.protocol.name(),
         kind: frontend.kind.name(),
         policy: if is_local { "Local" } else { "Cluster" },
-        scope,
-        reason,
-        why,
+        in_force: InForce::of(frontend, info),
         affinity_seconds: Some(frontend.affinity_seconds).filter(|seconds| *seconds != 0),
         source_ranges: Vec::new(),
         backends,

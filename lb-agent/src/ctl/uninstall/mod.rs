@@ -13,16 +13,16 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use lb_common::Device;
+use lb_core::text::duration;
 
 use self::{
     drain::{flows, open_flows},
     successor::Successor,
 };
 use crate::{
-    config::{Namespaces, duration},
     kernel::{
         datapath::{Maps, RESIZE_STAGES, pins::Pins, preflight},
-        node::sockets,
+        node::{pods::Namespaces, sockets},
     },
     tasks::devices::placement,
 };

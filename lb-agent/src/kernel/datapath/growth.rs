@@ -4,35 +4,34 @@
 
 use std::{
     fs,
-    os::fd::{AsFd, AsRawFd},
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use aya::maps::MapData;
 
-use super::{Table, sys};
+use super::{name::MapName, sys};
 
 /// How many entries each table may come to hold, by its place in [`TABLES`].
-pub(super) const LIMITS: &str = "limits";
+pub(super) const LIMITS: MapName = MapName("limits");
 /// Each replacement waits for the kernel's readers, so there should be few.
 const STEP: u32 = 8;
 
 #[derive(Clone, Copy)]
 struct Kind {
-    name: &'static str,
+    name: MapName,
     least: u32,
     /// The map that points the programs at it, if they read it.
-    pointer: Option<&'static str>,
+    pointer: Option<MapName>,
     /// Where a new one is pinned until it takes the old one's place.
-    next: &'static str,
+    next: MapName,
 }
 
 macro_rules! tables {
-    (@pointer $name:literal read) => { Some(concat!($name, "_in_use")) };
+    (@pointer $name:literal read) => { Some(MapName(concat!($name, "_in_use"))) };
     (@pointer $name:literal unread) => { None };
     ($($name:literal $least:literal $use:ident,)*) => {
-        [$(Kind { name: $name, least: $least, pointer: tables!(@pointer $name $use), next: concat!($name, "_next") }),*]
+        [$(Kind { name: MapName($name), least: $least, pointer: tables!(@pointer $name $use), next: MapName(concat!($name, "_next")) }),*]
     };
 }
 
@@ -47,7 +46,7 @@ const TABLES: [Kind; 6] = tables! {
 };
 
 /// The names of the pins that growing takes, besides the tables' own.
-pub(super) fn pins() -> impl Iterator<Item = &'static str> {
+pub(super) fn pins() -> impl Iterator<Item = MapName> {
     TABLES.into_iter().flat_map(|it| it.pointer.into_iter().chain([it.next])).chain([LIMITS])
 }
 
@@ -59,7 +58,7 @@ pub(super) struct Growth {
 }
 
 impl Growth {
-    pub fn of(dir: &Path, name: &str) -> Option<Self> {
+    pub fn of(dir: &Path, name: MapName) -> Option<Self> {
         let (place, kind) = (0..).zip(TABLES).find(|(_, kind)| kind.name == name)?;
         Some(Self { dir: dir.into(), place, kind })
     }
@@ -69,12 +68,12 @@ impl Growth {
         if !self.dir.join(LIMITS).exists() {
             return Ok(None);
         }
-        let limit = Table::<u32, u32>::open(&self.dir, LIMITS)?.get(&self.place)?;
+        let limit = self.word(sys::LOOKUP, LIMITS, self.place, 0)?;
         Ok(limit.filter(|limit| *limit != 0))
     }
 
     pub fn set_limit(&self, limit: u32) -> Result<()> {
-        Table::open(&self.dir, LIMITS)?.put(&self.place, &limit)
+        self.word(sys::UPDATE, LIMITS, self.place, limit).map(drop)
     }
 
     /// The size for a table of so many entries, with room for a third more.
@@ -85,7 +84,7 @@ impl Growth {
 
     pub fn create<K, V>(&self, size: u32) -> Result<MapData> {
         let (name, key, value) = (self.kind.name, size_of::<K>(), size_of::<V>());
-        let map = sys::create_hash(name, key.try_into()?, value.try_into()?, size)
+        let map = sys::create_hash(name.0, key.try_into()?, value.try_into()?, size)
             .with_context(|| format!("cannot create a {name} map of {size} entries"))?;
         Ok(MapData::from_fd(map)?)
     }
@@ -108,21 +107,27 @@ impl Growth {
     fn point_at(&self, map: &MapData) -> Result<()> {
         let Some(pointer) = self.kind.pointer else { return Ok(()) };
         // It is written with a descriptor, and read as an id.
-        let pointer = Table::<u32, u32>::open(&self.dir, pointer)?;
-        if pointer.get(&0)? == Some(map.info()?.id()) {
+        if self.word(sys::LOOKUP, pointer, 0, 0)? == Some(map.info()?.id()) {
             return Ok(());
         }
-        pointer.put(&0, &map.fd().as_fd().as_raw_fd().cast_unsigned())
+        self.word(sys::UPDATE, pointer, 0, sys::fd(map)).map(drop)
+    }
+
+    fn word(&self, command: i32, name: MapName, key: u32, value: u32) -> Result<Option<u32>> {
+        let path = self.dir.join(name);
+        let call = || anyhow::Ok(sys::word(command, &MapData::from_pin(&path)?, key, value)?);
+        call().with_context(|| format!("cannot use {}", path.display()))
     }
 
     /// Sees to it that the table exists and has a limit, and that the programs read it.
-    pub fn prepare<K: bytemuck::Pod, V: bytemuck::Pod>(&self, limit: u32) -> Result<()> {
+    pub fn prepare<K, V>(&self, limit: u32) -> Result<()> {
         let path = self.dir.join(self.kind.name);
         if !path.exists() {
             self.set_limit(limit)?;
             return self.install(&self.create::<K, V>(self.size_for(0, limit))?);
         }
-        self.set_limit(Table::<K, V>::open(&self.dir, self.kind.name)?.max_entries())?;
-        self.point_at(&MapData::from_pin(path)?)
+        let map = MapData::from_pin(path)?;
+        self.set_limit(self.limit()?.unwrap_or(map.info()?.max_entries()))?;
+        self.point_at(&map)
     }
 }

@@ -18,6 +18,7 @@ use lb_common::{
 use super::{
     Table, TrafficMap,
     growth::{self, Growth},
+    name::MapName,
     traffic,
 };
 
@@ -58,15 +59,15 @@ impl Sizes {
 }
 
 /// Pinned too, but with values for each CPU or each socket, and so not a [`Table`].
-const COUNTERS: &str = "counters";
-const TCP_SOCKETS: &str = "tcp_sockets";
+const COUNTERS: MapName = MapName("counters");
+const TCP_SOCKETS: MapName = MapName("tcp_sockets");
 /// An earlier release has not pinned these, so they are opened only by what needs them.
-const NODE_RANGES: &str = "node_ranges";
-const SOURCES: &str = "sources";
-const UDP_CONNECTIONS: &str = "udp_connections";
-const SHARES: &str = "shares";
-pub(super) const LAST_DROPS: &str = "last_drops";
-pub(super) const NOTICES: &str = "notices";
+const NODE_RANGES: MapName = MapName("node_ranges");
+const SOURCES: MapName = MapName("sources");
+const UDP_CONNECTIONS: MapName = MapName("udp_connections");
+const SHARES: MapName = MapName("shares");
+pub(super) const LAST_DROPS: MapName = MapName("last_drops");
+pub(super) const NOTICES: MapName = MapName("notices");
 /// Only the programs use these.
 const UNREAD: [&str; 4] = ["held", "recent", "budget", "rotations"];
 
@@ -80,26 +81,26 @@ macro_rules! maps {
 
         impl Maps {
             fn open_in(dir: PathBuf) -> Result<Self> {
-                Ok(Self { $($name: Table::open(&dir, stringify!($name))?,)* dir })
+                Ok(Self { $($name: Table::open(&dir, MapName(stringify!($name)))?,)* dir })
             }
 
             /// Each table's name, the size it should have, and the size it has if it is pinned.
             /// aya would use a pinned map whatever its layout, so that is checked here.
-            pub(super) fn survey(dir: &Path, $sizes: Sizes) -> Result<Vec<(&'static str, u32, Option<u32>)>> {
+            pub(super) fn survey(dir: &Path, $sizes: Sizes) -> Result<Vec<(MapName, u32, Option<u32>)>> {
                 Ok(vec![$({
-                    let name = stringify!($name);
+                    let name = MapName(stringify!($name));
                     let pinned = dir.join(name).exists().then(|| Table::<$key, $value>::open(dir, name));
                     (name, $size, pinned.transpose()?.map(|table| table.max_entries()))
                 }),*])
             }
 
             /// Copies what the map `name` in `to` lacks, and returns how many entries found no room.
-            pub(super) fn copy(name: &'static str, from: &Path, to: &Path) -> Result<usize> {
+            pub(super) fn copy(name: MapName, from: &Path, to: &Path) -> Result<usize> {
                 let is_whole = |flow: &Flow| flow.expires_at != Flow::SEIZED;
                 match name {
-                    "pod_flows" | "outside_flows" => Table::<FlowId, _>::open(from, name)?.copy_to(&Table::open(to, name)?, is_whole),
+                    MapName::POD_FLOWS | MapName::OUTSIDE_FLOWS => Table::<FlowId, _>::open(from, name)?.copy_to(&Table::open(to, name)?, is_whole),
                     _ => {
-                        $(if name == stringify!($name) {
+                        $(if name == MapName(stringify!($name)) {
                             return Table::<$key, $value>::open(from, name)?.copy_to(&Table::open(to, name)?, |_| true);
                         })*
                         bail!("there is no map named {name}")
@@ -111,7 +112,7 @@ macro_rules! maps {
             /// readers, so they wait together.
             pub(super) fn prepare(dir: &Path, $sizes: Sizes) -> Result<()> {
                 thread::scope(|scope| {
-                    let work = [$(Growth::of(dir, stringify!($name)).map(|growth| {
+                    let work = [$(Growth::of(dir, MapName(stringify!($name))).map(|growth| {
                         scope.spawn(move || growth.prepare::<$key, $value>($size))
                     })),*];
                     work.into_iter().flatten().try_for_each(|it| it.join().ok().context("a thread has panicked")?)
@@ -126,9 +127,9 @@ macro_rules! maps {
             }
 
             /// The names of all pinned maps.
-            pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+            pub(crate) fn names() -> impl Iterator<Item = MapName> {
                 let others = [COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, UDP_CONNECTIONS, SHARES, LAST_DROPS, NOTICES, traffic::NAME];
-                others.into_iter().chain(UNREAD).chain(growth::pins()).chain([$(stringify!($name)),*])
+                others.into_iter().chain(UNREAD.map(MapName)).chain(growth::pins()).chain([$(MapName(stringify!($name))),*])
             }
         }
     };
@@ -224,6 +225,11 @@ impl Maps {
         self.settings.get(&0)?.context("the settings map is empty")
     }
 
+    /// The Node's primary addresses, as last known.
+    pub(crate) fn primary_addresses(&self) -> Result<Vec<std::net::IpAddr>> {
+        Ok(self.read_settings()?.primary_addresses().collect())
+    }
+
     /// Every counter, summed over the CPUs.
     pub fn counters(&self) -> Result<Vec<(Counter, u64)>> {
         let map = Map::PerCpuArray(MapData::from_pin(self.dir.join(COUNTERS))?);
@@ -261,10 +267,7 @@ impl Maps {
     }
 
     /// A map that an earlier release has not pinned.
-    pub(super) fn if_pinned<K: Pod, V: Pod>(
-        &self,
-        name: &'static str,
-    ) -> Result<Option<Table<K, V>>> {
+    pub(super) fn if_pinned<K: Pod, V: Pod>(&self, name: MapName) -> Result<Option<Table<K, V>>> {
         self.dir.join(name).exists().then(|| Table::open(&self.dir, name)).transpose()
     }
 

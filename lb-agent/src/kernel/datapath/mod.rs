@@ -1,11 +1,13 @@
 //! The kernel's side of the agent: the programs, their maps and their hooks.
 
 pub(crate) mod cgroup;
+mod clock;
 pub(crate) mod clsact;
 pub(crate) mod drops;
 mod growth;
 mod hooks;
 mod maps;
+mod name;
 pub(crate) mod named;
 mod notices;
 pub(crate) mod pins;
@@ -20,11 +22,12 @@ mod table;
 mod trace;
 mod traffic;
 
+pub use clock::{now, now_seconds};
 pub(crate) use hooks::{Hooks, XdpAttachment};
 pub use maps::{Maps, Sizes};
 pub use programs::Programs;
 pub(crate) use programs::SOCKET_HOOKS;
 pub(crate) use resize::{Attached, STAGES as RESIZE_STAGES, resize};
-pub use sweep::{Reaper, now, now_seconds};
+pub use sweep::Reaper;
 pub use table::Table;
 pub use traffic::TrafficMap;

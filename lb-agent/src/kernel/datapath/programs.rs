@@ -12,7 +12,7 @@ use aya::{
     programs::{CgroupSockAddr, Program, ProgramError, SchedClassifier, Xdp},
 };
 
-use super::{Maps, Sizes, trace};
+use super::{Maps, Sizes, name::MapName, trace};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf.o"));
 
@@ -31,9 +31,6 @@ pub const SOCKET_HOOKS: [&str; 9] = [
 
 /// The kernel programs. Each goes through the verifier when it is first asked for.
 pub struct Programs(Ebpf, Recipe);
-
-/// The maps that the programs add flows to.
-pub(super) const FLOW_MAPS: [&str; 3] = ["pod_flows", "outside_flows", "flow_index"];
 
 /// A constant of the programs that is off unless it is named.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,25 +53,25 @@ impl Mode {
 /// How the object is loaded.
 #[derive(Clone, Default)]
 struct Recipe {
-    sizes: Vec<(&'static str, u32)>,
+    sizes: Vec<(MapName, u32)>,
     pins: Vec<(String, PathBuf)>,
     modes: Vec<Mode>,
     capacities: Vec<(&'static str, u32)>,
 }
 
 impl Recipe {
-    fn new(dir: &Path, sizes: Sizes, pin: impl Fn(&str) -> PathBuf) -> Result<Self> {
+    fn new(dir: &Path, sizes: Sizes, pin: impl Fn(MapName) -> PathBuf) -> Result<Self> {
         let capacity = |name, wanted| match pin(name) {
             path if path.exists() => anyhow::Ok(MapData::from_pin(path)?.info()?.max_entries()),
             _ => Ok(wanted),
         };
         Ok(Self {
             sizes: Maps::survey(dir, sizes)?.into_iter().map(|it| (it.0, it.1)).collect(),
-            pins: Maps::names().map(|name| (name.into(), pin(name))).collect(),
+            pins: Maps::names().map(|name| (name.to_string(), pin(name))).collect(),
             modes: Vec::new(),
             capacities: vec![
-                ("POD_CAPACITY", capacity("pod_flows", sizes.max_flows)?),
-                ("OUTSIDE_CAPACITY", capacity("outside_flows", sizes.max_outside_flows)?),
+                ("POD_CAPACITY", capacity(MapName::POD_FLOWS, sizes.max_flows)?),
+                ("OUTSIDE_CAPACITY", capacity(MapName::OUTSIDE_FLOWS, sizes.max_outside_flows)?),
             ],
         })
     }
@@ -89,7 +86,7 @@ impl Recipe {
             libc::malloc_trim(0);
         }
         for (name, size) in &self.sizes {
-            loader.map_max_entries(name, *size);
+            loader.map_max_entries(name.0, *size);
         }
         for (name, path) in &self.pins {
             loader.map_pin_path(name, path);
@@ -126,11 +123,11 @@ impl Programs {
     pub(super) fn resizing(
         dir: &Path,
         sizes: Sizes,
-        main: impl Fn(&str) -> PathBuf,
-        other: impl Fn(&str) -> PathBuf,
+        main: impl Fn(MapName) -> PathBuf,
+        other: impl Fn(MapName) -> PathBuf,
     ) -> Result<Self> {
         let mut recipe = Recipe::new(dir, sizes, main)?;
-        recipe.pins.extend(FLOW_MAPS.map(|name| (format!("other_{name}"), other(name))));
+        recipe.pins.extend(MapName::FLOWS.map(|name| (format!("other_{name}"), other(name))));
         recipe.modes.push(Mode::Resizing);
         let programs = recipe.load()?;
         Maps::prepare(dir, sizes)?;

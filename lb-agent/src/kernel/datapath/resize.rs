@@ -20,13 +20,14 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use log::{info, warn};
 
-use super::{Maps, Programs, Sizes, growth::Growth, programs::FLOW_MAPS};
+use super::{Maps, Programs, Sizes, growth::Growth, name::MapName};
 
 /// The folders, in the order of the stages.
 pub const STAGES: [&str; 4] = ["resize-draft", "resize-reading", "resize-filling", "resize-filled"];
 
 /// The maps that the programs add to all the while.
-const LIVE: [&str; 4] = [FLOW_MAPS[0], FLOW_MAPS[1], FLOW_MAPS[2], "affinity"];
+const LIVE: [MapName; 4] =
+    [MapName::POD_FLOWS, MapName::OUTSIDE_FLOWS, MapName::FLOW_INDEX, MapName::AFFINITY];
 
 /// Finishes any resize that was interrupted, and then gives the pinned maps the `wanted` sizes.
 /// `attach` puts programs on every hook. Returns why any table has another size.
@@ -97,14 +98,14 @@ impl Resize<'_> {
         limits.iter().try_for_each(|(growth, limit)| growth.set_limit(*limit))
     }
 
-    fn draft(&self, sizes: Sizes, names: &[&'static str]) -> Result<()> {
+    fn draft(&self, sizes: Sizes, names: &[MapName]) -> Result<()> {
         let [draft, reading, ..] = self.stages;
-        info!("resizing the maps {}", names.join(", "));
+        info!("resizing the maps {}", names.iter().map(|it| it.0).collect::<Vec<_>>().join(", "));
         fs::create_dir(draft).with_context(|| format!("cannot create {}", draft.display()))?;
-        let old = |name: &str| self.dir.join(name);
-        let new = |name: &str| if names.contains(&name) { draft.join(name) } else { old(name) };
+        let old = |name: MapName| self.dir.join(name);
+        let new = |name: MapName| if names.contains(&name) { draft.join(name) } else { old(name) };
         Programs::resizing(self.dir, sizes, new, old)?.verify()?;
-        for name in names.iter().filter(|name| !FLOW_MAPS.contains(name)) {
+        for name in names.iter().copied().filter(|name| !MapName::FLOWS.contains(name)) {
             Maps::copy(name, self.dir, draft)?;
         }
         rename(draft, reading)
@@ -112,8 +113,8 @@ impl Resize<'_> {
 
     /// Attaches programs that find flows in the old maps and in those of a stage.
     fn attach(&mut self, stage: &Path, adding: Adding) -> Result<Attached> {
-        let old = |name: &str| self.dir.join(name);
-        let new = |name: &str| {
+        let old = |name: MapName| self.dir.join(name);
+        let new = |name: MapName| {
             Some(stage.join(name)).filter(|it| it.exists()).unwrap_or_else(|| old(name))
         };
         (self.attach)(match adding {

@@ -5,24 +5,10 @@ use std::collections::HashSet;
 use anyhow::{Context, Result};
 use aya::programs::{SchedClassifier, TestRun, TestRunOptions};
 use bytemuck::Zeroable;
-use lb_common::{Flow, FlowId, REAP_BATCH, SECOND, Share, Shares, Worth};
-use nix::{
-    net::if_::{Interface, if_nameindex},
-    time::{ClockId, clock_gettime},
-};
+use lb_common::{Flow, FlowId, REAP_BATCH, Share, Shares, Worth};
+use nix::net::if_::{Interface, if_nameindex};
 
-use super::{Maps, Programs};
-
-/// The datapath's clock.
-pub fn now() -> Result<u64> {
-    let now = std::time::Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE)?);
-    Ok(now.as_secs() * SECOND + u64::from(now.subsec_nanos()))
-}
-
-/// The same in whole seconds.
-pub fn now_seconds() -> Result<u32> {
-    Ok((now()? / SECOND).try_into()?)
-}
+use super::{Maps, Programs, now};
 
 /// Removes expired flows.
 pub struct Reaper(SchedClassifier);

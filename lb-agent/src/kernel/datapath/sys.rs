@@ -4,13 +4,18 @@ use std::{
     ffi::CString,
     io,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::ffi::OsStrExt,
     },
     path::Path,
 };
 
+use aya::maps::{MapData, MapType};
+
 const MAP_CREATE: i32 = 0;
+pub const LOOKUP: i32 = 1;
+pub const UPDATE: i32 = 2;
+pub const DELETE: i32 = 3;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO: i32 = 15;
@@ -41,6 +46,37 @@ pub fn readable<T: ?Sized>(value: &T) -> u64 {
 /// An address for the kernel to write to.
 pub fn writable<T: ?Sized>(value: &mut T) -> u64 {
     std::ptr::from_mut(value).expose_provenance() as u64
+}
+
+/// `bpf_attr` for the commands on one entry.
+#[repr(C)]
+#[derive(Default)]
+pub struct EntryAttr {
+    pub fd: u32,
+    pub pad: u32,
+    pub key: u64,
+    pub value: u64,
+    pub flags: u64,
+}
+
+pub fn fd(map: &MapData) -> u32 {
+    map.fd().as_fd().as_raw_fd().cast_unsigned()
+}
+
+/// Runs [`LOOKUP`] or [`UPDATE`] on a map whose keys and values are single words.
+pub fn word(command: i32, map: &MapData, key: u32, mut value: u32) -> io::Result<Option<u32>> {
+    let info = map.info().map_err(io::Error::other)?;
+    let is_array =
+        info.map_type().is_ok_and(|it| matches!(it, MapType::Array | MapType::ArrayOfMaps));
+    if !is_array || info.value_size() != 4 {
+        return Err(io::Error::other("it is not zonelb's map"));
+    }
+    let (key, at) = (readable(&key), writable(&mut value));
+    // SAFETY: a key and a value, of the sizes that the map has.
+    let found = unsafe {
+        bpf(command, &mut EntryAttr { fd: fd(map), key, value: at, ..EntryAttr::default() })
+    }?;
+    Ok(found.map(|_| value))
 }
 
 /// A hash map that takes memory for an entry only while it holds it. aya's would have no name.

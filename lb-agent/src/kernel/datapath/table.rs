@@ -5,7 +5,6 @@ use std::{
     collections::BTreeMap,
     io,
     marker::PhantomData,
-    os::fd::{AsFd, AsRawFd},
     path::Path,
     sync::{Arc, PoisonError, RwLock, RwLockReadGuard},
 };
@@ -16,29 +15,16 @@ use bytemuck::Pod;
 
 use super::{
     growth::Growth,
-    sys::{bpf, readable, writable},
+    name::MapName,
+    sys::{DELETE, EntryAttr, LOOKUP, UPDATE, bpf, fd, readable, writable},
 };
 
-const LOOKUP: i32 = 1;
-const UPDATE: i32 = 2;
-const DELETE: i32 = 3;
 const NEXT_KEY: i32 = 4;
 const LOOKUP_BATCH: i32 = 24;
 const UPDATE_BATCH: i32 = 26;
 const BATCH: u32 = 1024;
 const REREADS: usize = 100_000;
 const ONLY_IF_ABSENT: u64 = 1;
-
-/// `bpf_attr` for the commands on one entry.
-#[repr(C)]
-#[derive(Default)]
-struct EntryAttr {
-    fd: u32,
-    pad: u32,
-    key: u64,
-    value: u64,
-    flags: u64,
-}
 
 /// `bpf_attr` for the batch commands.
 #[repr(C)]
@@ -55,7 +41,7 @@ struct BatchAttr {
 
 /// One of the datapath's maps.
 pub struct Table<K, V> {
-    name: &'static str,
+    name: MapName,
     /// Locked for writing only while the map is replaced by one of another size.
     map: RwLock<Arc<MapData>>,
     growth: Option<Growth>,
@@ -64,17 +50,13 @@ pub struct Table<K, V> {
     layout: PhantomData<fn() -> (K, V)>,
 }
 
-fn fd(map: &MapData) -> u32 {
-    map.fd().as_fd().as_raw_fd().cast_unsigned()
-}
-
 fn is_full(error: &anyhow::Error) -> bool {
     error.downcast_ref().and_then(io::Error::raw_os_error) == Some(libc::E2BIG)
 }
 
 impl<K: Pod, V: Pod> Table<K, V> {
     /// Opens the map pinned under `name`, and checks that it has this layout.
-    pub(super) fn open(dir: &Path, name: &'static str) -> Result<Self> {
+    pub(super) fn open(dir: &Path, name: MapName) -> Result<Self> {
         let path = dir.join(name);
         let map =
             MapData::from_pin(&path).with_context(|| format!("cannot open {}", path.display()))?;

@@ -6,10 +6,12 @@ use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, MapError, PerCpuHashMap};
 use lb_common::{ServiceId, Traffic};
 
+use super::name::MapName;
+
 /// A [`Traffic`], as a type that aya knows.
 type Words = [u64; size_of::<Traffic>() / 8];
 
-pub(super) const NAME: &str = "traffic";
+pub(super) const NAME: MapName = MapName("traffic");
 
 /// The counts of the Services that have had a connection.
 pub struct TrafficMap(PerCpuHashMap<MapData, u64, Words>);

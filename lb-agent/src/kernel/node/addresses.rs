@@ -6,8 +6,7 @@ use ipnet::IpNet;
 use lb_common::{Addr, AddressFlags, RangeKey};
 use lb_core::model::Family;
 
-use super::links::Network;
-use crate::config::Config;
+use super::{links::Network, node_ports::NodePorts};
 
 /// The key of a range in one of the node's lists.
 pub fn in_list(list: u32, range: IpNet) -> RangeKey {
@@ -27,14 +26,14 @@ fn is_single(range: &IpNet) -> bool {
 }
 
 /// `primary` is the Node's primary addresses.
-fn flags(range: IpNet, config: &Config, primary: &[IpAddr]) -> AddressFlags {
+fn flags(range: IpNet, ports: &NodePorts, primary: &[IpAddr]) -> AddressFlags {
     let ip = range.addr();
-    let open = config.node_port_ranges(Family::of(ip), primary);
+    let open = ports.addresses.ranges(Family::of(ip), primary);
     match ip {
         _ if !open.is_empty() && !open.iter().any(|it| it.contains(&range)) => {
             AddressFlags::empty()
         }
-        _ if ip.is_loopback() && !config.has_loopback_node_ports() => AddressFlags::empty(),
+        _ if ip.is_loopback() && !ports.on_loopback => AddressFlags::empty(),
         IpAddr::V4(_) if ip.is_loopback() => AddressFlags::NODE_PORTS,
         IpAddr::V6(_) if ip.is_loopback() || is_link_local(ip) => AddressFlags::empty(),
         _ => AddressFlags::all(),
@@ -44,19 +43,19 @@ fn flags(range: IpNet, config: &Config, primary: &[IpAddr]) -> AddressFlags {
 /// The node's single addresses, and which of them have NodePorts.
 pub fn singles(
     network: &Network,
-    config: &Config,
+    ports: &NodePorts,
     primary: &[IpAddr],
 ) -> BTreeMap<Addr, AddressFlags> {
     // Those of a VRF are in a table of its own.
     let on_links = network.links.values().flat_map(|link| &link.addresses).map(|it| it.ip);
     let routed = network.routing.local.iter().filter(|it| is_single(it)).map(IpNet::addr);
-    on_links.chain(routed).map(|ip| (ip.into(), flags(ip.into(), config, primary))).collect()
+    on_links.chain(routed).map(|ip| (ip.into(), flags(ip.into(), ports, primary))).collect()
 }
 
 /// The ranges that are local as a whole, and the clients that may reach NodePorts.
 pub fn ranges(
     network: &Network,
-    config: &Config,
+    ports: &NodePorts,
     primary: &[IpAddr],
 ) -> BTreeMap<RangeKey, AddressFlags> {
     let mut table = BTreeMap::new();
@@ -64,12 +63,12 @@ pub fn ranges(
     for local in
         network.routing.local.iter().filter(|it| !is_single(it) && !it.addr().is_loopback())
     {
-        let open = config.node_port_ranges(Family::of(local.addr()), primary);
+        let open = ports.addresses.ranges(Family::of(local.addr()), primary);
         for range in open.into_iter().filter(|it| local.contains(it)).chain([*local]) {
-            table.insert(in_list(AddressFlags::LOCAL_RANGES, range), flags(range, config, primary));
+            table.insert(in_list(AddressFlags::LOCAL_RANGES, range), flags(range, ports, primary));
         }
     }
-    let allowed = &config.nodeport_source_ranges.0;
+    let allowed = &ports.clients;
     if !allowed.is_empty() {
         let everyone =
             Family::ALL.into_iter().filter_map(|it| IpNet::new(it.unspecified(), 0).ok());
@@ -84,14 +83,14 @@ pub fn ranges(
 /// Where health check ports listen. The unspecified address stands for all of its family.
 pub fn listening(
     singles: &BTreeMap<Addr, AddressFlags>,
-    config: &Config,
+    ports: &NodePorts,
     primary: &[IpAddr],
 ) -> Vec<IpAddr> {
     let open = singles.iter().filter(|(_, flags)| flags.contains(AddressFlags::NODE_PORTS));
     let open: Vec<IpAddr> = open.map(|(addr, _)| (*addr).into()).collect();
     let mut addresses = Vec::new();
     for family in Family::ALL {
-        if config.node_port_ranges(family, primary).is_empty() {
+        if ports.addresses.ranges(family, primary).is_empty() {
             addresses.push(family.unspecified());
         } else {
             addresses.extend(family.among(&open));

@@ -5,6 +5,7 @@ use std::{
     net::IpAddr,
 };
 
+use ipnet::IpNet;
 use lb_common::{Device, DeviceFlags};
 
 use super::{
@@ -12,17 +13,37 @@ use super::{
     links::{Address, Kind, Link, Links, Network},
     sources::Sources,
 };
-use crate::{
-    config::{Config, DetectLocal},
-    kernel::datapath::site::{Filters, Framing},
-};
+use crate::kernel::datapath::site::{Filters, Framing};
+
+/// What is known of the pods' network beforehand.
+#[derive(Clone, Debug, Default)]
+pub struct PodNetwork {
+    pub ranges: Vec<IpNet>,
+    /// The device that pods' traffic is told by, if not by its source.
+    pub device: Option<PodDevice>,
+}
+
+#[derive(Clone, Debug)]
+pub enum PodDevice {
+    Named(String),
+    Prefixed(String),
+}
+
+impl PodDevice {
+    fn is(&self, link: &Link) -> bool {
+        match self {
+            Self::Named(name) => link.name == *name,
+            Self::Prefixed(prefix) => link.name.starts_with(prefix),
+        }
+    }
+}
 
 /// The devices to attach to, by index.
 pub type Devices = BTreeMap<u32, (Device, Framing)>;
 
 /// Each packet must cross exactly one of them on its way in, and one on its way out. `primary` is
 /// the Node's primary addresses.
-pub fn devices(network: &Network, config: &Config, primary: &[IpAddr]) -> Devices {
+pub fn devices(network: &Network, pods: &PodNetwork, primary: &[IpAddr]) -> Devices {
     let links = &network.links;
     let (sources, carriers) = (Sources::new(links, primary), parents(links, Kind::Stacked));
     let device = |(index, link): (&u32, &Link)| {
@@ -33,7 +54,7 @@ pub fn devices(network: &Network, config: &Config, primary: &[IpAddr]) -> Device
             (bridged.map(|it| it.1), bridged.unwrap_or((index, link)));
         let is_pod = matches!(link.kind, Kind::Veth | Kind::PodDevice)
             && !is_uplink(link, primary)
-            && link.addresses.iter().all(|address| is_pod_gateway(address, config))
+            && link.addresses.iter().all(|address| is_pod_gateway(address, pods))
             && bridge.is_none_or(|bridge| !is_uplink(bridge, primary));
         let has_stacked = carriers.contains(index);
         let is_plain = framing == Framing::Ethernet
@@ -45,7 +66,7 @@ pub fn devices(network: &Network, config: &Config, primary: &[IpAddr]) -> Device
         let flags = &mut device.flags;
         flags.set(DeviceFlags::POD, is_pod);
         flags.set(DeviceFlags::PEER, is_pod && link.kind == Kind::Veth);
-        flags.set(DeviceFlags::DETECTED, is_detected(routed, config));
+        flags.set(DeviceFlags::DETECTED, pods.device.as_ref().is_some_and(|it| it.is(routed)));
         flags.set(DeviceFlags::BRIDGE_PORT, bridge.is_some());
         // A pod's link may be about to join a bridge, and the pod may send before we hear of that.
         flags.set(DeviceFlags::SHARED, bridge.is_some() || has_stacked || is_pod);
@@ -81,33 +102,18 @@ fn is_uplink(link: &Link, primary: &[IpAddr]) -> bool {
 }
 
 /// Whether a pod's link could have this address. A subnet of another kind means a network of hosts.
-fn is_pod_gateway(Address { ip, subnet, .. }: &Address, config: &Config) -> bool {
+fn is_pod_gateway(Address { ip, subnet, .. }: &Address, pods: &PodNetwork) -> bool {
     is_link_local(*ip)
         || subnet.prefix_len() == subnet.max_prefix_len()
-        || config.cluster_cidr.0.iter().any(|pods| pods.contains(subnet))
-}
-
-fn is_detected(arrives_on: &Link, config: &Config) -> bool {
-    match config.detect_local_mode {
-        DetectLocal::BridgeInterface => {
-            config.pod_bridge_interface.as_ref() == Some(&arrives_on.name)
-        }
-        DetectLocal::InterfaceNamePrefix => config
-            .pod_interface_name_prefix
-            .as_ref()
-            .is_some_and(|it| arrives_on.name.starts_with(it)),
-        DetectLocal::ClusterCidr | DetectLocal::NodeCidr => false,
-    }
+        || pods.ranges.iter().any(|range| range.contains(subnet))
 }
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
-
     use super::*;
 
     fn link(name: &str, kind: Kind, addresses: &[&str]) -> Link {
-        let subnets = addresses.iter().map(|text| text.parse::<ipnet::IpNet>().unwrap());
+        let subnets = addresses.iter().map(|text| text.parse::<IpNet>().unwrap());
         Link {
             name: name.into(),
             kind,
@@ -123,9 +129,8 @@ mod tests {
     /// The names of the devices that get hooks, each marked if it is a pod's.
     fn hooked(links: impl IntoIterator<Item = Link>) -> Vec<String> {
         let links: Links = (1..).zip(links).collect();
-        let config = Config::parse_from(["lb-agent", "--cluster-cidr=10.244.0.0/16"]);
-        let devices =
-            devices(&Network { links: links.clone(), ..Network::default() }, &config, &[]);
+        let pods = PodNetwork { ranges: vec!["10.244.0.0/16".parse().unwrap()], device: None };
+        let devices = devices(&Network { links: links.clone(), ..Network::default() }, &pods, &[]);
         let mark =
             |device: &Device| if device.flags.contains(DeviceFlags::POD) { " (pod)" } else { "" };
         devices
@@ -156,7 +161,7 @@ mod tests {
             let pod = Link { borrowed_v4, ..link("cali0", Kind::Veth, &[]) };
             let network =
                 Network { links: [(1, uplink.clone()), (2, pod)].into(), ..Network::default() };
-            let devices = devices(&network, &Config::parse_from(["lb-agent"]), primary);
+            let devices = devices(&network, &PodNetwork::default(), primary);
             assert_eq!(devices[&2].0.snat_v4, expected.into());
         }
     }

@@ -115,7 +115,11 @@ pub fn scan() -> Result<Network> {
             link.addresses.extend(address(&message));
         }
     }
-    let routing = routes::read(&netlink, &mut links)?;
+    let routing = routes::read(&netlink)?;
+    for (index, link) in &mut links {
+        let has_gateway = routing.through.get(index);
+        (link.has_route, link.has_gateway) = (has_gateway.is_some(), has_gateway == Some(&true));
+    }
     for qdisc in clsact::qdiscs()? {
         if let Some(link) = links.get_mut(&qdisc.word(4)) {
             add_qdisc(link, &qdisc)?;

@@ -6,6 +6,8 @@ pub mod devices;
 pub mod firewall;
 pub mod gaps;
 pub mod links;
+mod name;
+pub mod node_ports;
 pub mod pods;
 mod routes;
 pub mod sockets;
@@ -13,4 +15,5 @@ pub mod sources;
 mod sysctl;
 pub mod xdp_features;
 
-pub use sysctl::Sysctls;
+pub use name::node_name;
+pub use sysctl::{PortRange, Sysctls};

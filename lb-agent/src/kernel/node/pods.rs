@@ -7,7 +7,7 @@ use std::{
         fd::AsRawFd,
         unix::fs::{MetadataExt, OpenOptionsExt},
     },
-    path::Path,
+    path::{Path, PathBuf},
     thread,
 };
 
@@ -31,6 +31,20 @@ const NAMESPACE_ID: u16 = 1;
 const NAMESPACE_FILE: u16 = 3;
 /// Keeps the keys of guests apart from those that are made from an index on the node.
 const GUEST: u32 = 1 << 30;
+
+/// Where the pods' network namespaces are, for the agent and for `lbctl`.
+#[derive(Clone, Debug, PartialEq, Eq, clap::Args)]
+pub struct Namespaces {
+    /// Where the container runtime keeps the pods' network namespaces
+    #[arg(
+        id = "netns_dir",
+        long = "netns-dir",
+        value_name = "DIR",
+        env = "ZONELB_NETNS_DIR",
+        default_value = "/run/netns"
+    )]
+    pub dir: PathBuf,
+}
 
 /// A pod's own end of its link.
 #[derive(Clone, Debug, PartialEq, Eq)]

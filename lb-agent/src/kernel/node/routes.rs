@@ -1,12 +1,11 @@
 //! What the node's routes and routing rules say about its links and its addresses.
 
-use std::net::IpAddr;
+use std::{collections::HashMap, net::IpAddr};
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use lb_core::model::Family;
 
-use super::links::Links;
 use crate::kernel::netlink::{Attributes, Netlink, Raw, attribute};
 
 /// Routes and rules have headers of one shape.
@@ -24,10 +23,11 @@ pub struct Routing {
     pub local: Vec<IpNet>,
     /// Whether a rule goes by firewall marks.
     pub goes_by_marks: bool,
+    /// The links that are routed through, and whether any such route has a gateway.
+    pub through: HashMap<u32, bool>,
 }
 
-/// Notes on each link what is routed through it.
-pub fn read(netlink: &Netlink, links: &mut Links) -> Result<Routing> {
+pub fn read(netlink: &Netlink) -> Result<Routing> {
     let mut routing = Routing::default();
     let routes = netlink.dump(&RouteRaw::new(libc::RTM_GETROUTE, &[]));
     for route in routes.context("cannot list the routes")? {
@@ -44,12 +44,16 @@ pub fn read(netlink: &Netlink, links: &mut Links) -> Result<Routing> {
                 routing.local.extend(IpNet::new(to, prefix_len));
             }
             libc::RTN_UNICAST if !matches!(to, IpAddr::V6(to) if to.is_unicast_link_local()) => {
-                add_hop(links, route.attributes().number(&[libc::RTA_OIF]), route.attributes());
+                add_hop(
+                    &mut routing,
+                    route.attributes().number(&[libc::RTA_OIF]),
+                    route.attributes(),
+                );
                 let mut hops = route.attributes().value(&[libc::RTA_MULTIPATH]).unwrap_or_default();
                 while let Some([low, high, _, _, device @ ..]) = hops.first_chunk::<NEXT_HOP>() {
                     let len = usize::from(u16::from_ne_bytes([*low, *high])).max(NEXT_HOP);
                     let attributes = Attributes(hops.get(NEXT_HOP..len).unwrap_or_default());
-                    add_hop(links, Some(u32::from_ne_bytes(*device)), attributes);
+                    add_hop(&mut routing, Some(u32::from_ne_bytes(*device)), attributes);
                     hops = hops.get(len.next_multiple_of(4)..).unwrap_or_default();
                 }
             }
@@ -63,10 +67,9 @@ pub fn read(netlink: &Netlink, links: &mut Links) -> Result<Routing> {
     Ok(routing)
 }
 
-fn add_hop(links: &mut Links, device: Option<u32>, hop: Attributes<'_>) {
-    if let Some(link) = device.and_then(|index| links.get_mut(&index)) {
-        link.has_route = true;
-        link.has_gateway |=
+fn add_hop(routing: &mut Routing, device: Option<u32>, hop: Attributes<'_>) {
+    if let Some(index) = device {
+        *routing.through.entry(index).or_default() |=
             hop.iter().any(|(kind, _)| [libc::RTA_GATEWAY, libc::RTA_VIA].contains(&kind));
     }
 }

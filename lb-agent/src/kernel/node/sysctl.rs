@@ -1,10 +1,28 @@
 //! The kernel settings that the datapath depends on.
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, str::FromStr};
 
 use anyhow::{Context, Result};
 
-use crate::config::PortRange;
+/// A range of ports that is not empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PortRange {
+    /// The first port, which is not zero.
+    pub first: u16,
+    /// The last port.
+    pub last: u16,
+}
+
+impl FromStr for PortRange {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let ends = text.split_once('-').and_then(|(a, b)| a.parse().ok().zip(b.parse().ok()));
+        let ends = ends.filter(|(first, last)| 0 < *first && first <= last);
+        let (first, last) = ends.context("expected two ports in order, such as 1024-29999")?;
+        Ok(Self { first, last })
+    }
+}
 
 const EPHEMERAL_PORTS: &str = "ipv4/ip_local_port_range";
 const NODE_PORTS: (u32, u32) = (30_000, 32_767);

@@ -9,7 +9,7 @@ use prometheus::Registry;
 
 use crate::{
     kernel::datapath::Maps,
-    tasks::metrics::{counters, gauges, level},
+    tasks::metrics::{Counted, counters, gauges, level},
 };
 
 pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
@@ -19,13 +19,13 @@ pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
     let capacity = gauges(to, "zonelb_table_capacity", "Entries allowed", &["table"])?;
     let sizes = maps.sizes();
     for (table, size) in [
-        ("frontends", sizes.max_frontends),
-        ("backends", sizes.max_backends),
-        ("flows", sizes.max_flows),
-        ("outside_flows", sizes.max_outside_flows),
-        ("affinity", sizes.max_affinity),
+        (Counted::Frontends, sizes.max_frontends),
+        (Counted::Backends, sizes.max_backends),
+        (Counted::Flows, sizes.max_flows),
+        (Counted::OutsideFlows, sizes.max_outside_flows),
+        (Counted::Affinity, sizes.max_affinity),
     ] {
-        capacity.with_label_values(&[table]).set(size.into());
+        capacity.with_label_values(&[table.label()]).set(size.into());
     }
 
     let help = "Devices with our TC hooks, and those among them that forward in XDP";

@@ -4,7 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use lb_common::{FrontendKind, Locality};
-use lb_core::{force::InForce, model::Preference};
+use lb_core::{
+    force::{InForce, Words},
+    model::Preference,
+};
 use prometheus::Registry;
 
 use crate::{
@@ -49,7 +52,7 @@ fn read_scopes(maps: &Maps, to: &Registry) -> Result<()> {
     })?;
     maps.ports.for_each(|id, info| {
         let Some(frontend) = frontends.get(id) else { return };
-        let InForce { scope, reason, .. } = InForce::of(frontend, info);
+        let Words { scope, reason, .. } = InForce::of(frontend, info).words();
         let preference = Preference::from_code(info.preference).map_or("unknown", Preference::name);
         let (namespace, service) = (info.namespace.as_str(), info.service.as_str());
         scopes.with_label_values(&[namespace, service, preference, scope, reason]).set(1);

@@ -6,17 +6,29 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use lb_common::{Device, DeviceFlags};
 use log::{info, warn};
 
-use crate::{
-    config::XdpChoice,
-    kernel::{
-        datapath::{Hooks, XdpAttachment, site::Framing},
-        node::{
-            devices::parents,
-            links::{Kind, Link, Links},
-            xdp_features,
-        },
+use crate::kernel::{
+    datapath::{Hooks, XdpAttachment, site::Framing},
+    node::{
+        devices::parents,
+        links::{Kind, Link, Links},
+        xdp_features,
     },
 };
+
+/// Where to use XDP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum XdpChoice {
+    /// In the driver, on real NICs that take it
+    Auto,
+    /// In the driver, on every uplink that takes it, veth included
+    Native,
+    /// In the kernel's generic layer, on every uplink
+    Generic,
+    /// Nowhere
+    Off,
+    /// Where an earlier agent has attached it, and nowhere new
+    Keep,
+}
 
 const COST: &str = "it speeds up traffic that the node only forwards, but a driver may reset the link \
                     for it, limit the MTU, and give up its receive offloads for all traffic";

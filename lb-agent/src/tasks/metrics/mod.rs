@@ -17,6 +17,28 @@ pub use self::{
 };
 use crate::kernel::datapath::{Maps, now_seconds};
 
+/// A table whose use is reported.
+#[derive(Clone, Copy)]
+pub enum Counted {
+    Frontends,
+    Backends,
+    Flows,
+    OutsideFlows,
+    Affinity,
+}
+
+impl Counted {
+    pub const fn label(self) -> &'static str {
+        match self {
+            Self::Frontends => "frontends",
+            Self::Backends => "backends",
+            Self::Flows => "flows",
+            Self::OutsideFlows => "outside_flows",
+            Self::Affinity => "affinity",
+        }
+    }
+}
+
 /// What the agent's threads report. What the maps hold is read from them at each scrape.
 pub struct Metrics {
     pub registry: Registry,
@@ -58,8 +80,8 @@ impl Metrics {
         })
     }
 
-    pub fn set_entries(&self, table: &str, count: usize) {
-        self.entries.with_label_values(&[table]).set(level(count));
+    pub fn set_entries(&self, table: Counted, count: usize) {
+        self.entries.with_label_values(&[table.label()]).set(level(count));
     }
 
     pub fn count_probe(&self, path: &str, status: StatusCode) {

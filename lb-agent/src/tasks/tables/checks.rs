@@ -1,18 +1,46 @@
 //! What each Service's health check says. It is pinned too, so that an agent that starts while the
 //! API is down goes on answering.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use anyhow::Result;
 use lb_common::{HealthCheck, Name};
 use lb_core::{
     checks::Check,
+    cluster::Cluster,
     model::{Family, ObjectName},
+    tables::Tables,
 };
+use tokio::sync::watch;
 
-use crate::kernel::datapath::Maps;
+use crate::{kernel::datapath::Maps, tasks::health::Health};
 
-pub fn save_checks(maps: &Maps, checks: &BTreeMap<ObjectName, Check>) -> Result<()> {
+/// At the first sync, checks that an earlier agent left may be for Services that have gone.
+pub fn update(
+    health: &watch::Sender<Health>,
+    cluster: &Cluster,
+    tables: &Tables<Arc<Maps>>,
+    mut touched: BTreeSet<ObjectName>,
+    is_first: bool,
+) -> Result<()> {
+    if is_first {
+        touched.extend(health.borrow().checks.keys().cloned());
+    }
+    let mut changed = is_first;
+    for name in touched {
+        let check = Check::of(cluster, tables, &name);
+        changed |= health.send_if_modified(|health| match check {
+            Some(check) => health.checks.insert(name, check.clone()) != Some(check),
+            None => health.checks.remove(&name).is_some(),
+        });
+    }
+    if changed { save(tables.store(), &health.borrow().checks) } else { Ok(()) }
+}
+
+fn save(maps: &Maps, checks: &BTreeMap<ObjectName, Check>) -> Result<()> {
     let entry = |(name, check): (&ObjectName, &Check)| {
         let count = |family| {
             let found = check.local_endpoints.iter().find(|(of, _)| *of == family);
@@ -25,7 +53,7 @@ pub fn save_checks(maps: &Maps, checks: &BTreeMap<ObjectName, Check>) -> Result<
     maps.checks.replace_all(&checks.iter().map(entry).collect())
 }
 
-pub fn load_checks(maps: &Maps) -> Result<BTreeMap<ObjectName, Check>> {
+pub fn load(maps: &Maps) -> Result<BTreeMap<ObjectName, Check>> {
     let entry = |(port, saved): (u32, HealthCheck)| {
         let counts = Family::ALL.into_iter().zip(saved.local_endpoints);
         let counts = counts.filter_map(|(family, count)| Some((family, count.try_into().ok()?)));

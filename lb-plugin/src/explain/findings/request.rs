@@ -63,7 +63,8 @@ impl Subject<'_> {
             _ => {}
         }
         let [old, new] = TOPOLOGY_ANNOTATIONS;
-        if described.annotation.as_ref().is_some_and(|(key, _)| *key == old) {
+        let is_old = described.annotation.as_ref().is_some_and(|(key, _)| *key == old);
+        if is_old {
             let message = format!(
                 "The annotation {old} is deprecated. While it is there, {new} is not read."
             );
@@ -80,8 +81,8 @@ impl Subject<'_> {
                 ASK,
             ));
         }
-        let has_asked = all.iter().any(|it| it.code != "old_annotation")
-            || self.service.internal_policy == Policy::Local;
+        let has_asked =
+            all.len() > usize::from(is_old) || self.service.internal_policy == Policy::Local;
         if preference == Preference::None && !has_asked {
             all.push(info(
                 "nothing_requested",

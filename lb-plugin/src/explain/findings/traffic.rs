@@ -78,7 +78,7 @@ impl Subject<'_> {
                     "Use trafficDistribution: PreferSameZone, with a zone label on every node.",
                 )
             }));
-            all.extend((routing.views.iter().any(|it| it.in_force.scope == "capped")).then(|| {
+            all.extend((routing.views.iter().any(|it| it.in_force.is_capped())).then(|| {
                 let message = format!("{ANNOTATION}: {cap} sends a zone's excess to others. kube-proxy does not read it.");
                 info("max_overload", message, "More pods in that zone would keep its traffic there.")
             }));

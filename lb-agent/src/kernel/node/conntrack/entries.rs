@@ -1,32 +1,23 @@
 //! Conntrack's entries, over netlink.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result};
 use lb_common::{Endpoint, Port, Protocol};
-use netlink_packet_core::NLA_F_NESTED;
+use netlink_packet_core::{DefaultNla, NLA_F_NESTED};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
+    conntrack::{
+        ConntrackAttribute as Attribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple,
+    },
+};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use crate::kernel::netlink::{Netlink, Raw, attribute, errno};
+use crate::kernel::netlink::{Netlink, attribute, errno};
 
-const UPDATE: u16 = 1 << 8;
-const GET: u16 = 1 << 8 | 1;
-
-const ORIGINAL: u16 = 1 | NLA_F_NESTED;
-const REPLY: u16 = 2 | NLA_F_NESTED;
-const STATUS: u16 = 3;
-const TIMEOUT: u16 = 7;
+// The crate has no names for the attributes that filter a list.
 const FILTER: u16 = 0x19 | NLA_F_NESTED;
 const STATUS_MASK: u16 = 26;
-const ADDRESSES: u16 = 1 | NLA_F_NESTED;
-const TRANSPORT: u16 = 2 | NLA_F_NESTED;
-
-const IS_ASSURED: u32 = 1 << 2;
-const HAS_DNAT: u32 = 1 << 5;
-const FILTER_BY_PROTOCOL: u32 = 1 << 3;
-
-const INET: u8 = 2;
-const INET6: u8 = 10;
+const FILTER_ON_ORIGINAL: u16 = 1;
+const BY_PROTOCOL: u32 = 1 << 3;
 
 /// One direction of an entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -51,69 +42,93 @@ impl Conntrack {
     }
 
     /// Returns false if there is no such entry.
-    fn ask(&self, kind: u16, protocol: Protocol, original: Direction, more: &[u8]) -> Result<bool> {
-        let Direction { from, to } = original;
-        let (family, addresses) = match (from.addr.into(), to.addr.into()) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => {
-                (INET, [attribute(1, &from.octets()), attribute(2, &to.octets())])
-            }
-            _ => (
-                INET6,
-                [(3, from), (4, to)]
-                    .map(|(kind, it)| attribute(kind, bytemuck::bytes_of(&it.addr))),
-            ),
-        };
-        let port = |kind, port| attribute(kind, bytemuck::bytes_of(port));
-        let transport = [attribute(1, &[protocol.0]), port(2, &from.port), port(3, &to.port)];
-        let tuple =
-            [attribute(ADDRESSES, &addresses.concat()), attribute(TRANSPORT, &transport.concat())];
-        let attributes = [&attribute(ORIGINAL, &tuple.concat())[..], more].concat();
-        match self.0.request(Raw::<4> { kind, header: [family, 0, 0, 0], attributes }) {
+    fn ask(&self, original: Direction, message: ConntrackMessage) -> Result<bool> {
+        let family = if original.from.addr.is_v4() { Family::IPv4 } else { Family::IPv6 };
+        match self.0.request(request(family, message)) {
             Err(error) if errno(&error) == Some(libc::ENOENT) => Ok(false),
             result => result.map(|_| true),
         }
     }
 
     pub fn has(&self, protocol: Protocol, original: Direction) -> Result<bool> {
-        self.ask(GET, protocol, original, &[])
+        self.ask(original, ConntrackMessage::Get(vec![original.to_attribute(protocol)]))
     }
 
     /// Gives an entry this long to live, if there is one.
     pub fn extend(&self, protocol: Protocol, original: Direction, seconds: u32) -> Result<()> {
-        self.ask(UPDATE, protocol, original, &attribute(TIMEOUT, &seconds.to_be_bytes())).map(drop)
+        let attributes = vec![original.to_attribute(protocol), Attribute::CtaTimeout(seconds)];
+        self.ask(original, ConntrackMessage::New(attributes)).map(drop)
     }
 
     /// The kernel does the choosing, as the whole table may run to a million entries.
     pub fn translated(&self, protocol: Protocol) -> Result<Vec<Translated>> {
-        let attributes = [
-            attribute(STATUS, &HAS_DNAT.to_be_bytes()),
-            attribute(STATUS_MASK, &HAS_DNAT.to_be_bytes()),
-            attribute(ORIGINAL, &attribute(TRANSPORT, &attribute(1, &[protocol.0]))),
-            attribute(FILTER, &attribute(1, &FILTER_BY_PROTOCOL.to_ne_bytes())),
-        ]
-        .concat();
+        let other = |kind, value: &[u8]| Attribute::Other(DefaultNla::new(kind, value.into()));
+        let filter = ConntrackMessage::Get(vec![
+            Attribute::CtaStatus(Status::DstNat),
+            other(STATUS_MASK, &Status::DstNat.bits().to_be_bytes()),
+            Attribute::CtaTupleOrig(vec![Tuple::Proto(vec![ProtoTuple::Protocol(
+                protocol.0.into(),
+            )])]),
+            other(FILTER, &attribute(FILTER_ON_ORIGINAL, &BY_PROTOCOL.to_ne_bytes())),
+        ]);
         let mut all = Vec::new();
-        for family in [INET, INET6] {
-            let request =
-                Raw { kind: GET, header: [family, 0, 0, 0], attributes: attributes.clone() };
-            let entries = self.0.dump(&request).context("cannot list conntrack's entries")?;
-            all.extend(entries.iter().filter_map(translated));
+        for family in [Family::IPv4, Family::IPv6] {
+            let entries = self.0.dump(&request(family, filter.clone()));
+            all.extend(
+                entries.context("cannot list conntrack's entries")?.iter().filter_map(translated),
+            );
         }
         Ok(all)
     }
 }
 
-fn translated(entry: &Raw) -> Option<Translated> {
-    let entry = entry.attributes();
-    // In each pair of attributes, the source comes first and then the destination.
-    let endpoint = |tuple, end: u16| {
-        let ip = [1, 3].into_iter().find_map(|pair| entry.ip(&[tuple, ADDRESSES, pair + end]))?;
-        let port = u16::from_be_bytes(entry.array(&[tuple, TRANSPORT, 2 + end])?);
-        Some(Endpoint::new(ip.into(), Port::new(port)))
+fn request(family: Family, message: ConntrackMessage) -> NetfilterMessage {
+    NetfilterMessage::new(NetfilterHeader::new(family, 0, 0), message)
+}
+
+impl Direction {
+    fn to_attribute(self, protocol: Protocol) -> Attribute {
+        let Self { from, to } = self;
+        Attribute::CtaTupleOrig(vec![
+            Tuple::Ip(vec![
+                IPTuple::SourceAddress(from.addr.into()),
+                IPTuple::DestinationAddress(to.addr.into()),
+            ]),
+            Tuple::Proto(vec![
+                ProtoTuple::Protocol(protocol.0.into()),
+                ProtoTuple::SourcePort(from.port.number()),
+                ProtoTuple::DestinationPort(to.port.number()),
+            ]),
+        ])
+    }
+
+    fn of(tuple: &[Tuple]) -> Option<Self> {
+        let [Tuple::Ip(addresses), Tuple::Proto(transport), ..] = tuple else { return None };
+        let [IPTuple::SourceAddress(from), IPTuple::DestinationAddress(to)] = addresses[..] else {
+            return None;
+        };
+        let [_, ProtoTuple::SourcePort(from_port), ProtoTuple::DestinationPort(to_port)] =
+            transport[..]
+        else {
+            return None;
+        };
+        let end = |ip: std::net::IpAddr, port| Endpoint::new(ip.into(), Port::new(port));
+        Some(Self { from: end(from, from_port), to: end(to, to_port) })
+    }
+}
+
+fn translated(entry: &NetfilterMessage) -> Option<Translated> {
+    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = &entry.inner else {
+        return None;
     };
-    Some(Translated {
-        original: Direction { from: endpoint(ORIGINAL, 0)?, to: endpoint(ORIGINAL, 1)? },
-        backend: endpoint(REPLY, 0)?,
-        is_stream: entry.big_endian(&[STATUS])? & IS_ASSURED != 0,
-    })
+    let (mut original, mut reply, mut is_stream) = (None, None, false);
+    for attribute in attributes {
+        match attribute {
+            Attribute::CtaTupleOrig(tuple) => original = Direction::of(tuple),
+            Attribute::CtaTupleReply(tuple) => reply = Direction::of(tuple),
+            Attribute::CtaStatus(status) => is_stream = status.contains(Status::Assured),
+            _ => {}
+        }
+    }
+    Some(Translated { original: original?, backend: reply?.from, is_stream })
 }

@@ -7,4 +7,4 @@ mod settings;
 
 pub use inherited::{Inherited, has_inherited_tcp};
 pub use keeper::Keeper;
-pub use settings::{accept_gaps, tune};
+pub use settings::{Tuning, accept_gaps, tune};

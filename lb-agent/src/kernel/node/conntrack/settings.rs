@@ -1,14 +1,23 @@
 //! Conntrack's settings: those that kube-proxy would have made, and those that the shortcut needs.
 
 use anyhow::Result;
-use lb_common::Protocol;
+use lb_common::{Protocol, Timeouts};
 use log::warn;
 
 use super::entries::{Conntrack, Direction};
-use crate::{config, kernel::node::Sysctls};
+use crate::kernel::node::Sysctls;
 
 /// kube-proxy's limit on what the size for each CPU may come to.
 const MOST_BY_CORES: u64 = 1 << 20;
+
+/// The settings that kube-proxy would write. Zero leaves one alone.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tuning {
+    pub max_per_core: u32,
+    pub min: u32,
+    pub tcp_be_liberal: bool,
+    pub timeouts: Timeouts,
+}
 
 fn name(setting: &str) -> String {
     format!("netfilter/nf_conntrack_{setting}")
@@ -28,7 +37,7 @@ pub fn accept_gaps(sysctls: &Sysctls) -> Result<()> {
 
 /// Applies kube-proxy's settings, with one warning for all that cannot be set. The table is only
 /// ever enlarged: someone who has made it larger has connections that need it.
-pub fn tune(sysctls: &Sysctls, wanted: &config::Conntrack) {
+pub fn tune(sysctls: &Sysctls, wanted: &Tuning) {
     load();
     let size = table_size(wanted, cpus());
     let is_short = |(setting, value): &(&str, u64)| {
@@ -36,11 +45,11 @@ pub fn tune(sysctls: &Sysctls, wanted: &config::Conntrack) {
     };
     let sizes = [("max", size), ("buckets", size / 4)].into_iter().filter(is_short);
     let others = [
-        ("tcp_timeout_established", wanted.tcp_established.as_secs()),
-        ("tcp_timeout_close_wait", wanted.tcp_close_wait.as_secs()),
+        ("tcp_timeout_established", wanted.timeouts.tcp_established.into()),
+        ("tcp_timeout_close_wait", wanted.timeouts.tcp_closing.into()),
         ("tcp_be_liberal", wanted.tcp_be_liberal.into()),
-        ("udp_timeout", wanted.udp.as_secs()),
-        ("udp_timeout_stream", wanted.udp_stream.as_secs()),
+        ("udp_timeout", wanted.timeouts.udp.into()),
+        ("udp_timeout_stream", wanted.timeouts.udp_stream.into()),
     ];
     let failures: Vec<_> = sizes
         .chain(others)
@@ -62,7 +71,7 @@ fn cpus() -> u64 {
     aya::util::online_cpus().map_or(1, |cpus| cpus.len() as u64)
 }
 
-fn table_size(wanted: &config::Conntrack, cpus: u64) -> u64 {
+fn table_size(wanted: &Tuning, cpus: u64) -> u64 {
     match wanted.max_per_core {
         0 => 0,
         each => (u64::from(each) * cpus).min(MOST_BY_CORES).max(wanted.min.into()),
@@ -71,14 +80,12 @@ fn table_size(wanted: &config::Conntrack, cpus: u64) -> u64 {
 
 #[cfg(test)]
 mod tests {
-    use clap::Parser;
-
     use super::*;
 
     #[test]
     fn the_table_is_sized_as_kube_proxy_sizes_it() {
-        let usual = config::Config::parse_from(["lb-agent"]).conntrack;
+        let usual = Tuning { max_per_core: 32_768, min: 131_072, ..Tuning::default() };
         assert_eq!([2, 8, 96].map(|cpus| table_size(&usual, cpus)), [131_072, 262_144, 1_048_576]);
-        assert_eq!(table_size(&config::Conntrack { max_per_core: 0, ..usual }, 8), 0);
+        assert_eq!(table_size(&Tuning { max_per_core: 0, ..usual }, 8), 0);
     }
 }

@@ -5,7 +5,6 @@ use lb_core::model::Family;
 
 use super::{legacy, nftables};
 
-pub const TABLE: &str = "kube-proxy";
 const SERVICES_CHAIN: &str = "KUBE-SERVICES";
 
 /// The places that hold some.
@@ -17,7 +16,7 @@ pub fn places() -> Result<Vec<&'static str>> {
             legacy::table(family, "nat")?.is_some_and(|it| it.chains.contains_key(SERVICES_CHAIN));
     }
     let places = [
-        ("nftables", chains.iter().any(|it| it.table == TABLE)),
+        ("nftables", chains.iter().any(|it| it.table == nftables::KUBE_PROXY_TABLE)),
         ("iptables", chains.iter().any(|it| it.name == SERVICES_CHAIN)),
         ("iptables-legacy", in_legacy),
         ("IPVS", nix::net::if_::if_nametoindex("kube-ipvs0").is_ok()),

@@ -6,11 +6,12 @@ use anyhow::{Context, Result};
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::{
-    kube_proxy,
     rules::{Rule, Table, Test, Verdict},
     xtables,
 };
 use crate::kernel::netlink::{Attributes, Netlink, Raw, attribute, errno};
+
+pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
 
 const GET_CHAINS: u16 = 10 << 8 | 4;
 const GET_RULES: u16 = 10 << 8 | 7;
@@ -87,7 +88,7 @@ pub fn chains() -> Result<Vec<Chain>> {
 
 /// What is reached from each early chain. We do what kube-proxy's own would.
 pub fn early_tables() -> Result<Vec<Table>> {
-    let early = chains()?.into_iter().filter(|it| it.is_early && it.table != kube_proxy::TABLE);
+    let early = chains()?.into_iter().filter(|it| it.is_early && it.table != KUBE_PROXY_TABLE);
     let table = |entrance: Chain| {
         let reader = Reader { netlink: Netlink::open(NETLINK_NETFILTER)?, of: &entrance };
         let (mut chains, mut wanted) = (BTreeMap::new(), vec![entrance.name.clone()]);

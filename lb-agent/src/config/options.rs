@@ -1,0 +1,84 @@
+//! Turns the flags into the plain settings that the tasks go by.
+
+use std::time::Duration;
+
+use lb_common::Timeouts;
+
+use super::{Config, DetectLocal, Switch, TcChoice, XdpChoice};
+use crate::{
+    kernel::{
+        datapath::site::Way,
+        node::{
+            Sysctls,
+            conntrack::Tuning,
+            devices::{PodDevice, PodNetwork},
+            node_ports::NodePorts,
+        },
+    },
+    tasks::{
+        devices,
+        tables::{self, PodSources},
+    },
+};
+
+impl Config {
+    pub(crate) fn sysctls(&self) -> Sysctls {
+        Sysctls(self.proc_sys_net.clone())
+    }
+
+    pub(crate) fn way(&self) -> Way {
+        if self.tc == TcChoice::Clsact { Way::Clsact } else { Way::Tcx }
+    }
+
+    pub(crate) fn for_devices(&self) -> devices::Options {
+        let device = match self.detect_local_mode {
+            DetectLocal::BridgeInterface => self.pod_bridge_interface.clone().map(PodDevice::Named),
+            DetectLocal::InterfaceNamePrefix => {
+                self.pod_interface_name_prefix.clone().map(PodDevice::Prefixed)
+            }
+            DetectLocal::ClusterCidr | DetectLocal::NodeCidr => None,
+        };
+        devices::Options {
+            netns_dir: self.netns.dir.clone(),
+            xdp: if self.fast_path == Switch::Off { XdpChoice::Off } else { self.xdp },
+            pods: PodNetwork { ranges: self.cluster_cidr.0.clone(), device },
+            node_ports: NodePorts {
+                addresses: self.open_addresses().clone(),
+                on_loopback: self.has_loopback_node_ports(),
+                clients: self.nodeport_source_ranges.0.clone(),
+            },
+        }
+    }
+
+    pub(crate) fn for_tables(&self) -> tables::Options {
+        let seconds = |time: Duration| time.as_secs().try_into().unwrap_or(u32::MAX);
+        let conntrack = &self.conntrack;
+        tables::Options {
+            sysctls: self.sysctls(),
+            conntrack: Tuning {
+                max_per_core: conntrack.max_per_core,
+                min: conntrack.min,
+                tcp_be_liberal: conntrack.tcp_be_liberal,
+                timeouts: Timeouts {
+                    tcp_established: seconds(conntrack.tcp_established),
+                    tcp_closing: seconds(conntrack.tcp_close_wait),
+                    udp: seconds(conntrack.udp),
+                    udp_stream: seconds(conntrack.udp_stream),
+                },
+            },
+            snat_ports: self.snat_ports,
+            has_fast_path: self.fast_path == Switch::On,
+            masquerades_all: self.masquerade_all,
+            masquerade_mark: 1 << self.iptables_masquerade_bit,
+            has_failover: self.failover_on_retry,
+            primary_address: Some(self.bind_address).filter(|it| !it.is_unspecified()),
+            pod_sources: match self.detect_local_mode {
+                DetectLocal::ClusterCidr => PodSources::Within(self.cluster_cidr.0.clone()),
+                DetectLocal::NodeCidr => PodSources::OfNode,
+                DetectLocal::BridgeInterface | DetectLocal::InterfaceNamePrefix => {
+                    PodSources::ByDevice
+                }
+            },
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The reasons to look at the links again.
+
+use std::{net::IpAddr, sync::mpsc::Sender};
+
+use anyhow::{Context, Result};
+use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
+
+use crate::kernel::node::links::{self, Announcement};
+
+pub enum Wake {
+    Kernel(Announcement),
+    /// The Node has these primary addresses.
+    Primary(Vec<IpAddr>),
+}
+
+/// Subscribes to the kernel's announcements, and returns the loop that passes them on. Each
+/// leads to a scan, so losing some to an overflow only costs time.
+pub fn subscribe(wake: Sender<Wake>) -> Result<impl FnOnce() -> Result<()>> {
+    let mut socket = Socket::new(NETLINK_ROUTE).context("cannot open a netlink socket")?;
+    socket.bind_auto()?;
+    for group in [
+        libc::RTNLGRP_LINK,
+        libc::RTNLGRP_TC,
+        libc::RTNLGRP_IPV4_IFADDR,
+        libc::RTNLGRP_IPV6_IFADDR,
+        libc::RTNLGRP_IPV4_ROUTE,
+        libc::RTNLGRP_IPV6_ROUTE,
+        libc::RTNLGRP_IPV4_RULE,
+        libc::RTNLGRP_IPV6_RULE,
+    ] {
+        socket.add_membership(group).context("cannot follow the node's links")?;
+    }
+    Ok(move || {
+        loop {
+            let announcement = match socket.recv_from_full() {
+                Ok((bytes, _)) => links::announced(&bytes),
+                Err(error) if matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::EINTR)) => {
+                    Announcement::Links
+                }
+                Err(error) => return Err(error).context("cannot follow the node's links"),
+            };
+            wake.send(Wake::Kernel(announcement))?;
+        }
+    })
+}

@@ -1,0 +1,118 @@
+//! One look at the links, which leaves the hooks and the table of devices in step with them.
+
+use std::{net::IpAddr, path::PathBuf, sync::Arc};
+
+use anyhow::Result;
+
+use super::{
+    placement::Placer,
+    survey::{News, Survey},
+    wakes::Wake,
+    xdp::{Xdp, XdpChoice},
+};
+use crate::kernel::{
+    datapath::{Attached, Hooks, Maps},
+    node::{
+        devices::PodNetwork,
+        gaps::{self, Gap},
+        links::Announcement,
+        node_ports::NodePorts,
+    },
+};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub netns_dir: PathBuf,
+    pub xdp: XdpChoice,
+    pub pods: PodNetwork,
+    pub node_ports: NodePorts,
+}
+
+/// The result of a look.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Wired {
+    /// The primary addresses that it went by.
+    pub primary: Vec<IpAddr>,
+    /// Where health check ports listen. The unspecified address stands for all of its family.
+    pub node_port_addresses: Vec<IpAddr>,
+    /// How many devices lack their hooks.
+    pub unattached: usize,
+    pub gaps: Vec<Gap>,
+    /// Whether the looks since this one have been failing for a while.
+    pub is_blind: bool,
+}
+
+pub struct Wiring {
+    placer: Placer,
+    xdp: Xdp,
+    maps: Arc<Maps>,
+    survey: Survey,
+    /// Whether the links have changed since pods were last looked for. An ipvlan pod's link is in
+    /// the pod alone, and all that we hear of it is a change to its parent.
+    may_have_guests: bool,
+}
+
+impl Wiring {
+    pub fn new(hooks: Hooks, maps: Arc<Maps>, options: Options) -> Result<Self> {
+        let primary = maps.primary_addresses()?;
+        Ok(Self {
+            placer: Placer::new(hooks, Arc::clone(&maps), options.netns_dir)?,
+            xdp: Xdp::new(options.xdp),
+            maps,
+            survey: Survey::new(options.pods, options.node_ports, primary),
+            may_have_guests: false,
+        })
+    }
+
+    /// Puts the programs on every device that there is now.
+    pub fn attach_all(mut self) -> Result<Attached> {
+        self.look(true, true)?;
+        Ok(Attached { outdated: self.placer.outdated() })
+    }
+
+    /// Does what cannot wait for the next look.
+    pub(super) fn hear(&mut self, wake: Wake) {
+        match wake {
+            Wake::Primary(primary) => self.survey.primary = primary,
+            Wake::Kernel(Announcement::PodLink(index, link)) => {
+                match self.survey.note(index, *link) {
+                    News::Joined(devices) => {
+                        let (links, sources) = (&self.survey.network.links, self.survey.sources());
+                        // The look that follows does the same, and reports what fails.
+                        drop(self.placer.greet(index, links, &devices, &sources));
+                    }
+                    News::OfUplink => self.may_have_guests = true,
+                    News::OfPod => {}
+                }
+            }
+            Wake::Kernel(Announcement::Links) => self.may_have_guests = true,
+            Wake::Kernel(Announcement::Other) => {}
+        }
+    }
+
+    pub(super) fn look(&mut self, rescan: bool, is_poll: bool) -> Result<Wired> {
+        if rescan {
+            self.survey.scan(&self.maps)?;
+        }
+        let Survey { network, devices, primary, node_port_addresses, .. } = &self.survey;
+        let (links, sources) = (&network.links, self.survey.sources());
+        // Entering namespaces takes a while, so on a node without guests that waits for the poll.
+        let search =
+            (is_poll || self.placer.has_guests()) && std::mem::take(&mut self.may_have_guests);
+        let mut placed = self.placer.place(links, devices, &sources, search)?;
+        if rescan || search {
+            self.placer.retain(devices)?;
+            self.maps.sources()?.replace_all(&sources.table(placed.table.values().copied()))?;
+            self.xdp.apply(&mut self.placer.hooks, links, &placed.table);
+        }
+        self.xdp.flag(&mut placed.table);
+        self.maps.devices.replace_all(&placed.table)?;
+        Ok(Wired {
+            primary: primary.clone(),
+            node_port_addresses: node_port_addresses.clone(),
+            unattached: placed.unattached,
+            gaps: placed.gaps.into_iter().chain(gaps::of_links(links)).collect(),
+            is_blind: false,
+        })
+    }
+}

@@ -1,0 +1,110 @@
+//! Tells the probes and the metrics how it is with the tables and the devices.
+
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::{Duration, Instant},
+};
+
+use jiff::Timestamp;
+use lb_common::{Settings, SettingsFlags};
+use lb_core::{
+    cluster::{Cluster, Update},
+    model::Family,
+    tables::{Store, Tables},
+};
+use tokio::sync::watch;
+
+use crate::{
+    kernel::node::gaps::Gap,
+    tasks::{
+        devices::Wired,
+        health::Health,
+        lookout::Sighting,
+        metrics::{Counted, Metrics, level},
+    },
+};
+
+pub struct Reporter {
+    pub health: watch::Sender<Health>,
+    metrics: Arc<Metrics>,
+    /// When the causes of the changes that are waiting happened.
+    causes: Vec<(Family, Timestamp)>,
+    gaps_of_links: Vec<Gap>,
+    ipsec: Option<Gap>,
+}
+
+impl Reporter {
+    pub const fn new(health: watch::Sender<Health>, metrics: Arc<Metrics>) -> Self {
+        Self { health, metrics, causes: Vec::new(), gaps_of_links: Vec::new(), ipsec: None }
+    }
+
+    /// Nobody needs waking for such a change: probes look when they are asked.
+    fn quietly(&self, change: impl FnOnce(&mut Health)) {
+        self.health.send_if_modified(|health| {
+            change(health);
+            false
+        });
+    }
+
+    /// `cluster` has not had the update yet.
+    pub fn arrived(&mut self, update: &Update, cluster: &Cluster) {
+        self.causes.extend(self.metrics.proxy.arrived(update, cluster));
+    }
+
+    pub fn sync_begins(&self) {
+        self.quietly(|health| _ = health.waiting_since.get_or_insert_with(Instant::now));
+    }
+
+    /// `took` is none for a sync that had nothing to do.
+    pub fn sync_ends(
+        &mut self,
+        tables: &Tables<impl Store>,
+        took: Option<Duration>,
+        is_first: bool,
+    ) {
+        self.quietly(|health| {
+            (health.waiting_since, health.last_sync, health.has_synced) =
+                (None, Timestamp::now(), true);
+        });
+        if let Some(took) = took {
+            self.metrics.proxy.synced(took, is_first);
+        }
+        self.metrics.proxy.caught_up(self.causes.drain(..));
+        self.metrics.set_entries(Counted::Frontends, tables.used().frontends);
+        self.metrics.set_entries(Counted::Backends, tables.used().backends);
+        self.metrics.left_out.set(level(tables.left_out()));
+    }
+
+    pub fn sighted(&mut self, sighting: Sighting) {
+        self.metrics.warnings.set_bypassed(sighting.bypassed.into_iter().collect());
+        self.ipsec = sighting.ipsec;
+        self.publish_gaps();
+    }
+
+    pub fn wired(&mut self, wired: &Wired) {
+        self.metrics.unattached.set(level(wired.unattached));
+        self.gaps_of_links.clone_from(&wired.gaps);
+        self.publish_gaps();
+    }
+
+    fn publish_gaps(&self) {
+        self.metrics
+            .warnings
+            .set_gaps(self.gaps_of_links.iter().chain(&self.ipsec).cloned().collect());
+    }
+
+    pub fn publish(&self, settings: &Settings, wired: Option<&Wired>) {
+        let is_complete = settings.flags.contains(SettingsFlags::COMPLETE);
+        if is_complete {
+            self.metrics.fresh_at.store(settings.fresh_at, Ordering::Relaxed);
+        }
+        let Some(wired) = wired else { return };
+        self.health.send_if_modified(|health| {
+            health.ready = wired.unattached == 0 && !wired.is_blind && is_complete;
+            health.eligible = settings.flags.contains(SettingsFlags::ELIGIBLE);
+            let moved = health.node_port_addresses != wired.node_port_addresses;
+            health.node_port_addresses.clone_from(&wired.node_port_addresses);
+            moved
+        });
+    }
+}

@@ -1,0 +1,135 @@
+//! The one writer of the programs' settings: those from the flags, from the Node, and about the tables.
+
+use std::{collections::HashSet, net::IpAddr, sync::Arc};
+
+use anyhow::Result;
+use ipnet::IpNet;
+use lb_common::{Addr, PortId, Settings, SettingsFlags};
+use lb_core::{
+    cluster::Cluster,
+    model::{Family, Node},
+    tables::range_key,
+};
+use log::warn;
+
+use crate::kernel::{
+    datapath::Maps,
+    node::{
+        PortRange, Sysctls,
+        conntrack::{self, Tuning},
+        sockets,
+    },
+};
+
+#[derive(Clone)]
+pub struct Options {
+    pub sysctls: Sysctls,
+    pub conntrack: Tuning,
+    /// None stands for those that the node has least use for.
+    pub snat_ports: Option<PortRange>,
+    pub has_fast_path: bool,
+    pub masquerades_all: bool,
+    pub masquerade_mark: u32,
+    pub has_failover: bool,
+    /// It replaces the Node's primary address in its family.
+    pub primary_address: Option<IpAddr>,
+    pub pod_sources: PodSources,
+}
+
+/// How pods' traffic is told from the rest.
+#[derive(Clone)]
+pub enum PodSources {
+    Within(Vec<IpNet>),
+    /// By the Node's own ranges.
+    OfNode,
+    ByDevice,
+}
+
+pub struct Writer {
+    pub options: Options,
+    maps: Arc<Maps>,
+    /// What [`Self::write`] writes.
+    pub wanted: Settings,
+    /// The Node that the settings were last made from.
+    settled: Option<Node>,
+}
+
+impl Writer {
+    /// Writes the settings that come from flags. Those that come from the API stay as the last
+    /// agent left them, until the API has answered.
+    pub fn new(options: Options, maps: Arc<Maps>) -> Result<Self> {
+        let sysctls = &options.sysctls;
+        conntrack::tune(sysctls, &options.conntrack);
+        let mut wanted = maps.read_settings()?;
+        wanted.netns_cookie = sockets::netns_cookie()?;
+        let ports = options.snat_ports.map_or_else(|| sysctls.free_ports(), Ok)?;
+        (wanted.snat_first, wanted.snat_count) = (ports.first, ports.last - ports.first + 1);
+        let fast_tcp = options.has_fast_path
+            && conntrack::accept_gaps(sysctls)
+                .inspect_err(|error| warn!("TCP stays on the stack path: {error:#}"))
+                .is_ok();
+        wanted.masquerade_mark = options.masquerade_mark;
+        wanted.timeouts = options.conntrack.timeouts;
+        wanted.flags.remove(SettingsFlags::SOLE_PROXY);
+        wanted.flags.set(SettingsFlags::MASQUERADE_ALL, options.masquerades_all);
+        wanted.flags.set(SettingsFlags::FAILOVER, options.has_failover);
+        wanted.flags.set(SettingsFlags::SHORTCUT_UDP, options.has_fast_path);
+        wanted.flags.set(SettingsFlags::SHORTCUT_TCP, fast_tcp);
+        let writer = Self { options, maps, wanted, settled: None };
+        writer.write().map(|()| writer)
+    }
+
+    pub fn write(&self) -> Result<()> {
+        if self.maps.read_settings()? == self.wanted {
+            return Ok(());
+        }
+        self.maps.settings.put(&0, &self.wanted)
+    }
+
+    /// Has the next [`Self::follow_node`] write everything.
+    pub fn unsettle(&mut self) {
+        self.settled = None;
+    }
+
+    /// Returns whether the Node has changed.
+    pub fn follow_node(&mut self, cluster: &Cluster) -> Result<bool> {
+        let node = cluster.node().cloned().unwrap_or_default();
+        if self.settled.as_ref() == Some(&node) {
+            return Ok(false);
+        }
+        if cluster.node().is_none() {
+            let name = cluster.viewpoint().name;
+            warn!(
+                "there is no Node named {name}, so this node has no zone (check --hostname-override)"
+            );
+        }
+        let addresses: Vec<_> =
+            self.options.primary_address.iter().chain(&node.addresses).copied().collect();
+        let (ranges, by_device) = match &self.options.pod_sources {
+            PodSources::Within(ranges) => (&ranges[..], false),
+            PodSources::OfNode => (&node.pod_cidrs[..], false),
+            PodSources::ByDevice => (&[][..], true),
+        };
+        self.set_pod_ranges(ranges)?;
+        let detects = |family| by_device || ranges.iter().any(|it| Family::of(it.addr()) == family);
+        let first =
+            |family: Family| family.among(&addresses).next().map_or_else(Addr::default, Addr::from);
+        (self.wanted.node_v4, self.wanted.node_v6) = (first(Family::V4), first(Family::V6));
+        self.wanted.flags.set(SettingsFlags::DETECTS_V4, detects(Family::V4));
+        self.wanted.flags.set(SettingsFlags::DETECTS_V6, detects(Family::V6));
+        self.wanted.flags.set(SettingsFlags::ELIGIBLE, node.eligible);
+        self.wanted.flags.set(SettingsFlags::HAS_ZONE, node.zone.is_some());
+        self.write()?;
+        self.settled = Some(node);
+        Ok(true)
+    }
+
+    fn set_pod_ranges(&self, ranges: &[IpNet]) -> Result<()> {
+        let wanted: HashSet<_> =
+            ranges.iter().map(|range| range_key(PortId::NONE, *range)).collect();
+        wanted.iter().try_for_each(|key| self.maps.ranges.put(key, &1))?;
+        let held = self.maps.ranges.entries()?.into_iter().map(|(key, _)| key);
+        let mut stale = held.filter(|key| key.owner() == PortId::NONE && !wanted.contains(key));
+        stale.try_for_each(|key| self.maps.ranges.delete(&key))
+    }
+}

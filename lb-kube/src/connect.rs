@@ -64,7 +64,10 @@ fn complete(mut config: kube::Config) -> Result<kube::Config> {
     if config.accept_invalid_certs {
         config.root_cert.get_or_insert_default();
     }
-    new_client(config.clone()).map(|_| config)
+    // Bad certificates are found out here. A credential plugin is not run for that.
+    let mut trial = config.clone();
+    trial.auth_info.exec = None;
+    new_client(trial).map(|_| config)
 }
 
 /// Reads the token and the certificates afresh.

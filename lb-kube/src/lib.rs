@@ -8,11 +8,13 @@ mod names;
 mod objects;
 mod pause;
 mod servers;
+mod session;
 mod watch;
 
-pub use connect::{client_config, describe, new_client, user_config};
+pub use connect::{client_config, describe};
 pub use objects::{Kind, Object, SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL};
 pub use servers::Servers;
+pub use session::Session;
 #[doc(hidden)]
 pub use watch::simulate_agent;
 pub use watch::watch_all;

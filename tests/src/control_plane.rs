@@ -14,6 +14,8 @@ use crate::{
 pub const KUBECONFIG: &str = "/run/kubeconfig";
 /// Its administrator's token.
 pub const TOKEN: &str = "sandbox";
+/// Another, in the form of an OIDC token that expires in the year 2100.
+pub const OIDC_TOKEN: &str = "e30.eyJleHAiOjQxMDI0NDQ4MDB9.sandbox";
 
 /// etcd, the API server and `kubectl proxy`, in the sandbox's own network namespace.
 pub struct ControlPlane {
@@ -48,7 +50,10 @@ impl ControlPlane {
     /// [`Self::start`], with these flags for the API server instead.
     pub fn start_with(flags: &'static str) -> Result<Self> {
         let server = lan_ips(0, 1).0[0];
-        fs::write("/run/tokens", format!("{TOKEN},admin,admin,system:masters\n"))?;
+        fs::write(
+            "/run/tokens",
+            [TOKEN, OIDC_TOKEN].map(|it| format!("{it},admin,admin,system:masters\n")).concat(),
+        )?;
         output(Command::new("openssl").args([
             "ecparam",
             "-name",

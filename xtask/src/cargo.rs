@@ -2,13 +2,15 @@
 
 use std::{
     env::{self, consts::ARCH},
+    fmt::Write,
     path::PathBuf,
     process::Command,
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_tests::sandbox;
+use lb_tests::{process::output, sandbox};
 use nix::unistd::Uid;
+use serde_json::Value;
 
 /// Runs a command with its output shown.
 pub fn run(command: &mut Command) -> Result<()> {
@@ -83,36 +85,57 @@ pub fn cargo_running_as_root(arguments: &str) -> Result<Command> {
 /// One selection of packages for every command, so that cargo builds their dependencies once.
 pub const TESTED: &str = "--workspace --exclude lb-ebpf --exclude xtask";
 
-/// Builds the two binaries. Naming a test brings in the features that the tests' build has.
+/// What cargo knows of the workspace, with these flags too.
+pub fn metadata(flags: &str) -> Result<Vec<Value>> {
+    let text = output(&mut cargo(&format!("metadata --locked --format-version 1 {flags}")))?;
+    Ok(serde_json::from_value(serde_json::from_str::<Value>(&text)?["packages"].take())?)
+}
+
+/// The flags that name the test targets of each kind.
+#[derive(Default)]
+pub struct Tests {
+    pure: String,
+    /// Those of `lb-tests`, which need root.
+    privileged: String,
+    /// Those that only a virtual machine runs.
+    pub emulated: String,
+}
+
+impl Tests {
+    pub fn find() -> Result<Self> {
+        let mut tests = Self::default();
+        for package in metadata("--no-deps")? {
+            let targets = package["targets"].as_array().into_iter().flatten();
+            for target in targets.filter(|it| it["kind"][0] == "test") {
+                let flags = match (package["name"] == "lb-tests", target["test"] == true) {
+                    (_, false) => &mut tests.emulated,
+                    (true, true) => &mut tests.privileged,
+                    (false, true) => &mut tests.pure,
+                };
+                write!(
+                    flags,
+                    " --test {}",
+                    target["name"].as_str().context("a test has no name")?
+                )?;
+            }
+        }
+        Ok(tests)
+    }
+}
+
+/// Builds the binaries. Naming a test brings in the features that the tests' build has.
 pub fn build() -> Result<()> {
-    eprintln!("Building lb-agent and lbctl.");
+    eprintln!("Building lb-agent, lbctl and kubectl-zonelb.");
     run(&mut static_cargo(&format!("build --release {TESTED} --bins --test selection"), ARCH)?)
 }
 
 pub fn test(filter: &[String]) -> Result<()> {
-    let test = format!("test --release {TESTED}");
-    let pure = "--lib --test selection --test properties --test configuration --test overload --test explain";
-    let privileged = "--test packets --test cluster --test kubelet";
-    run(&mut static_cargo(&format!("{test} --no-run {pure} {privileged}"), ARCH)?)?;
-    let pure =
-        run(static_cargo(&format!("{test} --no-fail-fast {pure}"), ARCH)?.arg("--").args(filter));
-    let mut privileged = cargo_running_as_root(&format!("{test} --no-fail-fast {privileged}"))?;
+    let (test, Tests { pure, privileged, .. }) =
+        (format!("test --release {TESTED}"), Tests::find()?);
+    run(&mut static_cargo(&format!("{test} --no-run --lib{pure}{privileged}"), ARCH)?)?;
+    let pure = run(static_cargo(&format!("{test} --no-fail-fast --lib{pure}"), ARCH)?
+        .arg("--")
+        .args(filter));
+    let mut privileged = cargo_running_as_root(&format!("{test} --no-fail-fast{privileged}"))?;
     run(privileged.arg("--").args(filter)).and(pure)
-}
-
-pub fn lint() -> Result<()> {
-    run(&mut cargo("fmt --all --check"))?;
-    // With a folder of its own, it does not hold up a build that runs beside it.
-    let top = sandbox::target_dir()?;
-    let clippy = |arguments: &str| {
-        let mut command = cargo(&format!("clippy --locked {arguments} --target-dir"));
-        command.arg(top.join("lint")).args(["--", "-D", "warnings"]).env("ZONELB_TARGET_DIR", &top);
-        command
-    };
-    run(&mut clippy("--workspace --exclude lb-ebpf --all-targets"))?;
-    run(&mut clippy("--workspace --exclude lb-ebpf --test smoke --test nics"))?;
-    let ebpf = "-p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf";
-    run(clippy(ebpf).env("RUSTC_BOOTSTRAP", "1"))?;
-    // lb-agent's build script has just left it there.
-    crate::stack::check(&top.join("ebpf/bpfel-unknown-none/ebpf/lb-ebpf"))
 }

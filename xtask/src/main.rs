@@ -4,10 +4,10 @@ mod bench;
 mod cargo;
 mod demo;
 mod dist;
+mod lint;
 mod manifests;
 mod release;
 mod setup;
-mod stack;
 mod vm;
 
 use std::process::ExitCode;
@@ -36,7 +36,7 @@ enum Task {
     },
     /// Run tests on Linux 6.1 and 6.12 under QEMU: on arm64, and on x86_64 with real NIC drivers
     Vm(vm::Options),
-    /// Run rustfmt and clippy, count the programs' stack, and compare the manifests with the chart
+    /// Run rustfmt and clippy, and check the layers, the released API, the stack and the manifests
     Lint,
     /// Render the one-file manifests from the chart
     Manifests,
@@ -84,7 +84,7 @@ fn run(task: &Task) -> Result<()> {
             if options.build_only { Ok(()) } else { in_sandbox() }
         }
         Task::Lint => {
-            setup::compilers().and_then(|()| cargo::lint()).and_then(|()| manifests::check())
+            setup::compilers().and_then(|()| lint::run_all()).and_then(|()| manifests::check())
         }
         Task::Test { filter } => {
             run(&Task::Setup)?;

@@ -1,6 +1,6 @@
 //! Builds the released commit from git, for the tests that upgrade from it.
 
-use std::{fs, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result};
 use lb_tests::release::{COMMIT, dir};
@@ -9,19 +9,29 @@ use crate::cargo::{ROOT, cargo, run};
 
 const BINARIES: [&str; 2] = ["lb-agent", "lbctl"];
 
+/// Puts these paths of the released commit, or else all of it, into a folder.
+pub fn unpack(paths: &[&str], into: &Path) -> Result<()> {
+    fs::create_dir_all(into)?;
+    let archive = into.with_extension("tar");
+    run(Command::new("git")
+        .current_dir(ROOT)
+        .args(["archive", COMMIT, "--output"])
+        .arg(&archive)
+        .args(paths))
+    .context(
+        "the release is needed from the history (in a shallow clone, run `git fetch --unshallow`)",
+    )?;
+    run(Command::new("tar").arg("-xf").arg(&archive).arg("-C").arg(into))
+}
+
 pub fn build() -> Result<()> {
     let dir = dir()?;
     if BINARIES.iter().all(|name| dir.join(name).exists()) {
         return Ok(());
     }
     eprintln!("Building the released commit, {COMMIT}.");
-    let (archive, source) = (dir.join("source.tar"), dir.join("source"));
-    fs::create_dir_all(&source)?;
-    run(Command::new("git").current_dir(ROOT).args(["archive", COMMIT, "--output"]).arg(&archive))
-        .context(
-            "the upgrade tests need the history (in a shallow clone, run `git fetch --unshallow`)",
-        )?;
-    run(Command::new("tar").arg("-xf").arg(&archive).arg("-C").arg(&source))?;
+    let source = dir.join("source");
+    unpack(&[], &source)?;
     // That profile is the quickest to build.
     let mut build =
         cargo("build --locked --profile emulated -p lb-agent --bins --target-dir target");

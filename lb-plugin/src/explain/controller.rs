@@ -31,6 +31,12 @@ pub enum Refusal<'a> {
     EndpointsWithoutZone(Vec<&'a SliceEndpoint>),
 }
 
+/// How many endpoints a zone should be given.
+struct Due {
+    least: usize,
+    aim: f64,
+}
+
 /// The cluster as Auto sees it: the ready nodes outside the control plane.
 pub struct Auto<'a> {
     without_zone: Vec<&'a str>,
@@ -52,21 +58,24 @@ impl<'a> Auto<'a> {
         auto
     }
 
-    /// How many of this many endpoints each zone should have.
-    fn targets(&self, endpoints: usize) -> impl Iterator<Item = (&'a str, f64)> {
-        let all: f64 = self.cpus.values().sum();
-        self.cpus.iter().map(move |(zone, cpu)| (*zone, cpu / all * real(endpoints)))
-    }
-
+    /// What each zone is due of this many endpoints.
     #[expect(
         clippy::cast_possible_truncation,
         clippy::cast_sign_loss,
         reason = "a small whole number"
     )]
+    fn dues(&self, endpoints: usize) -> BTreeMap<&'a str, Due> {
+        let all: f64 = self.cpus.values().sum();
+        let due = |cpu: f64| {
+            let share = cpu / all * real(endpoints);
+            let least = (share * (1.0 / AUTO_OVERLOAD)).ceil();
+            Due { least: least as usize, aim: share.max(least) }
+        };
+        self.cpus.iter().map(|(zone, cpu)| (*zone, due(*cpu))).collect()
+    }
+
     fn needed(&self, endpoints: usize) -> usize {
-        self.targets(endpoints)
-            .map(|(_, target)| (target * (1.0 / AUTO_OVERLOAD)).ceil() as usize)
-            .sum()
+        self.dues(endpoints).values().map(|due| due.least).sum()
     }
 
     /// Every reason to give up on these ready endpoints, which are of one family.
@@ -101,48 +110,77 @@ impl<'a> Auto<'a> {
         all
     }
 
-    /// Hints each to its own zone, and then moves hints from the largest surplus to the largest lack.
-    fn allocate(&self, mut ready: Vec<&mut SliceEndpoint>) {
-        let mut surplus: BTreeMap<Arc<str>, f64> =
-            self.targets(ready.len()).map(|(zone, it)| (zone.into(), -it)).collect();
-        for endpoint in &mut ready {
-            endpoint.for_zones = endpoint.zone.iter().cloned().collect();
-            *surplus.entry(endpoint.zone.clone().unwrap_or_default()).or_default() += 1.0;
+    /// A slice keeps its hints if they leave every zone its least. The other endpoints are hinted to
+    /// their own zones, and then hints move from the largest surplus to the largest lack.
+    fn allocate(&self, slices: Vec<Vec<&mut SliceEndpoint>>) {
+        let count = slices.iter().map(Vec::len).sum();
+        let (dues, spare) = (self.dues(count), count.saturating_sub(self.needed(count)));
+        let (mut hinted, mut fresh) = (BTreeMap::<Arc<str>, usize>::new(), Vec::new());
+        for ready in slices {
+            let mut with_these = hinted.clone();
+            for zone in ready.iter().flat_map(|it| &it.for_zones) {
+                *with_these.entry(Arc::clone(zone)).or_default() += 1;
+            }
+            let fits = |(zone, count): (&Arc<str>, &usize)| {
+                dues.get(&**zone).is_some_and(|due| *count <= due.least + spare)
+            };
+            if ready.iter().all(|it| !it.for_zones.is_empty()) && with_these.iter().all(fits) {
+                hinted = with_these;
+            } else {
+                fresh.extend(ready);
+            }
         }
+        for endpoint in &mut fresh {
+            (endpoint.for_nodes, endpoint.for_zones) =
+                ([].into(), endpoint.zone.iter().cloned().collect());
+            *hinted.entry(endpoint.zone.clone().unwrap_or_default()).or_default() += 1;
+        }
+        let surplus = |(zone, due): (&&'a str, &Due)| {
+            (*zone, real(hinted.get(*zone).copied().unwrap_or(0)) - due.aim)
+        };
+        let mut surplus: Vec<_> = dues.iter().map(surplus).collect();
         loop {
-            let mut ranked: Vec<_> = surplus.iter_mut().collect();
-            ranked.sort_by(|a, b| a.1.total_cmp(b.1));
-            let [(taker, lack), .., (giver, spare)] = &mut ranked[..] else { return };
-            let is_worth_it = spare.min(-**lack) >= 0.5 && spare.max(-**lack) >= 1.0;
-            let endpoint = ready.iter_mut().find(|it| it.for_zones.first() == Some(giver));
-            let Some(endpoint) = endpoint.filter(|_| is_worth_it) else { return };
-            endpoint.for_zones = [(*taker).clone()].into();
-            (**spare, **lack) = (**spare - 1.0, **lack + 1.0);
+            surplus.sort_by(|a, b| a.1.total_cmp(&b.1));
+            let [(taker, lack), .., (giver, spare)] = &mut surplus[..] else { return };
+            if spare.min(-*lack) < 0.5 || spare.max(-*lack) < 1.0 {
+                return;
+            }
+            if let Some(endpoint) =
+                fresh.iter_mut().find(|it| it.for_zones.iter().any(|zone| &**zone == *giver))
+            {
+                endpoint.for_zones = [(*taker).into()].into();
+            }
+            (*spare, *lack) = (*spare - 1.0, *lack + 1.0);
         }
+    }
+}
+
+/// Takes the hints off a slice that the controller would write anew.
+pub fn clear_hints(slice: &mut Slice) {
+    for endpoint in &mut slice.endpoints {
+        (endpoint.for_nodes, endpoint.for_zones) = Default::default();
     }
 }
 
 /// Replaces the hints with those that the controller would write.
 pub fn write_hints(slices: &mut [Slice], preference: Preference, auto: &Auto<'_>) {
     for family in Family::ALL {
-        let mut ready = Vec::new();
-        for endpoint in slices
-            .iter_mut()
-            .flat_map(|it| &mut it.endpoints)
-            .filter(|it| Family::of(it.ip) == family)
-        {
+        let is_of_family =
+            |slice: &&mut Slice| slice.endpoints.iter().any(|it| Family::of(it.ip) == family);
+        let mut slices: Vec<_> = slices.iter_mut().filter(is_of_family).collect();
+        let ready: Vec<_> =
+            slices.iter().flat_map(|it| &it.endpoints).filter(|it| it.ready).collect();
+        if preference == Preference::Auto && auto.refusals(&ready).is_empty() {
+            let ready =
+                slices.iter_mut().map(|it| it.endpoints.iter_mut().filter(|it| it.ready).collect());
+            auto.allocate(ready.collect());
+            continue;
+        }
+        for endpoint in slices.iter_mut().flat_map(|it| &mut it.endpoints) {
             let by_node = preference == Preference::SameNode && endpoint.ready;
             let by_zone = by_node || (preference == Preference::SameZone && endpoint.ready);
             endpoint.for_nodes = endpoint.node.iter().filter(|_| by_node).cloned().collect();
             endpoint.for_zones = endpoint.zone.iter().filter(|_| by_zone).cloned().collect();
-            if endpoint.ready {
-                ready.push(endpoint);
-            }
-        }
-        if preference == Preference::Auto
-            && auto.refusals(&ready.iter().map(|it| &**it).collect::<Vec<_>>()).is_empty()
-        {
-            auto.allocate(ready);
         }
     }
 }

@@ -12,8 +12,8 @@ use lb_kube::file;
 use serde_json::Value;
 
 use super::{
-    lines::{self, Step},
-    snapshot::{Fault, Snapshot},
+    lines::{self, Keys, Repeat, Step},
+    snapshot::{Fault, ObjectKind, Snapshot},
 };
 
 pub const EXPORT: &str = "kubectl get services,endpointslices,nodes -A -o json";
@@ -74,7 +74,7 @@ fn parse(text: &str, namespace: &str, into: &mut Snapshot) -> Result<()> {
             start = stream.byte_offset();
         }
     }
-    let documents: Vec<Value> = match (lines::documents(text), json_error) {
+    let documents: Vec<Value> = match (yaml(text), json_error) {
         (Ok(documents), _) => documents,
         (Err(_), Some(error)) if looks_like_json(text) => {
             let cause = error.to_string().replace("recursion limit exceeded", &lines::too_deep());
@@ -89,6 +89,39 @@ fn parse(text: &str, namespace: &str, into: &mut Snapshot) -> Result<()> {
     documents.iter().enumerate().try_for_each(|(index, document)| {
         add(document).map_err(|fault| failed(lines::find(text, index, &fault.path), fault))
     })
+}
+
+/// kubectl takes a key that comes twice. That is no matter in an object that is skipped, but in one
+/// that is read it would hide a value.
+fn yaml(text: &str) -> Result<Vec<Value>> {
+    let strict = match lines::documents(text, Keys::Unique) {
+        Ok(documents) => return Ok(documents),
+        Err(error) => error,
+    };
+    let documents: Vec<Value> = lines::documents(text, Keys::Repeatable)?;
+    for Repeat { document, path, key, line } in lines::repeats(text).map_err(|_| strict)? {
+        let value = documents.get(document).unwrap_or(&Value::Null);
+        ensure!(
+            is_skipped(value, &path, &key),
+            "line {line}: duplicate mapping key: {}",
+            printable(&key)
+        );
+    }
+    Ok(documents)
+}
+
+/// Whether `key`, at the end of `path`, is in an object of a kind that is not read.
+fn is_skipped(value: &Value, path: &[Step], key: &str) -> bool {
+    let kind =
+        value["kind"].as_str().map(|it| it.trim_end_matches("List")).filter(|it| !it.is_empty());
+    match (kind, path) {
+        // Without the `---` between them, one object would hide another.
+        (_, []) if key == "kind" => false,
+        (Some(kind), _) => ObjectKind::of(kind, value).is_none(),
+        (None, [Step::Key(next), rest @ ..]) => is_skipped(&value[next], rest, key),
+        (None, [Step::Index(next), rest @ ..]) => is_skipped(&value[next], rest, key),
+        (None, []) => false,
+    }
 }
 
 /// Its first key is in double quotes.
@@ -124,7 +157,9 @@ fn add(
         }
         (_, Value::Null, Some("List")) => Ok(()),
         (_, _, Some("List")) => refuse("the items of this List are not a list"),
-        (Value::Object(_), _, Some(kind)) => into.add(kind, value, namespace),
+        (Value::Object(_), _, Some(kind)) => {
+            ObjectKind::of(kind, value).map_or(Ok(()), |kind| into.add(kind, value, namespace))
+        }
         (Value::Object(_), _, None) => refuse("this object has no `kind`"),
         _ => refuse(&format!("this is not a Kubernetes object (save them with `{EXPORT}`)")),
     }

@@ -1,6 +1,6 @@
 //! YAML within limits, and the line that a part of it is on.
 
-use std::fmt;
+use std::{collections::HashSet, fmt};
 
 use anyhow::{Result, anyhow};
 use lb_core::text::printable;
@@ -8,7 +8,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{DeserializeOwned, MapAccess, SeqAccess, Visitor},
 };
-use serde_saphyr::Spanned;
+use serde_saphyr::{DuplicateKeyPolicy, Spanned};
 
 /// serde_json's limit too.
 const MAX_DEPTH: usize = 127;
@@ -21,11 +21,21 @@ pub fn too_deep() -> String {
     format!("it nests deeper than {MAX_DEPTH} levels")
 }
 
+#[derive(Clone, Copy)]
+pub enum Keys {
+    Unique,
+    Repeatable,
+}
+
 /// The documents that are not empty.
-pub fn documents<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
+pub fn documents<T: DeserializeOwned>(text: &str, keys: Keys) -> Result<Vec<T>> {
     let mut options = serde_saphyr::options! {
         with_snippet: false,
         emit_comments: false,
+        duplicate_keys: match keys {
+            Keys::Unique => DuplicateKeyPolicy::Error,
+            Keys::Repeatable => DuplicateKeyPolicy::PassThrough,
+        },
         leading_zero_numbers_as_strings: true,
         // The size of the file bounds these.
         budget: serde_saphyr::budget! {
@@ -70,22 +80,59 @@ pub enum Step {
 
 /// The line of what `path` leads to in a document, or of as much of the way as can be followed.
 pub fn find(text: &str, document: usize, path: &[Step]) -> usize {
-    let documents: Vec<Spanned<Shape>> = documents(text).unwrap_or_default();
+    let documents: Vec<Spanned<Shape>> = documents(text, Keys::Repeatable).unwrap_or_default();
     let Some(mut at) = documents.get(document) else { return 1 };
     for step in path {
         let inner = match step {
-            Step::Key(wanted) => at.value.0.iter().find(|(key, _)| key == wanted),
+            Step::Key(wanted) => at.value.0.iter().rfind(|(key, _)| key.as_ref() == Some(wanted)),
             Step::Index(index) => at.value.0.get(*index),
         };
         let Some((_, inner)) = inner else { break };
         at = inner;
     }
-    at.referenced.line().try_into().unwrap_or(usize::MAX).max(1)
+    line(at)
+}
+
+fn line(of: &Spanned<Shape>) -> usize {
+    of.referenced.line().try_into().unwrap_or(usize::MAX).max(1)
+}
+
+/// A key that its mapping has had before.
+pub struct Repeat {
+    pub document: usize,
+    /// The way to the mapping.
+    pub path: Vec<Step>,
+    pub key: String,
+    pub line: usize,
+}
+
+pub fn repeats(text: &str) -> Result<Vec<Repeat>> {
+    fn search(shape: &Shape, document: usize, path: &mut Vec<Step>, found: &mut Vec<Repeat>) {
+        let mut seen = HashSet::new();
+        for (index, (key, part)) in shape.0.iter().enumerate() {
+            if let Some(key) = key.as_ref().filter(|key| !seen.insert(*key)) {
+                found.push(Repeat {
+                    document,
+                    path: path.clone(),
+                    key: key.clone(),
+                    line: line(part),
+                });
+            }
+            path.push(key.clone().map_or(Step::Index(index), Step::Key));
+            search(&part.value, document, path, found);
+            path.pop();
+        }
+    }
+    let mut found = Vec::new();
+    for (index, shape) in documents::<Shape>(text, Keys::Repeatable)?.iter().enumerate() {
+        search(shape, index, &mut Vec::new(), &mut found);
+    }
+    Ok(found)
 }
 
 /// The parts of a value, with their keys if they have any.
 #[derive(Default)]
-struct Shape(Vec<(String, Spanned<Self>)>);
+struct Shape(Vec<(Option<String>, Spanned<Self>)>);
 
 impl<'de> Deserialize<'de> for Shape {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -114,14 +161,14 @@ impl<'de> Visitor<'de> for Shape {
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<Self, A::Error> {
         while let Some(item) = items.next_element()? {
-            self.0.push((String::new(), item));
+            self.0.push((None, item));
         }
         Ok(self)
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
-        while let Some(entry) = entries.next_entry()? {
-            self.0.push(entry);
+        while let Some((key, value)) = entries.next_entry()? {
+            self.0.push((Some(key), value));
         }
         Ok(self)
     }

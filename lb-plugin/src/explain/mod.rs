@@ -1,6 +1,7 @@
 //! `lbctl explain`: what a Service asks for, what is in force, why, and the fix. It needs neither
 //! privileges nor zonelb, and takes the backends from the agent's own [`select`](lb_core::select).
 
+mod changes;
 mod controller;
 mod fetch;
 mod files;
@@ -10,6 +11,7 @@ mod report;
 mod routing;
 mod snapshot;
 mod text;
+mod wanted;
 
 use std::{
     io::Write,
@@ -18,20 +20,16 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use lb_core::{model::Preference, overload::Overload};
 use serde::{Serialize, Serializer};
 
-use self::{
-    report::Explainer,
-    routing::Clients,
-    snapshot::{Described, Snapshot},
-};
+pub use self::changes::Changes;
+use self::{report::Explainer, routing::Clients, snapshot::Snapshot, wanted::Wanted};
 use crate::output::Format;
 
 /// What to explain.
 #[derive(Clone, Debug, Args)]
 pub struct Explain {
-    /// The Service [default: an audit of all]
+    /// The Service: a name, svc/NAME or a ClusterIP [default: an audit of all]
     #[arg(value_name = "[NAMESPACE/]NAME")]
     pub service: Option<String>,
     /// As this node sees it
@@ -60,21 +58,6 @@ pub struct Explain {
     pub changes: Changes,
 }
 
-/// Changes that nobody has made yet.
-#[derive(Clone, Debug, Default, Args)]
-#[command(next_help_heading = "Try a change")]
-pub struct Changes {
-    /// As if the Service asked for this
-    #[arg(long, value_name = "PREFERENCE", ignore_case = true)]
-    pub what_if: Option<Preference>,
-    /// As if it had this zonelb/max-overload
-    #[arg(long, value_name = "TIMES")]
-    pub max_overload: Option<Overload>,
-    /// As if this zone's nodes were gone, with their endpoints and their clients
-    #[arg(long, value_name = "ZONE")]
-    pub without_zone: Vec<String>,
-}
-
 /// How the command was started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caller {
@@ -84,48 +67,11 @@ pub enum Caller {
     Kubectl,
 }
 
-/// Which Services are meant.
-#[derive(Default)]
-struct Wanted {
-    namespace: Option<String>,
-    name: Option<String>,
-}
-
-impl Wanted {
-    fn new(request: &Explain, service: Option<&str>) -> Result<Self> {
-        let flag = request.namespace.as_deref().filter(|_| !request.all_namespaces);
-        let (namespace, name) = match service.and_then(|it| it.split_once('/')) {
-            Some((namespace, name)) => {
-                let is_agreed = flag.is_none_or(|flag| flag == namespace);
-                ensure!(
-                    is_agreed,
-                    "the Service's namespace is {namespace:?}, and --namespace names another"
-                );
-                (Some(namespace), Some(name))
-            }
-            None => (flag, service),
-        };
-        for name in namespace.into_iter().chain(name) {
-            ensure!(is_name(name), "{name:?} cannot be the name of a namespace or a Service");
-        }
-        Ok(Self { namespace: namespace.map(Into::into), name: name.map(Into::into) })
-    }
-
-    fn has(&self, service: &Described) -> bool {
-        self.namespace.as_deref().is_none_or(|it| it == &*service.name.namespace)
-            && self.name.as_deref().is_none_or(|it| it == &*service.name.name)
-    }
-}
-
-fn is_name(text: &str) -> bool {
-    !text.is_empty() && text.chars().all(|it| it.is_ascii_alphanumeric() || it == '-')
-}
-
 impl Explain {
     /// `-f` takes any number of files, and so also a Service's name that comes after them.
     fn files_and_service(&self) -> (&[PathBuf], Option<&str>) {
         let is_service =
-            |word: &&str| *word != "-" && word.split('/').all(is_name) && !Path::new(word).exists();
+            |word: &&str| *word != "-" && wanted::is_service(word) && !Path::new(word).exists();
         match (self.service.as_deref(), &self.files[..]) {
             (None, [files @ .., last]) if !files.is_empty() => {
                 match last.to_str().filter(is_service) {
@@ -138,28 +84,42 @@ impl Explain {
     }
 }
 
-/// Reads the objects, and prints the explanation.
-pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()> {
+/// Reads the objects, and finds out which of them are meant.
+fn read(request: &Explain, caller: Caller) -> Result<(Snapshot, Wanted)> {
     let (files, service) = request.files_and_service();
-    let mut wanted = Wanted::new(request, service)?;
-    let mut snapshot = Snapshot::default();
+    let flag = request.namespace.as_deref().filter(|_| !request.all_namespaces);
+    let (mut readings, mut snapshot) = (Wanted::readings(flag, service)?, Snapshot::default());
     if files.is_empty() {
-        fetch::read(request, caller, &mut wanted, &mut snapshot)?;
+        let target = fetch::Target {
+            kubeconfig: request.kubeconfig.as_deref(),
+            context: request.context.clone(),
+            is_everywhere: request.all_namespaces,
+            audits_one_namespace: caller == Caller::Kubectl,
+        };
+        fetch::read(target, &mut readings, &mut snapshot)?;
     } else {
-        files::read(files, wanted.namespace.as_deref().unwrap_or("default"), &mut snapshot)?;
+        let namespace = readings.last().and_then(|it| it.namespace.as_deref());
+        files::read(files, namespace.unwrap_or("default"), &mut snapshot)?;
         ensure!(
             !snapshot.services.is_empty(),
             "the files hold no Service (save them with `{}`)",
             files::EXPORT
         );
     }
-    let services: Vec<_> = snapshot.services.values().filter(|it| wanted.has(it)).collect();
-    if let (Some(name), []) = (&wanted.name, &services[..]) {
-        let namespace = wanted.namespace.map(|it| it + "/").unwrap_or_default();
+    let is_found = |wanted: &&Wanted| {
+        !wanted.is_single() || snapshot.services.values().any(|it| wanted.has(it))
+    };
+    let Some(wanted) = readings.iter().find(is_found).cloned() else {
         let place = if files.is_empty() { "the cluster" } else { "the files" };
-        bail!("there is no Service named {namespace}{name} in {place}");
-    }
+        bail!("there is no Service {} in {place}", readings.pop().unwrap_or_default());
+    };
+    Ok((snapshot, wanted))
+}
 
+/// Reads the objects, and prints the explanation.
+pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()> {
+    let (snapshot, wanted) = read(request, caller)?;
+    let services: Vec<_> = snapshot.services.values().filter(|it| wanted.has(it)).collect();
     let places = snapshot.places();
     let explainer = Explainer {
         snapshot: &snapshot,
@@ -176,7 +136,7 @@ pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()
     }
     let reports = || services.iter().map(|service| explainer.explain(service));
     let notes = explainer.notes();
-    match (request.output, &wanted.name) {
+    match (request.output, wanted.is_single()) {
         (Format::Json, _) => {
             let all = Json {
                 assumption: routing::ASSUMPTION,
@@ -186,8 +146,8 @@ pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()
             serde_json::to_writer_pretty(&mut *out, &all).map_err(std::io::Error::from)?;
             Ok(writeln!(out)?)
         }
-        (Format::Table, Some(_)) => text::write_each(reports(), &notes, out),
-        (Format::Table, None) => text::write_audit(reports(), &notes, out),
+        (Format::Table, true) => text::write_each(reports(), &notes, out),
+        (Format::Table, false) => text::write_audit(reports(), &notes, out),
     }
 }
 

@@ -135,6 +135,7 @@ impl Explainer<'_> {
             || (service.preference == Preference::Auto && !without_zone.is_empty());
         let is_rewritten = is_rewritten && !described.selector.is_empty();
         for slice in &mut slices {
+            let count = slice.endpoints.len();
             slice.endpoints.retain_mut(|endpoint| {
                 let node = endpoint.node.as_deref().and_then(|name| self.now.places.get(name));
                 let zone =
@@ -148,6 +149,9 @@ impl Explainer<'_> {
                 }
                 is_kept
             });
+            if is_rewritten && slice.endpoints.len() < count {
+                controller::clear_hints(slice);
+            }
         }
         if is_rewritten {
             controller::write_hints(&mut slices, service.preference, &self.changed.auto);

@@ -17,6 +17,27 @@ pub const TOPOLOGY_ANNOTATIONS: [&str; 2] =
 const CONTROL_PLANE_LABELS: [&str; 2] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
+/// The kinds that are read, by their names in Kubernetes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ObjectKind {
+    Service,
+    EndpointSlice,
+    Node,
+}
+
+impl ObjectKind {
+    /// None for a kind that is skipped, such as another group's `Service`.
+    pub fn of(kind: &str, object: &Value) -> Option<Self> {
+        let group = object["apiVersion"].as_str().and_then(|it| it.split_once('/')).map(|it| it.0);
+        match (kind, group) {
+            ("Service", None) => Some(Self::Service),
+            ("EndpointSlice", None | Some("discovery.k8s.io")) => Some(Self::EndpointSlice),
+            ("Node", None) => Some(Self::Node),
+            _ => None,
+        }
+    }
+}
+
 /// What is wrong with an object, and where in it.
 pub struct Fault {
     pub path: Vec<Step>,
@@ -41,6 +62,7 @@ pub enum Unproxied {
 pub struct Described {
     pub name: ObjectName,
     pub model: Result<Service, Unproxied>,
+    pub cluster_ips: Vec<IpAddr>,
     /// None if it has no cluster IP yet, and names no families.
     pub families: Option<Vec<Family>>,
     pub distribution: Option<String>,
@@ -96,26 +118,24 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 }
 
 impl Snapshot {
-    /// Takes in an object of any kind. A later copy replaces an earlier one.
-    pub fn add(&mut self, kind: &str, object: &Value, namespace: &str) -> Result<(), Fault> {
-        let group = object["apiVersion"].as_str().and_then(|it| it.split_once('/')).map(|it| it.0);
-        let add = match (kind, group) {
-            ("Service", None) => Self::add_service,
-            ("EndpointSlice", None | Some("discovery.k8s.io")) => Self::add_slice,
-            ("Node", None) => Self::add_node,
-            _ => return Ok(()),
+    /// Takes in an object. A later copy replaces an earlier one.
+    pub fn add(&mut self, kind: ObjectKind, object: &Value, namespace: &str) -> Result<(), Fault> {
+        let add = match kind {
+            ObjectKind::Service => Self::add_service,
+            ObjectKind::EndpointSlice => Self::add_slice,
+            ObjectKind::Node => Self::add_node,
         };
         let metadata = &object["metadata"];
         let Some(name) = text(&metadata["name"]) else {
             return Err(Fault {
                 path: Vec::new(),
-                cause: format!("this {kind} has no metadata.name"),
+                cause: format!("this {kind:?} has no metadata.name"),
             });
         };
         let namespace = text(&metadata["namespace"]).unwrap_or_else(|| namespace.into());
-        let name = ObjectName::new(if kind == "Node" { "" } else { &namespace }, &name);
+        let name = ObjectName::new(if kind == ObjectKind::Node { "" } else { &namespace }, &name);
         add(self, &name, object)
-            .map_err(|it| Fault { cause: format!("{kind} {name}: {}", it.cause), ..it })
+            .map_err(|it| Fault { cause: format!("{kind:?} {name}: {}", it.cause), ..it })
     }
 
     fn add_service(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
@@ -157,6 +177,10 @@ impl Snapshot {
         let described = Described {
             name: name.clone(),
             model,
+            cluster_ips: items(&spec["clusterIPs"])
+                .chain([&spec["clusterIP"]])
+                .filter_map(|it| it.as_str()?.parse().ok())
+                .collect(),
             families: Some(families).filter(|it| !it.is_empty()),
             distribution: text(&spec["trafficDistribution"]),
             annotation: TOPOLOGY_ANNOTATIONS

@@ -1,6 +1,6 @@
 //! The forms that files come in.
 
-use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use serde_json::{Value, json};
 
@@ -76,15 +76,55 @@ fn files_come_one_by_one_or_in_a_folder_and_the_plugin_reads_them_too() {
             .contains("cannot read absent.yaml: No such file")
     );
 
-    let plugin = top.join("kubectl-zonelb");
-    let _ = fs::remove_file(&plugin);
-    symlink(env!("CARGO_BIN_EXE_kubectl-zonelb"), &plugin).unwrap();
-    for arguments in ["explain web -f saved", "-n shop explain web -f saved", "web -A -f saved"] {
+    let plugin = env!("CARGO_BIN_EXE_kubectl-zonelb");
+    for arguments in [
+        "explain web -f saved",
+        "-n shop explain web -f saved",
+        "web -A -f saved",
+        "svc/web -f saved",
+        "-n shop -f saved service/web",
+        "-f saved 10.96.0.1",
+        "10.96.0.1:80 -f saved",
+    ] {
         assert_eq!(
-            run(Command::new(&plugin).current_dir(top).args(arguments.split(' ')), b""),
+            run(Command::new(plugin).current_dir(top).args(arguments.split(' ')), b""),
             Ok(expected())
         );
     }
+}
+
+#[test]
+fn a_duplicate_key_is_refused_only_where_it_could_hide_something() {
+    let ours: Vec<_> = sample().iter().map(yaml).collect();
+    let beside =
+        |other: &str| explain("shop/web -f -", format!("{other}\n---\n{}", ours.join("---\n")));
+    for other in [
+        "kind: Deployment\nmetadata:\n  labels: {app: a, app: b}\nspec: 1\nspec: 2",
+        "kind: List\nitems:\n- kind: ConfigMap\n  data: {9000: a, 9000: b, kind: c, kind: d}",
+        "apiVersion: serving.knative.dev/v1\nkind: Service\nspec: {a: 1, a: 2}",
+    ] {
+        assert_eq!(beside(other), Ok(expected()), "{other}");
+    }
+    for (other, words) in [
+        ("kind: Service\nmetadata:\n  name: a\n  name: b", "line 4: duplicate mapping key: name"),
+        ("kind: NodeList\nitems:\n- {spec: 1, spec: 2}", "line 3: duplicate mapping key: spec"),
+        ("kind: Service\nkind: ConfigMap", "line 2: duplicate mapping key: kind"),
+    ] {
+        assert!(beside(other).is_err_and(|error| error.contains(words)), "{:?}", beside(other));
+    }
+}
+
+#[test]
+fn a_namespace_that_is_called_svc_keeps_its_meaning() {
+    let other = with(service(&json!({})), &json!({ "metadata": { "namespace": "svc" } }));
+    let both = json!([sample(), vec![other]].concat()).to_string();
+    assert!(explain("svc/web -f -", &both).unwrap().starts_with("Service:   svc/web\n"));
+    assert!(explain("svc/web -n shop -f -", &both).unwrap().starts_with("Service:   shop/web\n"));
+    let error = explain("10.96.0.2 -f -", &both).unwrap_err();
+    assert!(
+        error.contains("there is no Service with the ClusterIP 10.96.0.2 in the files"),
+        "{error}"
+    );
 }
 
 #[test]

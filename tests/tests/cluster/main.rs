@@ -8,6 +8,7 @@ mod clients;
 mod cloud;
 mod configuration;
 mod differential;
+mod explain;
 mod external;
 mod firewall;
 mod flags;
@@ -222,6 +223,7 @@ const SCENARIOS: &[&[Scenario]] = &[
     metrics::ALL,
     metering::ALL,
     topology::ALL,
+    explain::ALL,
     upgrade::ALL,
     released::ALL,
     outage::ALL,

@@ -1,21 +1,12 @@
-//! The cap on overload, failover, and `lbctl explain` on a live cluster.
+//! The cap on overload, and failover.
 
-use std::{fs, os::unix::fs::symlink, thread};
-
-use lb_tests::{
-    cluster::KUBECONFIG,
-    objects::{Pod, selecting},
-    process::output,
-    sandbox,
-};
+use std::thread;
 
 use crate::prelude::*;
 
 scenarios! {
     a_cap_keeps_two_fifths_of_a_lone_endpoints_zone[Shortcut, AnyNetwork],
     a_silent_backend_is_left_at_the_first_retry[Ours, Alone],
-    explain_agrees_with_the_controller_and_with_every_node[Shortcut, AnyNetwork],
-    explain_is_a_kubectl_plugin[Shortcut, AnyNetwork],
 }
 
 const CAP: &str = "zonelb/max-overload";
@@ -106,109 +97,4 @@ fn a_silent_backend_is_left_at_the_first_retry(cluster: &Cluster) -> Result<()> 
         ensure!(outcome.context("a case panicked")??, "case {index} went elsewhere");
     }
     a1.await_metric("zonelb_failovers_total", |count| (32.0..=48.0).contains(&count))
-}
-
-fn explain(cluster: &Cluster, arguments: &str) -> Result<Value> {
-    // It has no privileges, and no maps to read.
-    let lbctl = format!("/proc/self/fd/0 explain --kubeconfig {KUBECONFIG} -o json {arguments}");
-    let mut command = cluster.outside.command("setpriv");
-    command.args(["--reuid=65534", "--regid=65534", "--clear-groups"]).args(lbctl.split(' '));
-    let output = command.stdin(fs::File::open(sandbox::binaries_dir()?.join("lbctl"))?).output()?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    Ok(serde_json::from_slice::<Value>(&output.stdout)?["services"][0].take())
-}
-
-fn explain_agrees_with_the_controller_and_with_every_node(cluster: &Cluster) -> Result<()> {
-    let [a1, _, b1, c1] = cluster.nodes()?;
-    let hosts = [&a1.servers[0], &b1.servers[0], &c1.servers[0], &c1.servers[1]];
-    let pods = hosts.map(|host| Pod::create(&cluster.api, "explained", host));
-    let pods: Vec<_> = pods.into_iter().collect::<Result<_>>()?;
-    let web = Service::named(&cluster.api, "explained", &selecting("explained", &json!({})))?;
-    let figures = |report: &Value| {
-        json!([
-            report["ports"][0]["prediction"]["cross_zone_share"],
-            report["ports"][0]["prediction"]["hottest_load"]
-        ])
-    };
-    let agrees = |predicted: &Value| {
-        let report = explain(cluster, "explained")?;
-        ensure!(figures(&report) == figures(predicted), "{report}");
-        for node in &cluster.nodes {
-            let view = explain(cluster, &format!("explained --node {}", node.host.name))?["ports"]
-                [0]["in_force"][0]
-                .take();
-            let frontend = node.dump("services -s explained")?[0].take();
-            let shares = |it: &Value| {
-                it["backends"].as_array().map(|all| {
-                    all.iter().map(|it| json!([it["address"], it["share"]])).collect::<Value>()
-                })
-            };
-            ensure!(
-                (&view["reason"], shares(&view)) == (&frontend["reason"], shares(&frontend)),
-                "{view} {frontend}"
-            );
-        }
-        Ok(report)
-    };
-    eventually("the controller has written the slices", || {
-        ensure!(explain(cluster, "explained")?["ports"][0]["endpoints"][3].is_object());
-        Ok(())
-    })?;
-    for (changes, patch) in [
-        ("PreferSameNode", json!({ "spec": { "trafficDistribution": "PreferSameNode" } })),
-        (
-            "PreferSameZone --max-overload 1",
-            json!({ "spec": { "trafficDistribution": "PreferSameZone" }, "metadata": { "annotations": { CAP: "1" } } }),
-        ),
-        (
-            "Auto",
-            json!({ "metadata": { "annotations": { "service.kubernetes.io/topology-mode": "Auto" } } }),
-        ),
-    ] {
-        let predicted = explain(cluster, &format!("explained --what-if {changes}"))?;
-        web.patch(&patch)?;
-        eventually(changes, || agrees(&predicted))?;
-    }
-    pods[3].set_ready(false)?;
-    eventually("Auto gives up", || {
-        let findings = explain(cluster, "explained")?["findings"].to_string();
-        findings.contains("auto_too_few_endpoints").then_some(()).context(findings)
-    })
-}
-
-fn explain_is_a_kubectl_plugin(cluster: &Cluster) -> Result<()> {
-    cluster.api.create("/api/v1/namespaces", &json!({ "metadata": { "name": "shop" } }))?;
-    let headless = json!({ "metadata": { "name": "cart" }, "spec": { "clusterIP": "None" } });
-    cluster.api.create("/api/v1/namespaces/shop/services", &headless)?;
-    fs::create_dir("/run/plugins")?;
-    symlink(sandbox::binaries_dir()?.join("lbctl"), "/run/plugins/kubectl-zonelb")?;
-    fs::copy(KUBECONFIG, "/run/plugins/config")?;
-    let kubectl = |line: &str| {
-        let mut command = cluster.outside.command("kubectl");
-        command.env("PATH", format!("/run/plugins:{}", std::env::var("PATH")?)).env("HOME", "/run");
-        output(command.env("KUBECONFIG", "/run/plugins/config").args(line.split(' ')))
-    };
-    kubectl("config set-context shop --cluster=sandbox --user=admin --namespace=shop")?;
-    for (arguments, expected) in [
-        ("", [true, false]),
-        (" -n shop", [false, true]),
-        (" --context shop", [false, true]),
-        (" -A", [true, true]),
-    ] {
-        let audit = kubectl(&format!("zonelb explain{arguments}"))?;
-        assert_eq!(
-            ["default/kubernetes", "shop/cart"].map(|name| audit.contains(name)),
-            expected,
-            "{audit}"
-        );
-    }
-    let live = kubectl("zonelb explain kubernetes")?;
-    for format in ["yaml", "json"] {
-        fs::write(
-            "/run/plugins/saved",
-            kubectl(&format!("get all,endpointslices,nodes -A -o {format} --show-managed-fields"))?,
-        )?;
-        assert_eq!(kubectl("zonelb explain kubernetes -f /run/plugins/saved")?, live);
-    }
-    Ok(())
 }

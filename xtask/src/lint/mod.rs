@@ -1,0 +1,52 @@
+//! All that can be checked without running the product.
+
+mod layers;
+mod released;
+mod stack;
+
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use lb_tests::sandbox;
+
+use crate::cargo::{Tests, cargo, metadata, run};
+
+const MAC: &str = "aarch64-apple-darwin";
+
+/// With a folder of its own, it does not hold up a build that runs beside it.
+fn aside(arguments: &str) -> Result<Command> {
+    let (top, mut command) = (sandbox::target_dir()?, cargo(arguments));
+    command.arg("--target-dir").arg(top.join("lint")).env("ZONELB_TARGET_DIR", &top);
+    Ok(command)
+}
+
+fn clippy(arguments: &str) -> Result<Command> {
+    let mut command = aside(&format!("clippy --locked {arguments}"))?;
+    command.args(["--", "-D", "warnings"]);
+    Ok(command)
+}
+
+/// Compiles the plugin for macOS. The C part of the TLS library would need Apple's compiler, and is
+/// left out.
+fn plugin_for_mac() -> Result<()> {
+    let ring =
+        metadata(&format!("--filter-platform {MAC}"))?.into_iter().find(|it| it["name"] == "ring");
+    let links = ring.context("ring is no dependency")?["links"].take();
+    let mut check = aside(&format!("check --locked -p lb-plugin -Zbuild-std --target {MAC}"))?;
+    check.arg("--config").arg(format!("target.{MAC}.{links}.rustc-link-lib = []"));
+    run(check.env("RUSTC_BOOTSTRAP", "1"))
+}
+
+pub fn run_all() -> Result<()> {
+    run(&mut cargo("fmt --all --check"))?;
+    layers::check()?;
+    run(&mut clippy("--workspace --exclude lb-ebpf --all-targets")?)?;
+    run(&mut clippy(&format!("--workspace --exclude lb-ebpf{}", Tests::find()?.emulated))?)?;
+    run(aside("check --workspace --all-targets")?.current_dir(released::workspace()?))
+        .context("the released tests and binaries no longer compile against today's libraries")?;
+    let ebpf = "-p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf";
+    run(clippy(ebpf)?.env("RUSTC_BOOTSTRAP", "1"))?;
+    plugin_for_mac()?;
+    // lb-agent's build script has left it there.
+    stack::check(&sandbox::target_dir()?.join("ebpf/bpfel-unknown-none/ebpf/lb-ebpf"))
+}

@@ -55,7 +55,10 @@ fn main() -> Result<()> {
             [from, backend],
         )?;
     }
-    println!("Kernel memory of one flow\t{}\tbytes", (memory()? - empty) / u64::from(FLOWS));
+    println!(
+        "Memory that the maps report for one flow\t{}\tbytes",
+        (memory()? - empty) / u64::from(FLOWS)
+    );
 
     let data = Packet::new(pod, backend, Body::Tcp(ACK, 1, 1));
     let report = |datapath: &mut Datapath, what: &str, packet: &Packet, programs: &[&str]| {

@@ -119,6 +119,18 @@ impl Growth {
         call().with_context(|| format!("cannot use {}", path.display()))
     }
 
+    /// Pins the pointer, for the programs to be loaded over.
+    pub fn pin_pointer<K, V>(&self) -> Result<()> {
+        let Some(name) = self.kind.pointer.filter(|it| !self.dir.join(it).exists()) else {
+            return Ok(());
+        };
+        let pin = || {
+            let pointer = sys::create_pointer(name.0, &self.create::<K, V>(1)?)?;
+            anyhow::Ok(MapData::from_fd(pointer)?.pin(self.dir.join(name))?)
+        };
+        pin().with_context(|| format!("cannot create the {name} map"))
+    }
+
     /// Sees to it that the table exists and has a limit, and that the programs read it.
     pub fn prepare<K, V>(&self, limit: u32) -> Result<()> {
         let path = self.dir.join(self.kind.name);

@@ -108,6 +108,11 @@ macro_rules! maps {
                 }
             }
 
+            pub(super) fn pin_pointers(dir: &Path) -> Result<()> {
+                $(Growth::of(dir, MapName(stringify!($name))).map_or(Ok(()), |it| it.pin_pointer::<$key, $value>())?;)*
+                Ok(())
+            }
+
             /// Makes the tables that grow ready for the programs. Each waits for the kernel's
             /// readers, so they wait together.
             pub(super) fn prepare(dir: &Path, $sizes: Sizes) -> Result<()> {

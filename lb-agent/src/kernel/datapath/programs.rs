@@ -65,6 +65,7 @@ impl Recipe {
             path if path.exists() => anyhow::Ok(MapData::from_pin(path)?.info()?.max_entries()),
             _ => Ok(wanted),
         };
+        Maps::pin_pointers(dir)?;
         Ok(Self {
             sizes: Maps::survey(dir, sizes)?.into_iter().map(|it| (it.0, it.1)).collect(),
             pins: Maps::names().map(|name| (name.to_string(), pin(name))).collect(),

@@ -79,18 +79,27 @@ pub fn word(command: i32, map: &MapData, key: u32, mut value: u32) -> io::Result
     Ok(found.map(|_| value))
 }
 
-/// A hash map that takes memory for an entry only while it holds it. aya's would have no name.
-pub fn create_hash(name: &str, key: u32, value: u32, entries: u32) -> io::Result<OwnedFd> {
-    const HASH: u32 = 1;
-    const NO_PREALLOC: u32 = 1;
+fn create(name: &str, definition: [u32; 6]) -> io::Result<OwnedFd> {
     #[repr(C)]
-    struct Attr([u32; 7], [u8; 16]);
-    let mut attr = Attr([HASH, key, value, entries, NO_PREALLOC, 0, 0], [0; 16]);
-    attr.1[..15].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
-    // SAFETY: the block is a type, three sizes, flags, two unused words and a name.
+    struct Attr([u32; 6], u32, [u8; 16]);
+    let mut attr = Attr(definition, 0, [0; 16]);
+    attr.2[..15].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+    // SAFETY: the block is a type, three sizes, flags, an inner map, an unused word and a name.
     let fd = unsafe { bpf(MAP_CREATE, &mut attr) }?.ok_or(io::ErrorKind::NotFound)?;
     // SAFETY: the kernel has just opened it for us.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// A hash map that takes memory for an entry only while it holds it. aya's would have no name.
+pub fn create_hash(name: &str, key: u32, value: u32, entries: u32) -> io::Result<OwnedFd> {
+    const NO_PREALLOC: u32 = 1;
+    create(name, [MapType::Hash as u32, key, value, entries, NO_PREALLOC, 0])
+}
+
+/// An array of one map like `template`. aya's template would have type information, and Linux 6.1
+/// then takes no map without it.
+pub fn create_pointer(name: &str, template: &MapData) -> io::Result<OwnedFd> {
+    create(name, [MapType::ArrayOfMaps as u32, 4, 4, 1, 0, fd(template)])
 }
 
 /// An attachment of a program, which lasts while it is open or pinned.

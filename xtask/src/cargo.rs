@@ -85,9 +85,9 @@ pub fn cargo_running_as_root(arguments: &str) -> Result<Command> {
 /// One selection of packages for every command, so that cargo builds their dependencies once.
 pub const TESTED: &str = "--workspace --exclude lb-ebpf --exclude xtask";
 
-/// What cargo knows of the workspace, with these flags too.
-pub fn metadata(flags: &str) -> Result<Vec<Value>> {
-    let text = output(&mut cargo(&format!("metadata --locked --format-version 1 {flags}")))?;
+/// The workspace's packages, as cargo describes them.
+fn packages() -> Result<Vec<Value>> {
+    let text = output(&mut cargo("metadata --locked --format-version 1 --no-deps"))?;
     Ok(serde_json::from_value(serde_json::from_str::<Value>(&text)?["packages"].take())?)
 }
 
@@ -104,7 +104,7 @@ pub struct Tests {
 impl Tests {
     pub fn find() -> Result<Self> {
         let mut tests = Self::default();
-        for package in metadata("--no-deps")? {
+        for package in packages()? {
             let targets = package["targets"].as_array().into_iter().flatten();
             for target in targets.filter(|it| it["kind"][0] == "test") {
                 let flags = match (package["name"] == "lb-tests", target["test"] == true) {

@@ -129,6 +129,8 @@ fn a_link_changes_sides_with_flows_open(cluster: &Cluster) -> Result<()> {
         [(&pod, web.at(it)), (&pod, own.ips.at(it, 81)), (&cluster.outside, c1.host.ips.at(it, 81))]
     });
     await_hooks(c1, &pod, false)?;
+    // The kernel drops what a device sends while a qdisc is added or removed.
+    eventually("the pod has no qdisc of ours", || pod.run("tc qdisc add dev eth0 clsact"))?;
     lb_tests::load::during(&ways.concat(), || {
         // One that got in front of ours would lose packets before any agent could act.
         let counter = Neighbour::on(&c1.host, &pod.name, ["count_and_pass"; 2], Some(2))?;
@@ -148,6 +150,8 @@ fn a_filtered_pod_is_masqueraded_and_survives_a_resize(cluster: &Cluster) -> Res
     lb_tests::load::during(&FAMILIES.map(|it| (&pod, web.at(it))), || {
         cluster.restart_proxy(a1, &flags[..if a1.proxy.is_zonelb() { 2 } else { 1 }])
     })?;
+    // A query could have the port of one from before the restart, and so its flow.
+    let web = cluster.service(&json!({}), &[(&a1.servers[0]).into(), (&b1.servers[0]).into()])?;
     for (family, transport) in every_way().cycle().take(40) {
         assert_ne!(ask(&pod, transport, web.at(family))?.client.ip(), pod.ips.of(family));
     }

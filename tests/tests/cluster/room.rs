@@ -165,12 +165,23 @@ fn a_source_port_rests_until_the_others_have_had_their_turn(cluster: &Cluster) -
     web.set_slices("main", &objects::ports(8123), &[(&b1.servers[0]).into()])?;
     cluster.settle()?;
     let (to, mut ports) = (a1.host.ips.at(Family::V4, node_port(&web, Tcp)?), BTreeSet::new());
-    for _ in 0..1500 {
-        // Each connection replaces the flow of the last.
-        let client =
-            Client::connect_from(&cluster.outside, Tcp, any(to, 8123), to, ANSWER_TIMEOUT)?;
-        ensure!(ports.insert(client.ask()?.client.port()), "a port is back after {}", ports.len());
-        client.abort()?;
-    }
-    Ok(())
+    // From another CPU, a SYN could overtake the reset before it.
+    let mut connect = || {
+        stay_on_cpu(0)?;
+        for _ in 0..1500 {
+            // Each connection replaces the flow of the last.
+            let client =
+                Client::connect_from(&cluster.outside, Tcp, any(to, 8123), to, ANSWER_TIMEOUT)?;
+            ensure!(
+                ports.insert(client.ask()?.client.port()),
+                "a port is back after {}",
+                ports.len()
+            );
+            client.abort()?;
+        }
+        Ok(())
+    };
+    thread::scope(|scope| scope.spawn(&mut connect).join())
+        .ok()
+        .context("the client has panicked")?
 }

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use lb_tests::sandbox;
 
-use crate::cargo::{Tests, cargo, metadata, run};
+use crate::cargo::{Tests, cargo, run};
 
 const MAC: &str = "aarch64-apple-darwin";
 
@@ -26,15 +26,11 @@ fn clippy(arguments: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// Compiles the plugin for macOS. The C part of the TLS library would need Apple's compiler, and is
-/// left out.
+/// Compiles the plugin for macOS. The little C in its dependencies would need Apple's compiler, and
+/// is left out.
 fn plugin_for_mac() -> Result<()> {
-    let ring =
-        metadata(&format!("--filter-platform {MAC}"))?.into_iter().find(|it| it["name"] == "ring");
-    let links = ring.context("ring is no dependency")?["links"].take();
     let mut check = aside(&format!("check --locked -p lb-plugin -Zbuild-std --target {MAC}"))?;
-    check.arg("--config").arg(format!("target.{MAC}.{links}.rustc-link-lib = []"));
-    run(check.env("RUSTC_BOOTSTRAP", "1"))
+    run(check.envs([("RUSTC_BOOTSTRAP", "1"), ("TARGET_CC", "true"), ("TARGET_AR", "true")]))
 }
 
 pub fn run_all() -> Result<()> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use lb_common::{Endpoint, Port, Protocol};
-use netlink_packet_core::{DefaultNla, NLA_F_NESTED};
+use netlink_packet_core::NLA_F_NESTED;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
     conntrack::{
@@ -11,9 +11,14 @@ use netlink_packet_netfilter::{
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
-use crate::kernel::netlink::{Netlink, attribute, errno};
+use crate::kernel::netlink::{Netlink, Raw, attribute, errno};
 
-// The crate has no names for the attributes that filter a list.
+// The crate cannot write a request for a filtered list.
+const LIST: u16 = 1 << 8 | 1;
+const ORIGINAL: u16 = 1 | NLA_F_NESTED;
+const TRANSPORT: u16 = 2 | NLA_F_NESTED;
+const PROTOCOL: u16 = 1;
+const STATUS: u16 = 3;
 const FILTER: u16 = 0x19 | NLA_F_NESTED;
 const STATUS_MASK: u16 = 26;
 const FILTER_ON_ORIGINAL: u16 = 1;
@@ -62,18 +67,17 @@ impl Conntrack {
 
     /// The kernel does the choosing, as the whole table may run to a million entries.
     pub fn translated(&self, protocol: Protocol) -> Result<Vec<Translated>> {
-        let other = |kind, value: &[u8]| Attribute::Other(DefaultNla::new(kind, value.into()));
-        let filter = ConntrackMessage::Get(vec![
-            Attribute::CtaStatus(Status::DstNat),
-            other(STATUS_MASK, &Status::DstNat.bits().to_be_bytes()),
-            Attribute::CtaTupleOrig(vec![Tuple::Proto(vec![ProtoTuple::Protocol(
-                protocol.0.into(),
-            )])]),
-            other(FILTER, &attribute(FILTER_ON_ORIGINAL, &BY_PROTOCOL.to_ne_bytes())),
-        ]);
+        let protocol = attribute(TRANSPORT, &attribute(PROTOCOL, &[protocol.0]));
+        let status = Status::DstNat.bits().to_be_bytes();
+        let filter = [
+            attribute(STATUS, &status),
+            attribute(STATUS_MASK, &status),
+            attribute(ORIGINAL, &protocol),
+            attribute(FILTER, &attribute(FILTER_ON_ORIGINAL, &BY_PROTOCOL.to_ne_bytes())),
+        ];
         let mut all = Vec::new();
         for family in [Family::IPv4, Family::IPv6] {
-            let entries = self.0.dump(&request(family, filter.clone()));
+            let entries = self.0.dump_as(&Raw::<4>::new(LIST, &filter).of_family(family.into()));
             all.extend(
                 entries.context("cannot list conntrack's entries")?.iter().filter_map(translated),
             );

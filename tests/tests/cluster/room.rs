@@ -164,24 +164,17 @@ fn a_source_port_rests_until_the_others_have_had_their_turn(cluster: &Cluster) -
     let web = Service::create(&cluster.api, &json!({ "type": "NodePort" }))?;
     web.set_slices("main", &objects::ports(8123), &[(&b1.servers[0]).into()])?;
     cluster.settle()?;
-    let (to, mut ports) = (a1.host.ips.at(Family::V4, node_port(&web, Tcp)?), BTreeSet::new());
-    // From another CPU, a SYN could overtake the reset before it.
-    let mut connect = || {
-        stay_on_cpu(0)?;
-        for _ in 0..1500 {
-            // Each connection replaces the flow of the last.
-            let client =
-                Client::connect_from(&cluster.outside, Tcp, any(to, 8123), to, ANSWER_TIMEOUT)?;
-            ensure!(
-                ports.insert(client.ask()?.client.port()),
-                "a port is back after {}",
-                ports.len()
-            );
-            client.abort()?;
-        }
-        Ok(())
-    };
-    thread::scope(|scope| scope.spawn(&mut connect).join())
-        .ok()
-        .context("the client has panicked")?
+    let (to, mut ports) = (a1.host.ips.at(Family::V4, node_port(&web, Tcp)?), Vec::new());
+    for _ in 0..1500 {
+        let client =
+            Client::connect_from(&cluster.outside, Tcp, any(to, 8123), to, ANSWER_TIMEOUT)?;
+        ports.push(client.ask()?.client.port());
+        client.abort()?;
+    }
+    // A connection replaces the flow of the last. But where another CPU sends the acknowledgement
+    // after the reset, the old connection looks alive, and the new one takes its flow over.
+    ports.dedup();
+    assert!(ports.len() > 1000, "only {} flows", ports.len());
+    assert_eq!(ports.iter().collect::<BTreeSet<_>>().len(), ports.len());
+    Ok(())
 }

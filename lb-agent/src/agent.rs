@@ -28,6 +28,7 @@ use crate::{
         health::Health,
         lookout,
         metrics::Metrics,
+        stance::{self, Stance},
         sweep,
         tables::{Input, Reconciler, Reporter},
     },
@@ -70,6 +71,13 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
+    let proxy_port = config.healthz_bind_address.0.map(|it| it.port());
+    let stance = if config.observe {
+        Stance::of_observer(&config.pin_dir, proxy_port)
+    } else {
+        Stance::Proxy
+    };
+
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
         let api = lb_kube::client_config(config.kubeconfig.as_deref()).await?;
@@ -88,9 +96,9 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let (failures, mut failed) = tokio::sync::mpsc::unbounded_channel();
-        let (health, state) = watch::channel(Health::default());
+        let (health, state) = watch::channel(Health { stance, ..Health::default() });
         let (report, inputs) = mpsc::channel();
-        let metrics = Arc::new(Metrics::new()?);
+        let metrics = Arc::new(Metrics::new(&node_name)?);
 
         // The programs are verified on another thread while the lists arrive on this one.
         let start = Start {
@@ -103,19 +111,24 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
             let (metrics, servers) = (Arc::clone(&metrics), Arc::clone(&servers));
             start.workers.spawn("metrics", move || serve_metrics(address, metrics, servers))?;
         }
+        if stance == Stance::Reluctant {
+            let report = report.clone();
+            thread::Builder::new().name("successor".into()).spawn(move || {
+                stance::await_successor(proxy_port);
+                drop(report.send(Input::Successor));
+            })?;
+        }
         let (name, wired) = (node_name.clone(), report.clone());
         start.workers.clone().spawn("tables", move || {
             start.datapath(&name, wired, health).map_err(|it| start.explain(it))?.run(&inputs)
         })?;
         // A send fails only once that thread has ended, which `failed` reports.
-        let probe_addresses = [config.healthz_bind_address.0, config.readyz_bind_address.0];
         let serving = async {
             futures::join!(
                 lb_kube::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it)))),
                 servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
-                join_all(probe_addresses.into_iter().flatten().map(|address| {
-                    probes::serve_probes(address, state.clone(), Arc::clone(&metrics))
-                })),
+                join_all(config.healthz_bind_address.0.map(|at| probes::serve_as_proxy(at, state.clone(), Arc::clone(&metrics)))),
+                join_all(config.readyz_bind_address.0.map(|at| probes::serve_probes(at, state.clone(), Arc::clone(&metrics)))),
                 probes::serve_checks(state.clone())
             )
         };

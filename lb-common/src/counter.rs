@@ -52,6 +52,7 @@ counters! {
     NoMemory "dropped_no_memory" "Dropped: the kernel had no memory for another flow",
     FlowsEvicted "flows_evicted" "Ended or unanswered flows that made way for new ones before they expired",
     FlowsAbandoned "flows_abandoned" "Connections to a backend that has gone, replaced when their client connected again",
+    Untracked "untracked_packets" "Untranslated packets that were counted without a record, as that table was full",
 }
 
 impl Counter {

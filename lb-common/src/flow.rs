@@ -215,7 +215,8 @@ pub struct Flow {
     pub backend: Endpoint,
     /// The client, as the backend knows it. Valid once `has_source` is set.
     pub source: Endpoint,
-    /// The settings' generation at which a UDP flow last checked its backend.
+    /// The settings' generation at which a UDP flow last checked its backend. Other flows keep
+    /// their [`Self::volume`] here.
     pub generation: u32,
     /// The client's port inside the node's stack: its own, unless that clashed with another flow.
     pub stack_port: Port,
@@ -371,8 +372,10 @@ pub struct FragmentTarget {
     pub service: ServiceId,
     /// Where the backend is.
     pub locality: Locality,
-    /// Zero.
-    pub spare: [u8; 3],
+    /// Nonzero if the client is on another host.
+    pub is_outside: u8,
+    /// What the backend may fail with, which for one in another zone is that zone.
+    pub domain: Domain,
     /// Where the first fragment went from this hook.
     pub exit: Exit,
 }

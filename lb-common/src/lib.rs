@@ -8,15 +8,18 @@
 #![cfg_attr(not(test), no_std)]
 
 mod counter;
+mod event;
 mod flow;
 mod net;
 mod node;
 mod notice;
+mod passage;
 mod rotation;
 mod service;
 mod traffic;
 
 pub use counter::Counter;
+pub use event::{Chooser, Event, EventKind, Tracer};
 pub use flow::{
     Direction, Exit, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Hop, InStack,
     Leg, PastXdp, Segment, Share, Shares, TcpFlags, Timeouts, Worth,
@@ -27,13 +30,14 @@ pub use node::{
     SocketView,
 };
 pub use notice::{LastDrop, Notice, NoticeKind};
+pub use passage::{Passage, Role};
 pub use rotation::{PortAttempt, Rotation};
 pub use service::{
     Affinity, AffinityKey, Backend, BackendKey, Client, Domain, Frontend, FrontendFlags,
     FrontendKey, FrontendKind, HealthCheck, Locality, Masquerade, MemberKey, Membership, Name,
     PortId, PortInfo, RangeKey, Route, SetRef,
 };
-pub use traffic::{ServiceId, Tally, Traffic};
+pub use traffic::{Account, Headless, Place, ServiceId, Tally, Target, Traffic, Volume};
 
 /// Names the directory that maps are pinned in.
 pub const LAYOUT_VERSION: u32 = 1;
@@ -56,6 +60,7 @@ assert_sizes! {
     FrontendKey = 20, HealthCheck = 136, LastDrop = 48, Leg = 48, Notice = 256, Rotation = 8,
     MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
     SocketKey = 32, SocketPeer = 32, Traffic = 96, Tuple = 40,
+    Account = 32, Event = 72, Headless = 128, Passage = 160, Target = 16, Tracer = 56,
 }
 
 /// Declares a one-byte code with named values. An enum would be undefined behaviour on the first

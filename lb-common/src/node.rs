@@ -29,6 +29,8 @@ flags! {
         const SOLE_PROXY = 1 << 9;
         /// The frontends have been removed so that the flows can run out, and not their Services.
         const DRAINING = 1 << 10;
+        /// Another proxy gets every new connection. The programs count, and let their own flows run out.
+        const OBSERVING = 1 << 11;
     }
 }
 
@@ -70,6 +72,12 @@ impl Settings {
     /// The node's primary addresses, as far as they are known.
     pub fn primary_addresses(&self) -> impl Iterator<Item = core::net::IpAddr> + use<> {
         [self.node_v4, self.node_v6].into_iter().filter(|it| !it.is_unspecified()).map(Into::into)
+    }
+
+    /// Whether another proxy gets every new connection.
+    #[inline]
+    pub const fn is_observing(&self) -> bool {
+        self.flags.contains(SettingsFlags::OBSERVING)
     }
 
     /// The source port at a place in the order that `seed` shuffles the range into.
@@ -186,6 +194,8 @@ code! {
         FORWARD = 0 "forward",
         /// From the backend that the kernel talks to, back to the frontend.
         REVERSE = 1 "reverse",
+        /// From no peer to the frontend that the application named last, for another proxy to translate.
+        NAMED = 2 "named",
     }
 }
 

@@ -21,6 +21,10 @@ code! {
         LEFT_OUT = 1 "left_out",
         /// The text says why a table does not have the size that was asked for.
         SIZE = 2 "size",
+        /// The text says why the agent does not observe, though it was told to.
+        STANCE = 3 "stance",
+        /// The text says why some traffic is not counted.
+        COUNTING = 4 "counting",
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Direction, Locality};
+use crate::{Addr, Direction, Domain, Endpoint, Flow, FrontendKey, Locality, Name, Port, Protocol};
 
 /// Identifies a Service. It is a hash of its namespace and name, so it is the same after a restart.
 #[repr(transparent)]
@@ -50,5 +50,148 @@ impl Traffic {
     #[inline]
     pub const fn of(&mut self, locality: Locality) -> &mut Tally {
         &mut self.0[(locality.0 & 3) as usize]
+    }
+}
+
+/// Where a backend is, and how its client came to it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Place {
+    /// The [`Domain`] of its zone if that is another, else zero.
+    pub zone: u16,
+    /// Where it is.
+    pub locality: Locality,
+    /// Nonzero if the client addressed the backend itself, so that no proxy had a choice.
+    pub is_direct: u8,
+}
+
+impl Place {
+    /// Of a backend that a proxy has chosen.
+    #[inline]
+    pub const fn new(locality: Locality, domain: Domain) -> Self {
+        let zone = if locality.0 == Locality::CROSS_ZONE.0 { domain.0 } else { 0 };
+        Self { zone, locality, is_direct: 0 }
+    }
+}
+
+/// A Service, and a place of its backends. As the value for an endpoint's own address, it says what
+/// traffic to that address counts for.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct Target {
+    /// None if no Service may have that traffic.
+    pub service: ServiceId,
+    /// Where the backend is.
+    pub place: Place,
+    pad: u32,
+}
+
+impl Target {
+    /// For how many pairs of a Service and another zone a node counts.
+    pub const ACROSS_ZONES: u32 = 16_384;
+
+    /// Pairs a Service with a place.
+    #[inline]
+    pub const fn new(service: ServiceId, place: Place) -> Self {
+        Self { service, place, pad: 0 }
+    }
+
+    /// The key of one port of an endpoint.
+    #[inline]
+    pub const fn key(endpoint: &Endpoint, protocol: Protocol) -> FrontendKey {
+        FrontendKey::new(endpoint.addr, endpoint.port, protocol)
+    }
+
+    /// The key of all its ports, for a headless Service that names none.
+    #[inline]
+    pub const fn any_port(addr: Addr) -> FrontendKey {
+        FrontendKey::new(addr, Port(0), Protocol(0))
+    }
+}
+
+/// Everything that a packet's bytes are counted under.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct Account {
+    /// The Service, and where its backend is.
+    pub target: Target,
+    /// Zeros for all other hosts together, which could otherwise fill the table of clients.
+    pub client: Addr,
+}
+
+impl Account {
+    /// How many a node keeps apart.
+    pub const MOST: u32 = 8192;
+}
+
+/// The name of a Service that has no frontend to be named by. The datapath never reads it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Headless {
+    /// Its namespace.
+    pub namespace: Name,
+    /// Its name.
+    pub service: Name,
+}
+
+/// A count of bytes in 32 bits: exact up to 2 GiB, and from there on in steps of 64 KiB.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Volume(pub u32);
+
+impl Volume {
+    const EXACT: u32 = 1 << 31;
+    const STEP_BITS: u32 = 16;
+
+    /// What to add to it for so many bytes. Steps are rounded by `random`, and so are right on average.
+    #[inline]
+    pub fn increase(self, bytes: u32, random: impl FnOnce() -> u32) -> u32 {
+        if self.0 < Self::EXACT {
+            bytes.min(Self::EXACT - self.0)
+        } else {
+            (bytes.wrapping_add(random() >> Self::STEP_BITS) >> Self::STEP_BITS).min(!self.0)
+        }
+    }
+
+    /// The bytes that it stands for.
+    pub fn bytes(self) -> u64 {
+        u64::from(self.0.min(Self::EXACT))
+            + (u64::from(self.0.saturating_sub(Self::EXACT)) << Self::STEP_BITS)
+    }
+}
+
+impl Flow {
+    /// What its bytes are counted under.
+    #[inline]
+    pub const fn account(&self) -> Account {
+        let target = Target::new(self.service, Place::new(self.locality, self.domain));
+        Account {
+            target,
+            client: if self.id.is_outside() { Addr([0; 4]) } else { self.client.addr },
+        }
+    }
+
+    /// Its bytes in both directions. The layout has no room to spare, so they are kept in a field
+    /// that its protocol has no use for.
+    #[inline]
+    pub fn volume(&mut self) -> &mut Volume {
+        let is_udp = self.protocol == Protocol::UDP;
+        bytemuck::cast_mut(if is_udp { &mut self.request.sent } else { &mut self.generation })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volume_is_exact_at_first_and_close_beyond_four_gibibytes() {
+        let (mut volume, mut random) = (Volume::default(), 1_u32);
+        for packets in 1..=8_000_000_u64 {
+            random = random.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            volume.0 += volume.increase(1500, || random);
+            assert!(packets > 1_000_000 || volume.bytes() == packets * 1500);
+        }
+        assert!(volume.bytes().abs_diff(12_000_000_000) < 120_000_000, "{}", volume.bytes());
     }
 }

@@ -2,7 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use crate::model::{Node, ObjectName, Service, Slice, Viewpoint};
+use crate::{
+    listed::{ListedService, ListedSlice},
+    model::{Node, ObjectName, Service, Slice, Viewpoint},
+};
 
 /// One step of a watch.
 #[derive(Clone, Debug)]
@@ -22,6 +25,28 @@ pub enum Update {
     Service(Change<Service>),
     /// Of the EndpointSlices.
     Slice(Change<Slice>),
+    /// Of the agent's own Node.
+    Node(Change<Node>),
+}
+
+impl<T> Change<T> {
+    fn widen<U: From<T>>(self) -> Change<U> {
+        match self {
+            Self::ListBegins => Change::ListBegins,
+            Self::Set(name, object) => Change::Set(name, object.map(U::from)),
+            Self::ListEnds => Change::ListEnds,
+        }
+    }
+}
+
+/// An [`Update`], with all that the agent reads.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum News {
+    /// Of the Services.
+    Service(Change<ListedService>),
+    /// Of the EndpointSlices.
+    Slice(Change<ListedSlice>),
     /// Of the agent's own Node.
     Node(Change<Node>),
 }
@@ -69,9 +94,9 @@ impl Listing {
 pub struct Cluster {
     node_name: Box<str>,
     node: Option<Node>,
-    services: HashMap<ObjectName, Service>,
+    services: HashMap<ObjectName, ListedService>,
     /// By Service, then by the slice's name. A slice may come before its Service.
-    slices: HashMap<ObjectName, BTreeMap<Box<str>, Box<Slice>>>,
+    slices: HashMap<ObjectName, BTreeMap<Box<str>, Box<ListedSlice>>>,
     owners: HashMap<ObjectName, Box<str>>,
     listings: [Listing; 3],
     touched: BTreeSet<ObjectName>,
@@ -85,19 +110,28 @@ impl Cluster {
 
     /// Takes in one step of a watch.
     pub fn apply(&mut self, update: Update) {
+        self.hear(match update {
+            Update::Service(change) => News::Service(change.widen()),
+            Update::Slice(change) => News::Slice(change.widen()),
+            Update::Node(change) => News::Node(change),
+        });
+    }
+
+    /// [`Self::apply`], for all that the agent reads.
+    pub fn hear(&mut self, news: News) {
         let [services, slices, nodes] = &mut self.listings;
-        match update {
-            Update::Service(change) => {
+        match news {
+            News::Service(change) => {
                 for (name, service) in services.step(change, self.services.keys().cloned()) {
                     self.set_service(name, service);
                 }
             }
-            Update::Slice(change) => {
+            News::Slice(change) => {
                 for (name, slice) in slices.step(change, self.owners.keys().cloned()) {
                     self.set_slice(name, slice);
                 }
             }
-            Update::Node(change) => {
+            News::Node(change) => {
                 let known = self.node.iter().map(|_| ObjectName::new("", &self.node_name));
                 for (_, node) in nodes.step(change, known) {
                     self.set_node(node);
@@ -106,7 +140,7 @@ impl Cluster {
         }
     }
 
-    fn set_service(&mut self, name: ObjectName, service: Option<Service>) {
+    fn set_service(&mut self, name: ObjectName, service: Option<ListedService>) {
         if self.services.get(&name) == service.as_ref() {
             return;
         }
@@ -117,7 +151,7 @@ impl Cluster {
         self.touched.insert(name);
     }
 
-    fn set_slice(&mut self, name: ObjectName, slice: Option<Slice>) {
+    fn set_slice(&mut self, name: ObjectName, slice: Option<ListedSlice>) {
         let service_named = |service: &str| ObjectName::new(&name.namespace, service);
         if let Some(owner) = self.owners.get(&name).map(|owner| service_named(owner))
             && let Some(siblings) = self.slices.get_mut(&owner)
@@ -133,8 +167,8 @@ impl Cluster {
             self.touched.insert(owner);
         }
         if let Some(slice) = slice {
-            let owner = service_named(&slice.service);
-            self.owners.insert(name.clone(), slice.service.clone());
+            let owner = service_named(&slice.slice.service);
+            self.owners.insert(name.clone(), slice.slice.service.clone());
             self.slices.entry(owner.clone()).or_default().insert(name.name, Box::new(slice));
             self.touched.insert(owner);
         }
@@ -167,6 +201,11 @@ impl Cluster {
 
     /// The Service with this name.
     pub fn service(&self, name: &ObjectName) -> Option<&Service> {
+        self.listed(name).filter(|it| !it.is_headless()).map(|it| &it.service)
+    }
+
+    /// [`Self::service`], headless or not.
+    pub fn listed(&self, name: &ObjectName) -> Option<&ListedService> {
         self.services.get(name)
     }
 
@@ -177,13 +216,18 @@ impl Cluster {
 
     /// A Service's slices, in the order of their names.
     pub fn slices(&self, service: &ObjectName) -> impl Iterator<Item = &Slice> {
+        self.listed_slices(service).filter(|it| !it.is_headless).map(|it| &it.slice)
+    }
+
+    /// [`Self::slices`], headless or not.
+    pub fn listed_slices(&self, service: &ObjectName) -> impl Iterator<Item = &ListedSlice> {
         self.slices.get(service).into_iter().flat_map(|slices| slices.values().map(Box::as_ref))
     }
 
     /// The slice with this name.
     pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
         let owner = ObjectName::new(&name.namespace, self.owners.get(name)?);
-        self.slices.get(&owner)?.get(&name.name).map(Box::as_ref)
+        self.slices.get(&owner)?.get(&name.name).map(|it| &it.slice)
     }
 
     /// This Node, if the API has ever had it.

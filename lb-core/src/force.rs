@@ -1,6 +1,6 @@
 //! What is in force on a frontend, as `dump`, `explain` and the metrics all say it.
 
-use lb_common::{Client, Frontend, FrontendFlags, PortInfo};
+use lb_common::{Client, Frontend, FrontendFlags, Locality, PortInfo};
 use serde::{Serialize, Serializer};
 
 use crate::select::Scope;
@@ -33,6 +33,14 @@ impl InForce {
         let set = frontend.set(frontend.route(Client::Outside, false));
         let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
         Self::new(Scope::from_code(info.scope), is_local.then_some(set.len as usize))
+    }
+
+    /// For a connection that has got a backend in this `locality`. Under the external Local policy,
+    /// pods and the node choose from the whole cluster.
+    pub fn of_backend(frontend: &Frontend, info: &PortInfo, locality: Locality) -> Self {
+        let is_local =
+            frontend.flags.contains(FrontendFlags::LOCAL) && locality == Locality::SAME_NODE;
+        Self::new(Scope::from_code(info.scope), is_local.then_some(1))
     }
 
     /// Whether the backends have unequal shares.

@@ -7,9 +7,14 @@
 
 pub mod checks;
 pub mod cluster;
+pub mod demand;
 pub mod force;
+pub mod ledger;
+pub mod listed;
 pub mod model;
 pub mod overload;
 pub mod select;
+pub mod story;
 pub mod tables;
+pub mod targets;
 pub mod text;

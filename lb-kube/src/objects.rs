@@ -6,9 +6,12 @@ use anyhow::{Context, Result, bail};
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 use kube::{Resource, api::ObjectMeta};
 use lb_common::Protocol;
-use lb_core::model::{
-    Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
-    SlicePort,
+use lb_core::{
+    listed::{ListedService, ListedSlice},
+    model::{
+        Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
+        SlicePort,
+    },
 };
 use log::warn;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
@@ -17,8 +20,11 @@ use serde_json::value::RawValue;
 use crate::{lenient, names::shared};
 
 /// An object with one of these labels is not kube-proxy's, whatever the value.
-pub const SKIP_LABELS: [&str; 2] =
-    ["service.kubernetes.io/service-proxy-name", "service.kubernetes.io/headless"];
+pub const SKIP_LABELS: [&str; 2] = [OTHER_PROXY_LABEL, HEADLESS_LABEL];
+pub const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
+const MANAGER: (&str, &str) =
+    ("endpointslice.kubernetes.io/managed-by", "endpointslice-controller.k8s.io");
 /// The label that ties a slice to its Service.
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 /// The label that holds a Node's zone.
@@ -147,6 +153,7 @@ fields! {
         #[serde(rename = "clusterIPs")] cluster_ips: Vec<String>,
         #[serde(rename = "externalIPs")] external_ips: Vec<String>,
         ports: Vec<PortFields>,
+        selector: BTreeMap<String, serde_json::Value>,
         internal_traffic_policy: String,
         external_traffic_policy: String,
         traffic_distribution: String,
@@ -188,6 +195,10 @@ fields! {
 impl Metadata {
     fn is_skipped(&self) -> bool {
         SKIP_LABELS.iter().any(|label| self.labels.contains_key(*label))
+    }
+
+    fn is_anothers(&self) -> bool {
+        self.labels.contains_key(OTHER_PROXY_LABEL)
     }
 
     fn label(&self, key: &str) -> Option<Box<str>> {
@@ -296,6 +307,41 @@ impl Kind for Service {
                 _ => 0,
             },
             health_check_port: port_number(spec.health_check_node_port)?.filter(|_| is_checked),
+        }))
+    }
+}
+
+impl Kind for ListedService {
+    type Api = core::Service;
+    type Fields = ServiceFields;
+
+    fn reduce(name: &ObjectName, fields: ServiceFields) -> Result<Option<Self>> {
+        let has_selector = !fields.spec.selector.is_empty();
+        let service = if fields.spec.cluster_ip == "None" && !fields.metadata.is_anothers() {
+            Some(Service { created: fields.metadata.creation_timestamp, ..Service::default() })
+        } else {
+            Service::reduce(name, fields)?
+        };
+        Ok(service.map(|service| {
+            let mut listed = Self::from(service);
+            listed.has_selector = has_selector;
+            listed
+        }))
+    }
+}
+
+impl Kind for ListedSlice {
+    type Api = discovery::EndpointSlice;
+    type Fields = SliceFields;
+
+    fn reduce(name: &ObjectName, mut fields: SliceFields) -> Result<Option<Self>> {
+        let labels = &mut fields.metadata.labels;
+        let is_headless = labels.remove(HEADLESS_LABEL).is_some();
+        let is_managed = labels.get(MANAGER.0).is_some_and(|it| it == MANAGER.1);
+        Ok(Slice::reduce(name, fields)?.map(|slice| {
+            let mut listed = Self::from(slice);
+            (listed.is_headless, listed.is_managed) = (is_headless, is_managed);
+            listed
         }))
     }
 }

@@ -10,13 +10,13 @@ use kube::{
     core::Status,
     runtime::watcher::{self, DefaultBackoff, Event, watcher},
 };
-use lb_core::cluster::{Change, Update};
+use lb_core::cluster::{Change, News};
 use log::{debug, info, warn};
 use tokio::time::timeout;
 
 use crate::{
     Servers, client_config, describe,
-    objects::{Kind, Object, SKIP_LABELS},
+    objects::{Kind, OTHER_PROXY_LABEL, Object},
 };
 
 /// Each watch lasts for a time of its own, so that no two agents renew theirs together for long.
@@ -25,19 +25,18 @@ const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
 const STREAM_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Reports every change to the Services, the slices and the Node named `node`. It never returns.
-pub async fn watch_all(servers: &Arc<Servers>, node: &str, report: impl Fn(Update)) {
-    let proxied =
-        watcher::Config::default().labels(&SKIP_LABELS.map(|it| format!("!{it}")).join(","));
+pub async fn watch_all(servers: &Arc<Servers>, node: &str, report: impl Fn(News)) {
+    let proxied = watcher::Config::default().labels(&format!("!{OTHER_PROXY_LABEL}"));
     let own = watcher::Config::default().fields(&format!("metadata.name={node}"));
     futures::join!(
-        watch(servers, 0, &proxied, |change| report(Update::Service(change))),
-        watch(servers, 1, &proxied, |change| report(Update::Slice(change))),
-        watch(servers, 2, &own, |change| report(Update::Node(change))),
+        watch(servers, 0, &proxied, |change| report(News::Service(change))),
+        watch(servers, 1, &proxied, |change| report(News::Slice(change))),
+        watch(servers, 2, &own, |change| report(News::Node(change))),
     );
 }
 
 /// All that an agent asks of the API server, and nothing else of it: for a test that needs hundreds.
-pub async fn simulate_agent(kubeconfig: &Path, node: &str, report: impl Fn(Update)) -> Result<()> {
+pub async fn simulate_agent(kubeconfig: &Path, node: &str, report: impl Fn(News)) -> Result<()> {
     let servers = Servers::new(client_config(Some(kubeconfig)).await?, &[])?;
     futures::join!(watch_all(&servers, node, report), servers.heartbeat(|| {}));
     Ok(())

@@ -1,35 +1,153 @@
 //! The command line of `kubectl zonelb`.
 
-use std::{env, ffi::OsString, process::ExitCode};
+use std::{env, ffi::OsString, io::Write, num::NonZeroUsize, process::ExitCode, time::Duration};
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::{
-    explain::{self, Caller, Explain},
+    bill::{
+        self, Coverage, Source,
+        report::{self, Report},
+        top::{By, View, interval},
+    },
+    explain::{Caller, Explaining},
+    output::Format,
     program,
+    why::{self, Why},
 };
 
 /// The name by which kubectl finds the plugin.
 pub const NAME: &str = "kubectl-zonelb";
+/// The flags that may stand before the command, as in kubectl, and take a value.
+const WITH_VALUE: [&str; 16] = [
+    "-n",
+    "--namespace",
+    "--context",
+    "--kubeconfig",
+    "-o",
+    "--output",
+    "--node",
+    "-f",
+    "--filename",
+    "--what-if",
+    "--max-overload",
+    "--without-zone",
+    "--demand",
+    "--agent",
+    "--for",
+    "--price-per-gb",
+];
 
-/// Says where a Service's traffic goes, and why. It works with kube-proxy too
+/// Shows where Service traffic goes and what it costs, and steers it between zones
 #[derive(Parser)]
-#[command(name = NAME, bin_name = "kubectl zonelb explain", version)]
+#[command(name = NAME, bin_name = "kubectl zonelb", version, disable_help_subcommand = true)]
+#[command(after_help = "A first word that is no command is the name of a Service to explain.")]
 struct Plugin {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Say where a Service's traffic goes, and why. It works with kube-proxy too
+    Explain(Explaining),
+    /// Show who sends how much across zones, what it costs, and what to change
+    Top(Top),
     #[command(flatten)]
-    request: Explain,
+    Shared(Shared),
+}
+
+/// The commands that are the same in `lbctl`.
+#[derive(Subcommand)]
+pub enum Shared {
+    /// Measure for a while, and write a page for whoever pays the bill
+    Report(Report),
+    /// Find out why a pod cannot reach a Service
+    Why(Why),
+}
+
+impl Shared {
+    /// Runs it.
+    pub fn run(&self, out: &mut impl Write) -> Result<()> {
+        match self {
+            Self::Report(request) => report::run(request, out),
+            Self::Why(request) => why::run(request, out),
+        }
+    }
+}
+
+#[derive(Args)]
+struct Top {
+    /// What each row stands for
+    #[arg(long, default_value = "client")]
+    by: By,
+    /// What 10^9 bytes across zones cost. Adds the cost of a month at the current rate
+    #[arg(long, value_name = "PRICE", allow_negative_numbers = true, value_parser = bill::price)]
+    price_per_gb: Option<f64>,
+    /// How long each sample is
+    #[arg(short, long, value_name = "TIME", default_value = "5s", value_parser = interval)]
+    interval: Duration,
+    /// How many samples to take
+    #[arg(long, value_name = "N", default_value = "1")]
+    count: NonZeroUsize,
+    /// Take samples until Ctrl-C
+    #[arg(short, long, conflicts_with = "count")]
+    watch: bool,
+    /// Show this many rows [default: 20 on a terminal, else all]
+    #[arg(long, value_name = "N")]
+    limit: Option<NonZeroUsize>,
+    /// Cover this namespace's Services [default: the context's]
+    #[arg(short, long)]
+    namespace: Option<String>,
+    /// The format. JSON is one line for each sample
+    #[arg(short, long, default_value = "table")]
+    output: Format,
+    #[command(flatten)]
+    source: Source,
+}
+
+impl Top {
+    fn run(self, out: &mut impl Write) -> Result<()> {
+        let Self { by, price_per_gb: price, interval, limit, output, .. } = self;
+        let view = View {
+            interval,
+            count: Some(self.count).filter(|_| !self.watch),
+            limit,
+            price,
+            output,
+            by,
+        };
+        view.of_cluster(&self.source, &Coverage::Namespace(self.namespace), out)
+    }
+}
+
+/// Puts the command first. It may come after flags, and `explain` may be left out.
+fn in_order(mut words: Vec<OsString>) -> Vec<OsString> {
+    if matches!(&words[..], [_, only] if ["-h", "--help", "-V", "--version"].iter().any(|it| only == it))
+    {
+        return words;
+    }
+    let is_value = |at: usize| WITH_VALUE.iter().any(|flag| words[at - 1] == *flag);
+    let mut free = (1..words.len())
+        .filter(|at| !is_value(*at) && !words[*at].as_encoded_bytes().starts_with(b"-"));
+    let first = free.next().filter(|at| Plugin::command().find_subcommand(&words[*at]).is_some());
+    // `-f` takes any number of files.
+    let named = first.or_else(|| free.find(|at| words[*at] == "explain"));
+    let command = named.map_or("explain".into(), |at| words.remove(at));
+    words.insert(words.len().min(1), command);
+    words
 }
 
 /// Runs the plugin with this process's arguments.
 pub fn main() -> ExitCode {
-    let mut words: Vec<OsString> = env::args_os().collect();
-    // The one command may be named, before or after any flag, or left out.
-    let named = (1..words.len())
-        .filter(|at| words[*at] == "explain")
-        .find(|at| Plugin::try_parse_from(&words[..*at]).is_ok());
-    named.map(|at| words.remove(at));
-    let request = Plugin::parse_from(words).request;
+    let command = Plugin::parse_from(in_order(env::args_os().collect())).command;
     program::run(NAME, |out| {
-        explain::run(&request, Caller::Kubectl, out).map(|()| ExitCode::SUCCESS)
+        match command {
+            Command::Explain(request) => request.run(Caller::Kubectl, out),
+            Command::Top(request) => request.run(out),
+            Command::Shared(command) => command.run(out),
+        }
+        .map(|()| ExitCode::SUCCESS)
     })
 }

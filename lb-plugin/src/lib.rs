@@ -1,7 +1,11 @@
 //! The commands that need only a cluster's API, and so run on any laptop. They are the kubectl plugin
 //! `kubectl-zonelb`, and `lbctl` has them too.
 
+mod api;
+pub mod bill;
 pub mod explain;
+mod fleet;
 pub mod kubectl;
 pub mod output;
 pub mod program;
+mod why;

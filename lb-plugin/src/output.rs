@@ -49,3 +49,19 @@ pub fn percent(share: f64) -> String {
     let is_marginal = [0.0, 1.0].iter().any(|end| (1e-6..0.01).contains(&(share - end).abs()));
     format!("{:.*}%", usize::from(is_marginal), 100.0 * share)
 }
+
+/// Names with commas between them. A longer list ends with a count.
+pub fn list<T: AsRef<str>>(names: impl IntoIterator<Item = T>, most: usize) -> String {
+    let names: Vec<_> = names.into_iter().collect();
+    let shown = names.iter().take(most).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if names.len() > most { format!("{shown} and {} more", names.len() - most) } else { shown }
+}
+
+/// Bytes a second.
+pub fn rate(bytes: f64) -> String {
+    let units = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    match units.into_iter().find(|(size, _)| bytes >= *size) {
+        Some((size, unit)) => format!("{:.1} {unit}/s", bytes / size),
+        None => format!("{bytes:.0} B/s"),
+    }
+}

@@ -7,6 +7,9 @@ clusterCIDR: []
 # The name of kubeadm's ConfigMap for kube-proxy, to take the API server and all settings from it.
 kubeProxyConfigMap: ""
 
+# Only count traffic, beside kube-proxy. No packet, socket, sysctl or rule is changed.
+observe: false
+
 # For a rollout node by node.
 nodeSelector: {}
 # More flags for lb-agent.

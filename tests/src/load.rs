@@ -75,3 +75,23 @@ pub fn during<T>(paths: &[(&Host, SocketAddr)], work: impl FnOnce() -> Result<T>
         outcome.and_then(|value| traffic.map(|()| value))
     })
 }
+
+/// Does `work` while `round` is repeated every 20 ms.
+pub fn repeating<T>(
+    round: impl Fn() -> Result<()> + Sync,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let (is_done, start) = (AtomicBool::new(false), Instant::now());
+    thread::scope(|scope| {
+        let load = scope.spawn(|| {
+            while !is_done.load(Ordering::Relaxed) && start.elapsed() < LONGEST {
+                round()?;
+                thread::sleep(Duration::from_millis(20));
+            }
+            anyhow::Ok(())
+        });
+        let outcome = work();
+        is_done.store(true, Ordering::Relaxed);
+        load.join().ok().context("the load has panicked")?.and(outcome)
+    })
+}

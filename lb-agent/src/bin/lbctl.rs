@@ -13,11 +13,11 @@ use clap::{CommandFactory, Parser, Subcommand};
 use lb_agent::{
     completions,
     config::DEFAULT_PIN_DIR,
-    ctl::{check, dump, top, uninstall},
+    ctl::{check, dump, top, trace, uninstall},
     datapath::Maps,
 };
 use lb_plugin::{
-    explain::{self, Caller, Explain},
+    explain::{Caller, Explaining},
     kubectl, program,
 };
 
@@ -36,10 +36,14 @@ struct Cli {
 enum Command {
     /// Print the kernel's tables. The agent need not be running
     Dump(dump::Dump),
-    /// Show each Service's rates on this node, the most cross-zone first
-    Top(top::Top),
+    /// Show each Service's rates on this node or in the cluster, the most cross-zone first
+    Top(top::WideTop),
+    /// Show what happens to this node's connections from now on
+    Trace(trace::Trace),
     /// Say where a Service's traffic goes, and why. Needs no privileges, and no zonelb
-    Explain(Explain),
+    Explain(Explaining),
+    #[command(flatten)]
+    Shared(kubectl::Shared),
     /// Find out whether zonelb can run here, and whether it does. Changes nothing
     Check(check::Check),
     /// Remove the datapath, once the agent has stopped
@@ -51,8 +55,10 @@ enum Command {
 fn run(Cli { pin_dir, command }: &Cli, out: &mut impl Write) -> Result<ExitCode> {
     match command {
         Command::Dump(request) => dump::write(&Maps::open(pin_dir)?, request, out)?,
-        Command::Top(request) => top::run(pin_dir, request, out)?,
-        Command::Explain(request) => explain::run(request, Caller::Lbctl, out)?,
+        Command::Top(request) => request.run(pin_dir, out)?,
+        Command::Trace(request) => trace::run(pin_dir, request, out)?,
+        Command::Shared(command) => command.run(out)?,
+        Command::Explain(request) => request.run(Caller::Lbctl, out)?,
         Command::Check(request) => {
             if !check::run(pin_dir, request, out)? {
                 return Ok(ExitCode::FAILURE);

@@ -11,8 +11,11 @@ use anyhow::Result;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
 use hyper::Uri;
 use ipnet::IpNet;
-use lb_core::model::Family;
 pub use lb_core::text::duration;
+use lb_core::{
+    ledger::{OBSERVER_PORT, PROXY_PORT},
+    model::Family,
+};
 
 pub use self::values::{DetectLocal, Listen, ProxyMode, Switch, TcChoice};
 use crate::kernel::{datapath::Sizes, node::node_name};
@@ -63,7 +66,7 @@ pub struct Config {
     /// Where to answer the pod's own probes, /readyz and /livez, or empty for nowhere
     #[arg(long, value_name = "ADDRESS[:PORT]", default_value = "127.0.0.1:10356")]
     pub readyz_bind_address: Listen<10356>,
-    /// Where to answer /metrics and /proxyMode, or empty for nowhere [default: 127.0.0.1:10249]
+    /// Where to answer /metrics and /proxyMode, or empty for nowhere [default: 127.0.0.1:10249, or with --observe port 10349]
     #[arg(long, value_name = "ADDRESS[:PORT]")]
     pub metrics_bind_address: Option<Listen<10249>>,
     /// The process's oom_score_adj [default: unchanged]
@@ -75,6 +78,9 @@ pub struct Config {
     /// Print the completions for a shell, and exit
     #[arg(long, value_name = "SHELL")]
     pub completions: Option<clap_complete::Shell>,
+    /// Only count traffic, beside kube-proxy, and leave every new connection to it
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true")]
+    pub observe: bool,
     /// Log every packet that the TC programs handle
     #[arg(long)]
     pub trace: bool,
@@ -249,7 +255,14 @@ impl Config {
             IpAddr::V4(_) => std::net::Ipv4Addr::LOCALHOST.into(),
             IpAddr::V6(_) => std::net::Ipv6Addr::LOCALHOST.into(),
         };
-        self.metrics_bind_address.map_or(Some((localhost, 10249).into()), |given| given.0)
+        let mut address = self
+            .metrics_bind_address
+            .map_or(Some((localhost, PROXY_PORT).into()), |given| given.0)?;
+        // That port, and any in kube-proxy's own file, is kube-proxy's.
+        if self.observe && (address.port() == PROXY_PORT || self.file.is_some()) {
+            address.set_port(OBSERVER_PORT);
+        }
+        Some(address)
     }
 
     /// The ranges that restrict a family's NodePorts. With none, all of its addresses have them.

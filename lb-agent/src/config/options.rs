@@ -40,7 +40,11 @@ impl Config {
         };
         devices::Options {
             netns_dir: self.netns.dir.clone(),
-            xdp: if self.fast_path == Switch::Off { XdpChoice::Off } else { self.xdp },
+            xdp: match self.fast_path {
+                _ if self.observe && self.xdp != XdpChoice::Off => XdpChoice::Keep,
+                Switch::Off => XdpChoice::Off,
+                Switch::On => self.xdp,
+            },
             pods: PodNetwork { ranges: self.cluster_cidr.0.clone(), device },
             node_ports: NodePorts {
                 addresses: self.open_addresses().clone(),

@@ -3,6 +3,7 @@
 pub mod check;
 pub mod dump;
 pub mod top;
+pub mod trace;
 pub mod uninstall;
 
 #[doc(hidden)]

@@ -9,12 +9,14 @@ use serde_json::json;
 use tokio::{sync::watch::Receiver, task::JoinHandle};
 
 use super::http::{Reply, Stack, not_found, reply, serve};
-use crate::tasks::{health::Health, metrics::Metrics};
+use crate::tasks::{health::Health, metrics::Metrics, stance::Stance};
 
 fn probe(health: &Health, path: &str) -> Reply {
     let (healthy, eligible) = match path {
         "/healthz" => (health.is_healthy(), Some(health.eligible)),
-        "/readyz" => (health.has_synced && health.is_healthy(), None),
+        "/readyz" => {
+            (health.has_synced && health.is_healthy() && health.stance != Stance::Reluctant, None)
+        }
         "/livez" => (health.is_live(), None),
         _ => return not_found(),
     };
@@ -27,6 +29,9 @@ fn probe(health: &Health, path: &str) -> Reply {
     });
     if let Some(eligible) = eligible {
         body["nodeEligible"] = eligible.into();
+    }
+    if health.stance == Stance::Reluctant {
+        body["reason"] = Stance::RELUCTANCE.into();
     }
     if health.ready {
         let status = json!({ "lastUpdated": health.last_sync.to_string(), "healthy": healthy });
@@ -52,11 +57,13 @@ fn check(health: &Health, service: &ObjectName, family: Family) -> Reply {
 }
 
 fn check_listeners(health: &Health) -> impl Iterator<Item = (SocketAddr, ObjectName)> {
-    health.checks.iter().flat_map(|(service, check)| {
-        let families = check.local_endpoints.iter().map(|(family, _)| *family);
-        let ips = families.flat_map(|family| family.among(&health.node_port_addresses));
-        ips.map(|ip| (SocketAddr::new(ip, check.port), service.clone()))
-    })
+    health.checks.iter().filter(|_| health.stance != Stance::Observer).flat_map(
+        |(service, check)| {
+            let families = check.local_endpoints.iter().map(|(family, _)| *family);
+            let ips = families.flat_map(|family| family.among(&health.node_port_addresses));
+            ips.map(|ip| (SocketAddr::new(ip, check.port), service.clone()))
+        },
+    )
 }
 
 fn json_reply(ok: bool, body: String) -> Reply {
@@ -75,6 +82,16 @@ pub async fn serve_probes(address: SocketAddr, health: Receiver<Health>, metrics
         reply
     };
     serve(address, Stack::Dual, "the health probes".into(), answer).await;
+}
+
+/// [`serve_probes`] on a port of kube-proxy's, which an observer leaves free.
+pub async fn serve_as_proxy(address: SocketAddr, health: Receiver<Health>, metrics: Arc<Metrics>) {
+    let mut watched = health.clone();
+    tokio::select! {
+        biased;
+        _ = watched.wait_for(|it| it.stance == Stance::Observer) => {}
+        () = serve_probes(address, health, metrics) => {}
+    }
 }
 
 /// Opens and closes health check node ports as Services come and go.

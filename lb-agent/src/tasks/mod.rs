@@ -4,5 +4,7 @@ pub mod devices;
 pub mod health;
 pub mod lookout;
 pub mod metrics;
+pub mod stance;
 pub mod sweep;
 pub mod tables;
+mod tidy;

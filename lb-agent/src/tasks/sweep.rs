@@ -6,7 +6,10 @@ use std::{thread, time::Duration};
 use anyhow::Result;
 use log::warn;
 
-use super::metrics::{Counted, Metrics};
+use super::{
+    metrics::{Counted, Metrics},
+    tidy::Tidier,
+};
 use crate::kernel::{
     datapath::{self, Maps, Reaper, drops::Crier},
     node::{Sysctls, conntrack::Keeper},
@@ -19,7 +22,9 @@ const TICKS_PER_SWEEP: usize = 5;
 pub fn run(reaper: &Reaper, maps: &Maps, sysctls: &Sysctls, metrics: &Metrics) -> Result<()> {
     let (mut keeper, mut crier) = (Keeper::default(), Crier::default());
     let report = |outcome: Result<()>| outcome.unwrap_or_else(|error| warn!("{error:#}"));
+    let mut tidier = Tidier::default();
     loop {
+        report(tidier.tidy(maps));
         report(sweep(reaper, maps, &mut keeper, sysctls, metrics));
         for _ in 0..TICKS_PER_SWEEP {
             report(crier.look(maps));

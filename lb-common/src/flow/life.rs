@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Direction, Flow, Segment, TcpFlags};
-use crate::{PortId, Protocol, SECOND};
+use crate::{PortId, Protocol, SECOND, Volume};
 
 /// How far a reset's sequence number may lie outside the data in flight.
 const RESET_SLACK: u32 = 1 << 16;
@@ -188,6 +188,9 @@ impl Flow {
             self.observe_segment(direction, segment)
         };
         if renews {
+            if self.heard_at == 0 {
+                *self.volume() = Volume::default();
+            }
             self.hear(now);
         }
         renews

@@ -23,7 +23,7 @@ use self::{
 };
 pub use self::{
     installed::UdpChanges,
-    plan::{Capacity, range_key, service_id},
+    plan::{Capacity, domain, range_key, service_id},
     shares::shares,
     store::{Entry, Key, SharedStore, Store},
 };

@@ -150,8 +150,8 @@ pub fn service_id(service: &ObjectName) -> ServiceId {
     ServiceId(id_of(&[&service.namespace, &service.name], &[]))
 }
 
-/// It is pinned in backends and in flows, so every build has to arrive at the same.
-fn domain(name: &[u8]) -> Domain {
+/// The hash of what a backend may fail with. It is pinned, so every build has to arrive at the same.
+pub fn domain(name: &[u8]) -> Domain {
     static CRC: Crc<u16> = Crc::<u16>::new(&CRC_16_IBM_SDLC);
     Domain(CRC.checksum(name))
 }

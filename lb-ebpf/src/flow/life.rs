@@ -2,14 +2,17 @@
 
 use core::ops::ControlFlow;
 
-use lb_common::{Direction, Flow, FlowId, Protocol, REAP_BATCH, SECOND, Segment, Share, TcpFlags};
+use lb_common::{
+    Counter, Direction, EventKind, Flow, FlowId, FlowState, Protocol, REAP_BATCH, SECOND, Segment,
+    Share, TcpFlags,
+};
 
-use super::{flows, hold, room, shares};
+use super::{events, flows, hold, room, shares};
 use crate::{
     packet::{parse::ETHERNET, skb::Skb},
     sys::{
         atomic,
-        global::global,
+        global::{Output, global},
         kernel,
         maps::{self, DEVICES, Table},
     },
@@ -25,26 +28,68 @@ pub fn expire_at(flow: &mut Flow, now: u64, expires_at: u64) {
     let _ = attempt() || attempt();
 }
 
+/// What a packet has done to its flow.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    Onward,
+    /// It would complete a connection beyond its pod's share, which only handshakes that overlap
+    /// can reach. UDP just stays evictable.
+    Refused,
+    Answered,
+    Closed,
+}
+
+impl Output for Step {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self as i32
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        [Self::Refused, Self::Answered, Self::Closed]
+            .into_iter()
+            .find(|it| *it as i32 == raw)
+            .unwrap_or(Self::Onward)
+    }
+}
+
+/// [`track`], and tells any trace. Returns false if the packet is to be dropped.
+#[inline(always)]
+pub fn follow(flow: &mut Flow, direction: Direction, segment: &Segment, now: u64) -> bool {
+    let step = track(flow, direction, segment, now);
+    match step {
+        Step::Onward => {}
+        Step::Refused => events::refused_flow(Counter::FlowTableFull, flow),
+        Step::Answered => events::of_flow(EventKind::ANSWERED, flow),
+        Step::Closed => events::of_flow(EventKind::CLOSED, flow),
+    }
+    step != Step::Refused
+}
+
 global! {
-    /// Takes note of a packet. Returns false if it would complete a connection beyond its pod's
-    /// share, which only handshakes that overlap can reach. UDP just stays evictable.
-    pub fn track[track_packet](flow: &mut Flow, direction: Direction, segment: &Segment, now: u64) -> bool {
-        let was_confirmed = flow.request.confirmed;
+    /// Takes note of a packet.
+    pub fn track[track_packet](flow: &mut Flow, direction: Direction, segment: &Segment, now: u64) -> Step {
+        let (was_confirmed, was_answered) = (flow.request.confirmed, flow.reply.confirmed);
+        let was_closed = flow.state() == FlowState::Closed;
         let (true, Some(settings)) = (flow.observe(direction, segment, now), maps::settings()) else {
-            return true;
+            return Step::Onward;
         };
         let is_due = !flow.id.is_outside() && flow.is_established();
         if is_due != (flow.share != Share::NONE) && !settle_share(flow, was_confirmed.into()) {
             flow.request.confirmed = 0;
             if flow.protocol != Protocol::UDP {
-                return false;
+                return Step::Refused;
             }
         }
+        expire_at(flow, now, now + flow.lifetime(direction, segment, &settings.timeouts));
         if segment.flags.intersects(TcpFlags::FIN | TcpFlags::RST) {
             room::note_recent(flow.id);
+            if !was_closed && flow.state() == FlowState::Closed {
+                return Step::Closed;
+            }
         }
-        expire_at(flow, now, now + flow.lifetime(direction, segment, &settings.timeouts));
-        true
+        if flow.reply.confirmed == was_answered { Step::Onward } else { Step::Answered }
     }
 }
 

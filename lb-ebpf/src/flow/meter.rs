@@ -1,10 +1,12 @@
-//! Counts each Service's bytes and connections.
+//! Counts bytes and connections: for each Service, for each other zone, and for each client.
 
-use lb_common::{Direction, Locality, ServiceId, Side, Tally, Traffic};
+use lb_common::{Account, Direction, Flow, Locality, ServiceId, Side, Tally, Traffic};
 
-use crate::{
-    packet::parse::Headers,
-    sys::maps::{TRAFFIC, Table},
+use crate::sys::{
+    atomic,
+    global::global,
+    kernel,
+    maps::{CLIENT_TRAFFIC, TRAFFIC, Table, ZONE_TRAFFIC},
 };
 
 static NOTHING: Traffic = Traffic([Tally { request_bytes: 0, reply_bytes: 0, connections: 0 }; 4]);
@@ -16,24 +18,59 @@ pub fn direction_at(side: Side) -> Direction {
     if side == Side::INGRESS { Direction::Request } else { Direction::Reply }
 }
 
-/// Only this adds an entry, so a flow that outlives its Service does not bring that back.
-#[inline(never)]
-pub fn connection(service: ServiceId, locality: Locality) {
-    let traffic = TRAFFIC.entry(&service).or_else(|| {
+#[inline(always)]
+fn row<T: Table>(table: &T, key: &T::Key, nothing: &T::Value) -> Option<&'static mut T::Value> {
+    table.entry(key).or_else(|| {
         // Another CPU may have been quicker.
-        let _ = TRAFFIC.add(&service, &NOTHING);
-        TRAFFIC.entry(&service)
-    });
-    if let Some(traffic) = traffic {
-        let tally = traffic.of(locality);
-        tally.connections = tally.connections.wrapping_add(1);
+        let _ = table.add(key, nothing);
+        table.entry(key)
+    })
+}
+
+/// Nothing is counted for a Service without an entry, so a flow that outlives its Service does not
+/// bring that back.
+#[inline(always)]
+fn count(account: &Account, change: impl Fn(&mut Tally)) {
+    let Some(traffic) = TRAFFIC.entry(&account.target.service) else { return };
+    let locality = account.target.place.locality;
+    change(traffic.of(locality));
+    if locality == Locality::CROSS_ZONE
+        && let Some(tally) = row(&ZONE_TRAFFIC, &account.target, &NOTHING.0[0])
+    {
+        change(tally);
+    }
+    if let Some(tally) = row(&CLIENT_TRAFFIC, account, &NOTHING.0[0]) {
+        change(tally);
     }
 }
 
 #[inline(always)]
-pub fn packet(service: ServiceId, locality: Locality, direction: Direction, headers: &Headers) {
-    if let Some(traffic) = TRAFFIC.entry(&service) {
-        let bytes = traffic.of(locality).bytes(direction);
-        *bytes = bytes.wrapping_add(u64::from(headers.end).wrapping_sub(headers.l3 as u64));
+fn count_bytes(account: &Account, direction: Direction, amount: u64) {
+    count(account, |tally| *tally.bytes(direction) = tally.bytes(direction).wrapping_add(amount));
+}
+
+global! {
+    /// Gives a Service that is in the tables its entry, and counts so many connections.
+    pub fn open[count_connections](account: &Account, connections: u64) -> () {
+        let account = *account;
+        if account.target.service != ServiceId::NONE {
+            row(&TRAFFIC, &account.target.service, &NOTHING);
+            count(&account, |tally| tally.connections = tally.connections.wrapping_add(connections));
+        }
+    }
+}
+
+global! {
+    pub fn bytes[count_account_bytes](account: &Account, direction: Direction, amount: u64) -> () {
+        count_bytes(&{ *account }, direction, amount);
+    }
+}
+
+global! {
+    pub fn flow_bytes[count_flow_bytes](flow: &mut Flow, direction: Direction, amount: u64) -> () {
+        let volume = flow.volume();
+        let increase = volume.increase(amount as u32, kernel::random);
+        atomic::add(&mut volume.0, increase);
+        count_bytes(&flow.account(), direction, amount);
     }
 }

@@ -1,11 +1,13 @@
 //! The flow table: opening, finding, ageing and removing flows.
 
+pub mod events;
 pub mod flows;
 pub mod hold;
 pub mod life;
 pub mod meter;
 pub mod open;
 pub mod outcome;
+pub mod passages;
 pub mod ports;
 pub mod room;
 pub mod shares;

@@ -1,12 +1,13 @@
 //! Opening flows: whether a packet gets one, and with which backend.
 
 use lb_common::{
-    AddressFlags, Backend, Client, Counter, Device, DeviceFlags, Direction, Flow, FlowId,
-    FlowState, Frontend, FrontendKind, Leg, Masquerade, PortId, Protocol, Route, Settings,
-    SettingsFlags, Side, Tuple, Worth,
+    AddressFlags, Backend, Client, Counter, Device, DeviceFlags, Direction, EventKind, Flow,
+    FlowId, FlowState, Frontend, FrontendKind, Leg, Masquerade, PortId, Protocol, Route, Settings,
+    SettingsFlags, Side, Tuple, Volume, Worth,
 };
 
 use super::{
+    events,
     flows::{self, Claim, Found},
     meter,
     outcome::Outcome,
@@ -141,6 +142,9 @@ global! {
         // Read first: a change from here on must leave the flow due for a check.
         let generation = settings.generation;
         let open_for = AddressFlags::NODE_PORTS_FROM_WIRE;
+        if settings.is_observing() {
+            return Outcome::NotOurs;
+        }
         let Some(frontend) = service::find(&tuple.destination(), tuple.protocol, open_for) else {
             return Outcome::NotOurs;
         };
@@ -158,7 +162,10 @@ global! {
         }
         let turned = skb.note() == Note::TURNED;
         begin(draft, tuple, !(turned || is_pod(device)));
-        (draft.generation, draft.turned) = (generation, turned.into());
+        draft.turned = turned.into();
+        if tuple.protocol == Protocol::UDP {
+            draft.generation = generation;
+        }
         match choose(draft, frontend, client(skb, tuple, device, settings), settings) {
             Ok(()) => Outcome::Opened,
             Err(reason) => Outcome::Refused(reason),
@@ -234,9 +241,17 @@ fn reopen(old: &mut Flow, draft: &Flow) -> bool {
     (old.reset, old.stack_only, old.streak) = (0, 0, 0);
     (old.port, old.locality, old.opened_at) = (draft.port, draft.locality, draft.opened_at);
     (old.service, old.domain, old.failed_over) = (draft.service, draft.domain, 0);
-    count(Counter::FlowsOpened);
-    meter::connection(old.service, old.locality);
+    *old.volume() = Volume::default();
+    announce(old);
     true
+}
+
+global! {
+    fn announce[announce_flow](flow: &Flow) -> () {
+        count(Counter::FlowsOpened);
+        meter::open(&flow.account(), 1);
+        events::of_flow(if flow.failed_over == 0 { EventKind::OPENED } else { EventKind::FAILED_OVER }, flow);
+    }
 }
 
 /// Puts the draft into the table. Two calls, one after the other, take less stack than one.
@@ -272,8 +287,7 @@ global! {
             return outcome;
         }
         if flow.port != PortId::NONE {
-            count(Counter::FlowsOpened);
-            meter::connection(flow.service, flow.locality);
+            announce(flow);
         }
         if flow.port == PortId::NONE || flow.stack_port != flow.client.port {
             count(Counter::PortsRemapped);

@@ -1,7 +1,9 @@
 //! Fragments after the first have no ports, so they follow their first.
 
+use bytemuck::Zeroable;
 use lb_common::{
-    Counter, Direction, Exit, Flow, FragmentKey, FragmentTarget, Locality, SECOND, ServiceId, Tuple,
+    Account, Addr, Counter, Direction, Exit, Flow, FragmentKey, FragmentTarget, Place, SECOND,
+    Target, Tuple,
 };
 
 use super::exit;
@@ -29,16 +31,19 @@ const fn key(headers: &Headers) -> FragmentKey {
 }
 
 #[inline(never)]
-pub fn remember(first: &Headers, to: &Tuple, service: ServiceId, locality: Locality, exit: Exit) {
-    let target = FragmentTarget {
+pub fn remember(first: &Headers, to: &Tuple, counted: Option<&Flow>, exit: Exit) {
+    let mut target = FragmentTarget {
         expires_at: kernel::now() + TIMEOUT,
         src: to.src,
         dst: to.dst,
-        service,
-        locality,
-        spare: [0; 3],
         exit,
+        ..Zeroable::zeroed()
     };
+    if let Some(flow) = counted {
+        (target.service, target.locality, target.domain) =
+            (flow.service, flow.locality, flow.domain);
+        target.is_outside = flow.id.is_outside().into();
+    }
     FRAGMENTS.put(&key(first), &target);
 }
 
@@ -46,8 +51,7 @@ global! {
     /// Has the later fragments translated as the flow translates their first.
     pub fn follow[follow_first_fragment](first: &Headers, flow: &Flow, direction: Direction, exit: Exit) -> () {
         let is_counted = direction == meter::direction_at(first.tuple.side);
-        let service = if is_counted { flow.service } else { ServiceId::NONE };
-        remember(first, &flow.after(first.tuple.side, direction), service, flow.locality, exit);
+        remember(first, &flow.after(first.tuple.side, direction), is_counted.then_some(flow), exit);
     }
 }
 
@@ -64,7 +68,13 @@ global! {
             return Verdict::Next;
         };
         note(Counter::Fragments, &later.tuple);
-        meter::packet(to.service, to.locality, meter::direction_at(later.tuple.side), later);
+        let direction = meter::direction_at(later.tuple.side);
+        let client = if direction == Direction::Request { later.tuple.src } else { to.dst };
+        let account = Account {
+            target: Target::new(to.service, Place::new(to.locality, to.domain)),
+            client: if to.is_outside == 0 { client } else { Addr::default() },
+        };
+        meter::bytes(&account, direction, later.size());
         match rewrite::addresses(&mut skb, later, &to.src, &to.dst, later.ttl) {
             Some(_) => exit::take(skb, later, to.exit),
             None => refuse(Counter::Failed, &later.tuple),

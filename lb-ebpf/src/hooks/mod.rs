@@ -3,6 +3,7 @@
 pub mod exit;
 pub mod fragment;
 pub mod icmp;
+pub mod passage;
 pub mod reject;
 pub mod shortcut;
 pub mod socket;

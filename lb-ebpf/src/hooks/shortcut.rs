@@ -74,7 +74,7 @@ pub fn replay<P: Packet>(
     flow: &mut Flow,
     direction: Direction,
 ) -> Option<()> {
-    meter::packet(flow.service, flow.locality, direction, headers);
+    meter::flow_bytes(flow, direction, headers.size());
     let to = flow.after(Side::EGRESS, direction);
     let leg = flow.leg(direction);
     rewrite(packet, headers, &to, headers.ttl - leg.ttl_cost)?;

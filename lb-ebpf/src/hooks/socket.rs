@@ -6,15 +6,20 @@ use aya_ebpf::{
     programs::{SockAddrContext, SockContext},
 };
 use lb_common::{
-    Addr, AddressFlags, Client, Connection, Counter, Endpoint, Frontend, FrontendKind, Port,
-    Protocol, Settings, Side, SocketKey, SocketPeer, SocketView, Tuple,
+    Account, Addr, AddressFlags, Backend, Chooser, Client, Connection, Counter, Endpoint,
+    EventKind, Frontend, FrontendKind, Place, Port, Protocol, Settings, Side, SocketKey,
+    SocketPeer, SocketView, Target, Tuple,
 };
 
 use crate::{
-    flow::{meter, sockets::named},
+    flow::{
+        events, meter,
+        sockets::{self, named},
+    },
     packet::trace,
     pick::{bystander, service},
     sys::{
+        global::global,
         kernel::{self, OWN_NETNS},
         maps::{self, Table, UDP_CONNECTIONS, UDP_SOCKETS, count},
     },
@@ -196,7 +201,12 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
     let source = if bound.is_unspecified() { *settings.node_addr(&target.addr) } else { bound };
     let source = Endpoint::new(source, own_port(ctx));
     let tuple = Tuple::new(&source, &target, protocol, Side::EGRESS);
-    let Some(frontend) = frontend(ctx, &tuple) else {
+    let frontend = frontend(ctx, &tuple);
+    let is_kept = call == Call::Send && is_connected(ctx);
+    if settings.is_observing() && call == Call::Send {
+        note_for_proxy(&sockets::last_named(cookie(ctx)), frontend.map(|_| &target));
+    }
+    let Some(frontend) = frontend.filter(|_| is_kept || !settings.is_observing()) else {
         // From now on, answers from this peer are its own and not a Service's.
         if protocol == Protocol::UDP {
             let key = udp_key(ctx, &target, SocketView::REVERSE);
@@ -211,7 +221,7 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
         }
         return ALLOW;
     };
-    if call == Call::Send && is_connected(ctx) {
+    if is_kept {
         // It hears only from the backend that it is connected to.
         let backend = Endpoint::new(H::connected(ctx), Port(read!(ctx, sk.dst_port)));
         if stands_for(ctx, &backend).is_some_and(|named| *named == target) {
@@ -219,14 +229,16 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
             return ALLOW;
         }
     }
+    if settings.is_observing() {
+        return ALLOW;
+    }
     let kept = if protocol == Protocol::UDP { kept_backend(ctx, frontend, &target) } else { None };
     let backend = match kept {
         Some(backend) => *backend,
         None => match service::admit(frontend, Client::Node, &tuple.src, settings) {
             Ok(route) => match service::pick(frontend, route, &tuple.src) {
                 Some(backend) => {
-                    count(Counter::SocketsTranslated);
-                    meter::connection(frontend.service, backend.locality);
+                    announce(&tuple, frontend, backend);
                     backend.endpoint
                 }
                 None => return refuse(Counter::Failed, &tuple),
@@ -248,6 +260,31 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
     }
     set_peer::<H>(ctx, &backend);
     ALLOW
+}
+
+global! {
+    fn announce[announce_socket](tuple: &Tuple, frontend: &Frontend, backend: &Backend) -> () {
+        count(Counter::SocketsTranslated);
+        let target = Target::new(frontend.service, Place::new(backend.locality, backend.domain));
+        meter::open(&Account { target, client: tuple.src }, 1);
+        // A UDP socket may connect and never send.
+        if tuple.protocol == Protocol::TCP {
+            events::tell(EventKind::OPENED, tuple, |event| {
+                (event.service, event.detail) = (frontend.service, Chooser::SOCKET.0);
+                (event.backend, event.locality) = (backend.endpoint, backend.locality);
+            });
+        }
+    }
+}
+
+/// An unconnected socket's packet does not show what it addressed, once netfilter has translated it.
+#[inline(never)]
+fn note_for_proxy(key: &SocketKey, frontend: Option<&Endpoint>) {
+    match frontend {
+        Some(frontend) => remember(key, frontend),
+        None if UDP_SOCKETS.entry(key).is_some() => UDP_SOCKETS.delete(key),
+        None => {}
+    }
 }
 
 #[inline(always)]
@@ -290,6 +327,7 @@ fn remember(key: &SocketKey, peer: &Endpoint) {
 #[inline(always)]
 fn refuse(reason: Counter, tuple: &Tuple) -> i32 {
     count(reason);
+    events::refused(reason, tuple);
     trace::remember_drop(reason as u64, tuple);
     // SAFETY: it only sets the error that the system call returns.
     unsafe { bpf_set_retval(-ECONNREFUSED) };

@@ -1,13 +1,14 @@
 //! The stack path: translate at the edges, and let the node's stack do everything between.
 
 use lb_common::{
-    AddressFlags, Counter, Direction, Exit, Flow, PortId, Protocol, SECOND, Settings,
+    AddressFlags, Counter, Direction, EventKind, Exit, Flow, PortId, Protocol, SECOND, Settings,
     SettingsFlags, Side,
 };
 
-use super::{exit, fragment, icmp, reject, shortcut, stray, turn};
+use super::{exit, fragment, icmp, passage, reject, shortcut, stray, turn};
 use crate::{
     flow::{
+        events,
         flows::{self, Found},
         hold, life, meter,
         open::{self},
@@ -56,7 +57,12 @@ fn dispatch(skb: Skb, side: Side, l3: usize) -> Verdict {
         return Verdict::Next;
     };
     // With or without a flow: netfilter may have masqueraded the packet, and left the mark on it.
-    if side == Side::EGRESS && !device::is_inside() && skb.mark() & settings.masquerade_mark != 0 {
+    // Under kube-proxy the mark is that one's.
+    if side == Side::EGRESS
+        && !device::is_inside()
+        && skb.mark() & settings.masquerade_mark != 0
+        && (!settings.is_observing() || skb.note().serial().is_some())
+    {
         skb.set_mark(skb.mark() & !settings.masquerade_mark);
     }
     if headers.part == Part::Later {
@@ -111,8 +117,13 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
                 None => return refuse(Counter::Failed, &headers.tuple),
                 opened => opened,
             },
-            Outcome::Refused(Counter::NoEndpoints) => return reject::reject(skb, headers),
-            Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
+            Outcome::Refused(reason) => {
+                events::refused(reason, &headers.tuple);
+                return match reason {
+                    Counter::NoEndpoints => reject::reject(skb, headers),
+                    _ => refuse(reason, &headers.tuple),
+                };
+            }
         };
     }
     let Some(mut found) = found else {
@@ -120,16 +131,19 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         if skb.note() == Note::TURNED {
             return Verdict::Drop;
         }
-        if stray::could_be(headers) && stray::arrives(skb, &headers.tuple, settings) {
+        if stray::could_be(headers)
+            && !settings.is_observing()
+            && stray::arrives(skb, &headers.tuple, settings)
+        {
             return reject::reject(skb, headers);
         }
-        return not_ours(headers);
+        return untranslated(skb, headers);
     };
     if found.flow.protocol == Protocol::UDP {
         found.flow.count_turn(found.direction);
     }
     found.flow.past_xdp[found.direction as usize].leave(skb.gso_segments().max(1));
-    if !life::track(found.flow, found.direction, &headers.segment, found.now) {
+    if !life::follow(found.flow, found.direction, &headers.segment, found.now) {
         return refuse(Counter::FlowTableFull, &headers.tuple);
     }
     let has_shortcut = shortcut::is_open(skb, headers, &mut found);
@@ -150,10 +164,13 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
 /// Translates the source where that is needed, or undoes a translated destination.
 #[inline(always)]
 fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
+    if let Some(number) = skb.note().asks() {
+        passage::answer(skb, headers, number.into());
+    }
     let mut found = current_flow(headers, settings);
     if found.is_none() && !device::is_inside() {
         if skb.ingress_ifindex() == 0 {
-            if turn::is_due(skb, headers) {
+            if turn::is_due(skb, headers, settings) {
                 return turn::round(skb, headers);
             }
         } else if stray::has_come_out(skb, &headers.tuple) {
@@ -167,16 +184,17 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
             Outcome::Refused(reason) => return refuse(reason, &headers.tuple),
         };
     }
-    let Some(Found { flow, direction, now }) = found else { return not_ours(headers) };
-    if direction == Direction::Request
-        && flow.has_source == 0
-        && let Outcome::Refused(reason) = ports::settle_source(skb, flow)
-    {
-        flows::remove(flow);
-        return refuse(reason, &headers.tuple);
+    let Some(Found { flow, direction, now }) = found else { return untranslated(skb, headers) };
+    if direction == Direction::Request && flow.has_source == 0 {
+        if let Outcome::Refused(reason) = ports::settle_source(skb, flow) {
+            events::refused_flow(reason, flow);
+            flows::remove(flow);
+            return refuse(reason, &headers.tuple);
+        }
+        events::of_flow(EventKind::LEFT, flow);
     }
     flow.in_stack[direction as usize].leave(skb.note().serial());
-    if !life::track(flow, direction, &headers.segment, now) {
+    if !life::follow(flow, direction, &headers.segment, now) {
         return refuse(Counter::FlowTableFull, &headers.tuple);
     }
     let exit = exit::of(skb, Side::EGRESS, flow, direction);
@@ -243,6 +261,17 @@ global! {
     }
 }
 
+/// For a packet that has no flow at this hook.
+#[inline(always)]
+fn untranslated(skb: Skb, headers: &Headers) -> Verdict {
+    if skb.note().serial().is_none() {
+        passage::follow(skb, headers);
+    } else if headers.may_open() {
+        events::masqueraded(&headers.tuple);
+    }
+    not_ours(headers)
+}
+
 #[inline(always)]
 fn not_ours(headers: &Headers) -> Verdict {
     if headers.part == Part::First {
@@ -255,7 +284,7 @@ fn not_ours(headers: &Headers) -> Verdict {
 fn translate(
     skb: Skb,
     headers: &Headers,
-    flow: &Flow,
+    flow: &mut Flow,
     direction: Direction,
     exit: Exit,
 ) -> Verdict {
@@ -268,6 +297,9 @@ fn translate(
     if headers.part == Part::First {
         fragment::follow(headers, flow, direction, exit);
     }
+    if direction == meter::direction_at(headers.tuple.side) {
+        meter::flow_bytes(flow, direction, headers.size());
+    }
     if apply(skb, headers, flow, direction) {
         exit::take(skb, headers, exit)
     } else {
@@ -277,9 +309,6 @@ fn translate(
 
 global! {
     fn apply[translate_packet](skb: Skb, headers: &Headers, flow: &Flow, direction: Direction) -> bool {
-        if direction == meter::direction_at(headers.tuple.side) {
-            meter::packet(flow.service, flow.locality, direction, headers);
-        }
         rewrite_any(&mut { skb }, headers, &flow.after(headers.tuple.side, direction)).is_some()
     }
 }

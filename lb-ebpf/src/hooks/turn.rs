@@ -2,7 +2,7 @@
 //! reach egress with a frontend as their destination. They are turned round into the same device,
 //! and become flows like any other host's. So the stack routes them, and minds every MTU.
 
-use lb_common::{Direction, Exit, Locality, ServiceId, Side};
+use lb_common::{Direction, Exit, Settings, Side};
 
 use super::{exit, fragment};
 use crate::{
@@ -19,13 +19,14 @@ use crate::{
 
 global! {
     /// Whether a packet that was not forwarded, and has no flow at egress, is one of those.
-    pub fn is_due[check_own_packet](skb: Skb, headers: &Headers) -> bool {
+    pub fn is_due[check_own_packet](skb: Skb, headers: &Headers, settings: &Settings) -> bool {
         let mut arriving = headers.tuple;
         arriving.side = Side::INGRESS;
         if let Some(found) = flows::find(&arriving) {
             return found.flow.turned != 0 && found.direction == Direction::Request;
         }
         headers.may_open()
+            && !settings.is_observing()
             && service::at(&arriving.destination(), arriving.protocol).is_some()
             && is_own(skb, headers)
             && !sockets::has_translated(skb, &arriving)
@@ -46,7 +47,7 @@ fn is_own(skb: Skb, headers: &Headers) -> bool {
 #[inline(always)]
 pub fn round(skb: Skb, headers: &Headers) -> Verdict {
     if headers.part == Part::First {
-        fragment::remember(headers, &headers.tuple, ServiceId::NONE, Locality::UNKNOWN, Exit::TURN);
+        fragment::remember(headers, &headers.tuple, None, Exit::TURN);
     }
     exit::take(skb, headers, Exit::TURN)
 }

@@ -163,6 +163,12 @@ impl Headers {
         }
     }
 
+    /// The length of the IP packet.
+    #[inline(always)]
+    pub fn size(&self) -> u64 {
+        u64::from(self.end).wrapping_sub(self.l3 as u64)
+    }
+
     /// Reads the IP header of a packet that must be there in full.
     #[inline(always)]
     pub fn read_ip<P: Packet>(&mut self, packet: &P) -> Option<()> {

@@ -77,9 +77,24 @@ impl Note {
         (self == Self::translated(self.0 as u8)).then_some(self.0 as u8)
     }
 
+    /// How many numbers a [`Self::question`] can have.
+    pub const QUESTIONS: u32 = 0x300;
+
+    /// Another proxy will translate it, and its backend is to be noted under this number.
+    #[inline(always)]
+    pub const fn question(number: u32) -> Self {
+        Self(0x7d00 + number)
+    }
+
+    /// The number of a [`Self::question`].
+    #[inline(always)]
+    pub fn asks(self) -> Option<u32> {
+        Some(self.0.wrapping_sub(Self::question(0).0)).filter(|number| *number < Self::QUESTIONS)
+    }
+
     #[inline(always)]
     const fn is_ours(self) -> bool {
-        self.0.wrapping_sub(Self::FINISHED.0) <= Self::translated(u8::MAX).0 - Self::FINISHED.0
+        self.0.wrapping_sub(Self::FINISHED.0) < Self::question(Self::QUESTIONS).0 - Self::FINISHED.0
     }
 }
 

@@ -5,12 +5,15 @@ use core::{ffi::c_void, ops::ControlFlow};
 use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Client, Counter, Endpoint,
     Frontend, FrontendFlags, FrontendKey, FrontendKind, MemberKey, PortId, Protocol, RangeKey,
-    Route, SECOND, SetRef, Settings, SettingsFlags, Tuple,
+    Route, SECOND, SetRef, Settings, SettingsFlags, Target, Tuple,
 };
 
 use crate::sys::{
     kernel::{self, Receiver},
-    maps::{ADDRESSES, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, NODE_RANGES, RANGES, Table, View},
+    maps::{
+        ADDRESSES, AFFINITY, BACKENDS, FRONTENDS, MEMBERS, NODE_RANGES, RANGES, TARGETS, Table,
+        View,
+    },
 };
 
 /// What an address is open for, if it is one of the node's own.
@@ -141,4 +144,16 @@ fn pick_at_random(frontend: &Frontend, route: Route) -> Option<&'static Backend>
         return Some(drawn);
     }
     BACKENDS.entry(&BackendKey { set: set.id, index: drawn.alias })
+}
+
+/// What traffic to this very port of an endpoint counts for.
+#[inline(always)]
+pub fn target(endpoint: &Endpoint, protocol: Protocol) -> Option<&'static Target> {
+    TARGETS.entry(&Target::key(endpoint, protocol))
+}
+
+/// The same for an endpoint of a headless Service that names no ports.
+#[inline(always)]
+pub fn portless_target(addr: &Addr) -> Option<&'static Target> {
+    TARGETS.entry(&Target::any_port(*addr))
 }

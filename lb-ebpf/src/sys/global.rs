@@ -123,6 +123,18 @@ impl Output for bool {
     }
 }
 
+impl Output for u32 {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self.cast_signed()
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        raw.cast_unsigned()
+    }
+}
+
 impl Output for Exit {
     #[inline(always)]
     fn into_raw(self) -> i32 {

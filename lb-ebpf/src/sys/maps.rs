@@ -13,10 +13,10 @@ use aya_ebpf::{
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap},
 };
 use lb_common::{
-    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter, Device,
-    Endpoint, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Frontend, FrontendKey,
-    LastDrop, MemberKey, Notice, Protocol, RangeKey, Rotation, ServiceId, Settings, Shares,
-    SocketKey, SocketPeer, Traffic, Tuple,
+    Account, Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter,
+    Device, Endpoint, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Frontend,
+    FrontendKey, LastDrop, MemberKey, Name, Notice, Passage, Protocol, RangeKey, Rotation,
+    ServiceId, Settings, Shares, SocketKey, SocketPeer, Tally, Target, Traffic, Tuple,
 };
 
 /// A trie takes memory only for what it holds.
@@ -33,6 +33,16 @@ static COUNTERS: PerCpuArray<u64> = PerCpuArray::with_max_entries(Counter::SLOTS
 #[map(name = "traffic")]
 pub static TRAFFIC: PerCpuHashMap<ServiceId, Traffic> =
     PerCpuHashMap::with_max_entries(Traffic::SERVICES, BPF_F_NO_PREALLOC);
+/// The same again for each other zone, and for each client.
+#[map(name = "zone_traffic")]
+pub static ZONE_TRAFFIC: PerCpuHashMap<Target, Tally> =
+    PerCpuHashMap::with_max_entries(Target::ACROSS_ZONES, BPF_F_NO_PREALLOC);
+#[map(name = "client_traffic")]
+pub static CLIENT_TRAFFIC: PerCpuHashMap<Account, Tally> =
+    PerCpuHashMap::with_max_entries(Account::MOST, BPF_F_NO_PREALLOC);
+#[map(name = "passages")]
+pub static PASSAGES: HashMap<Tuple, Passage> =
+    HashMap::with_max_entries(Passage::MOST, BPF_F_NO_PREALLOC);
 #[map(name = "devices")]
 pub static DEVICES: HashMap<u32, Device> = hash();
 #[btf_map(name = "addresses_in_use")]
@@ -50,7 +60,11 @@ pub static FRONTENDS: Growing<FrontendKey, Frontend> = ArrayOfMaps::new();
 pub static BACKENDS: Growing<BackendKey, Backend> = ArrayOfMaps::new();
 #[btf_map(name = "members_in_use")]
 pub static MEMBERS: Growing<MemberKey, Backend> = ArrayOfMaps::new();
-/// These two are the agent's alone.
+#[btf_map(name = "targets_in_use")]
+pub static TARGETS: Growing<FrontendKey, Target> = ArrayOfMaps::new();
+/// These three are the agent's alone.
+#[map(name = "zones")]
+static ZONES: HashMap<u32, Name> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map(name = "limits")]
 static LIMITS: Array<u32> = Array::with_max_entries(32, 0);
 #[map(name = "notices")]

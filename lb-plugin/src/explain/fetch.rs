@@ -1,10 +1,8 @@
 //! Reads the objects from an API server.
 
-use std::path::Path;
-
-use anyhow::{Context, Result, anyhow};
-use kube::{Client, api::ListParams, core::Request};
-use lb_kube::{SERVICE_NAME_LABEL, Session};
+use anyhow::{Context, Result};
+use kube::{Client, api::ListParams};
+use lb_kube::SERVICE_NAME_LABEL;
 use log::warn;
 use serde_json::Value;
 
@@ -12,23 +10,20 @@ use super::{
     snapshot::{ObjectKind, Snapshot},
     wanted::Wanted,
 };
-
-const PAGE: u32 = 500;
+use crate::api::{self, Access, is_forbidden};
 
 /// Where to look.
 pub struct Target<'a> {
-    pub kubeconfig: Option<&'a Path>,
-    pub context: Option<String>,
+    pub access: &'a Access,
     /// Whether the context's namespace plays no part.
     pub is_everywhere: bool,
     pub audits_one_namespace: bool,
 }
 
 /// Reads the first of the `readings` that has a Service, and gives each its namespace.
-pub fn read(target: Target<'_>, readings: &mut [Wanted], into: &mut Snapshot) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(async {
-        let session = Session::open(target.kubeconfig, target.context).await?;
+pub fn read(target: &Target<'_>, readings: &mut [Wanted]) -> Result<Snapshot> {
+    api::block_on(async {
+        let session = target.access.open().await?;
         for wanted in
             readings.iter_mut().filter(|it| it.cluster_ip.is_none() && !target.is_everywhere)
         {
@@ -36,28 +31,29 @@ pub fn read(target: Target<'_>, readings: &mut [Wanted], into: &mut Snapshot) ->
                 wanted.namespace.get_or_insert_with(|| session.namespace().into());
             }
         }
-        let mut reader = Reader { client: session.client()?, into };
-        let outcome = reader.read(readings, session.namespace()).await;
+        let outcome = first(&session.client()?, readings, session.namespace()).await;
         outcome.with_context(|| format!("cannot read from {}", session.server()))
-    });
-    // A name lookup may be hanging.
-    runtime.shutdown_background();
-    outcome
+    })
+}
+
+/// [`read`], for readings that have their namespaces.
+pub async fn first(client: &Client, readings: &[Wanted], own_namespace: &str) -> Result<Snapshot> {
+    let mut reader = Reader { client, into: Snapshot::default() };
+    reader.read(readings, own_namespace).await.map(|()| reader.into)
+}
+
+/// Every Service, or those of one namespace.
+pub async fn all(client: &Client, namespace: Option<&str>) -> Result<Snapshot> {
+    first(client, &[Wanted { namespace: namespace.map(Into::into), ..Wanted::default() }], "").await
 }
 
 struct Reader<'a> {
-    client: Client,
-    into: &'a mut Snapshot,
-}
-
-fn is_forbidden<T>(outcome: &kube::Result<T>) -> bool {
-    matches!(outcome, Err(kube::Error::Api(status)) if status.code == 403)
+    client: &'a Client,
+    into: Snapshot,
 }
 
 fn listed(kind: ObjectKind, outcome: kube::Result<()>) -> Result<()> {
-    outcome
-        .map_err(|it| anyhow!(lb_kube::describe(it)))
-        .with_context(|| format!("listing the {kind:?}s"))
+    outcome.map_err(api::failure).with_context(|| format!("listing the {kind:?}s"))
 }
 
 impl Reader<'_> {
@@ -108,27 +104,18 @@ impl Reader<'_> {
         namespace: Option<&str>,
         params: ListParams,
     ) -> kube::Result<()> {
-        let within = namespace.map(|it| format!("/namespaces/{it}")).unwrap_or_default();
-        let collection = Request::new(match kind {
-            ObjectKind::Service => format!("/api/v1{within}/services"),
+        let collection = match kind {
+            ObjectKind::Service => api::collection("api/v1", namespace, "services"),
             ObjectKind::EndpointSlice => {
-                format!("/apis/discovery.k8s.io/v1{within}/endpointslices")
+                api::collection("apis/discovery.k8s.io/v1", namespace, "endpointslices")
             }
-            ObjectKind::Node => "/api/v1/nodes".into(),
-        });
-        let mut params = params.limit(PAGE);
-        loop {
-            let request = collection.list(&params).map_err(kube::Error::BuildRequest)?;
-            let page: Value = self.client.request(request).await?;
-            for object in page["items"].as_array().into_iter().flatten() {
-                if let Err(fault) = self.into.add(kind, object, "") {
-                    warn!("skipping malformed {}", fault.cause);
-                }
+            ObjectKind::Node => api::collection("api/v1", None, "nodes"),
+        };
+        let add = |object: Value| {
+            if let Err(fault) = self.into.add(kind, &object, "") {
+                warn!("skipping malformed {}", fault.cause);
             }
-            match page["metadata"]["continue"].as_str() {
-                None | Some("") => return Ok(()),
-                Some(token) => params = params.continue_token(token),
-            }
-        }
+        };
+        api::list(self.client, &collection, params, add).await
     }
 }

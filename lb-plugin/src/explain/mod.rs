@@ -3,10 +3,13 @@
 
 mod changes;
 mod controller;
+mod demand;
 mod fetch;
 mod files;
 mod findings;
 mod lines;
+mod node;
+mod outlook;
 mod report;
 mod routing;
 mod snapshot;
@@ -23,8 +26,18 @@ use clap::Args;
 use serde::{Serialize, Serializer};
 
 pub use self::changes::Changes;
-use self::{report::Explainer, routing::Clients, snapshot::Snapshot, wanted::Wanted};
-use crate::output::Format;
+use self::{
+    demand::{Assumptions, Demands},
+    report::Explainer,
+    routing::Clients,
+    snapshot::Snapshot,
+    wanted::Wanted,
+};
+pub(crate) use self::{
+    node::{FromNode, from_node},
+    outlook::{Objects, Outlook, Standing},
+};
+use crate::{api::Access, output::Format};
 
 /// What to explain.
 #[derive(Clone, Debug, Args)]
@@ -58,6 +71,22 @@ pub struct Explain {
     pub changes: Changes,
 }
 
+/// [`Explain`], with the flags that say what to assume.
+#[derive(Clone, Debug, Args)]
+pub struct Explaining {
+    #[command(flatten)]
+    request: Explain,
+    #[command(flatten)]
+    assumptions: Assumptions,
+}
+
+impl Explaining {
+    /// Reads the objects, and prints the explanation.
+    pub fn run(&self, caller: Caller, out: &mut impl Write) -> Result<()> {
+        explain(&self.request, &self.assumptions, caller, out)
+    }
+}
+
 /// How the command was started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Caller {
@@ -68,6 +97,10 @@ pub enum Caller {
 }
 
 impl Explain {
+    fn access(&self) -> Access {
+        Access { kubeconfig: self.kubeconfig.clone(), context: self.context.clone() }
+    }
+
     /// `-f` takes any number of files, and so also a Service's name that comes after them.
     fn files_and_service(&self) -> (&[PathBuf], Option<&str>) {
         let is_service =
@@ -91,12 +124,11 @@ fn read(request: &Explain, caller: Caller) -> Result<(Snapshot, Wanted)> {
     let (mut readings, mut snapshot) = (Wanted::readings(flag, service)?, Snapshot::default());
     if files.is_empty() {
         let target = fetch::Target {
-            kubeconfig: request.kubeconfig.as_deref(),
-            context: request.context.clone(),
+            access: &request.access(),
             is_everywhere: request.all_namespaces,
             audits_one_namespace: caller == Caller::Kubectl,
         };
-        fetch::read(target, &mut readings, &mut snapshot)?;
+        snapshot = fetch::read(&target, &mut readings)?;
     } else {
         let namespace = readings.last().and_then(|it| it.namespace.as_deref());
         files::read(files, namespace.unwrap_or("default"), &mut snapshot)?;
@@ -118,13 +150,25 @@ fn read(request: &Explain, caller: Caller) -> Result<(Snapshot, Wanted)> {
 
 /// Reads the objects, and prints the explanation.
 pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()> {
+    explain(request, &Assumptions::default(), caller, out)
+}
+
+fn explain(
+    request: &Explain,
+    assumptions: &Assumptions,
+    caller: Caller,
+    out: &mut impl Write,
+) -> Result<()> {
     let (snapshot, wanted) = read(request, caller)?;
     let services: Vec<_> = snapshot.services.values().filter(|it| wanted.has(it)).collect();
     let places = snapshot.places();
+    let now = Clients::new(&places, &[])?;
+    let demands = Demands::new(assumptions, &request.access(), &now)?;
     let explainer = Explainer {
+        demands: &demands,
         snapshot: &snapshot,
         changes: &request.changes,
-        now: Clients::new(&places, &[])?,
+        now,
         changed: Clients::new(&places, &request.changes.without_zone)?,
         node: request.node.as_deref(),
     };
@@ -135,14 +179,13 @@ pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()
         );
     }
     let reports = || services.iter().map(|service| explainer.explain(service));
-    let notes = explainer.notes();
+    let (mut notes, assumption) = (explainer.notes(), demands.assumption());
+    if request.output == Format::Table {
+        notes.push(format!("The predictions assume that {assumption}."));
+    }
     match (request.output, wanted.is_single()) {
         (Format::Json, _) => {
-            let all = Json {
-                assumption: routing::ASSUMPTION,
-                notes: &notes,
-                services: Streamed(reports),
-            };
+            let all = Json { assumption: &assumption, notes: &notes, services: Streamed(reports) };
             serde_json::to_writer_pretty(&mut *out, &all).map_err(std::io::Error::from)?;
             Ok(writeln!(out)?)
         }
@@ -153,7 +196,7 @@ pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()
 
 #[derive(Serialize)]
 struct Json<'a, S> {
-    assumption: &'static str,
+    assumption: &'a str,
     notes: &'a [String],
     services: S,
 }

@@ -1,6 +1,10 @@
 //! The explanation of one Service. The field names are the JSON that scripts rely on.
 
-use std::{collections::BTreeSet, net::SocketAddr, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+    sync::Arc,
+};
 
 use lb_core::{
     force::InForce,
@@ -12,6 +16,7 @@ use serde::Serialize;
 
 use super::{
     Changes, controller,
+    demand::Demands,
     findings::{self, Finding, Subject},
     routing::{Clients, Prediction, Routing, View},
     snapshot::{Described, Snapshot},
@@ -22,6 +27,9 @@ use crate::output::rounded;
 pub struct Report {
     pub service: String,
     pub requested: Requested,
+    /// What it is taken to request instead.
+    #[serde(skip)]
+    pub tried: Vec<String>,
     pub ports: Vec<PortReport>,
     pub findings: Vec<Finding>,
 }
@@ -48,6 +56,8 @@ pub struct PortReport {
     pub prediction: Option<Prediction>,
     /// The prediction without the changes that are being tried, if any are.
     pub before: Option<Prediction>,
+    /// With a demand, how to spread the ready endpoints so that each zone can keep its traffic.
+    pub replicas_needed: Option<BTreeMap<String, usize>>,
 }
 
 #[derive(Serialize)]
@@ -58,6 +68,7 @@ pub struct ViewRow {
     pub in_force: InForce,
     pub backends: Vec<BackendRow>,
     pub cross_zone_share: f64,
+    pub unknown_share: f64,
 }
 
 #[derive(Serialize)]
@@ -82,6 +93,7 @@ pub struct EndpointRow {
 pub struct Explainer<'a> {
     pub snapshot: &'a Snapshot,
     pub changes: &'a Changes,
+    pub demands: &'a Demands,
     pub now: Clients<'a>,
     pub changed: Clients<'a>,
     pub node: Option<&'a str>,
@@ -163,6 +175,13 @@ impl Explainer<'_> {
         let mut report = Report {
             service: described.name.to_string(),
             requested: requested(described),
+            tried: [
+                self.changes.what_if.map(|it| it.name().into()),
+                self.changes.max_overload.map(|it| format!("max-overload: {it}")),
+            ]
+            .into_iter()
+            .flatten()
+            .collect(),
             ports: Vec::new(),
             findings: Vec::new(),
         };
@@ -175,25 +194,37 @@ impl Explainer<'_> {
         };
         let slices: Vec<_> = self.snapshot.slices(&described.name).cloned().collect();
         let (changed, changed_slices) = self.change(described, service, &slices);
+        let ready = |slices: &[Slice]| {
+            slices.iter().flat_map(|it| &it.endpoints).filter(|it| it.ready).count()
+        };
+        let demand = self.demands.of(&described.name);
         let subject = Subject {
+            demand,
             described,
             service: &changed,
             snapshot: self.snapshot,
             clients: &self.changed,
+            lost_zones: if ready(&changed_slices) < ready(&slices) {
+                &self.changes.without_zone
+            } else {
+                &[]
+            },
             is_as_written: self.changes.what_if.is_none(),
         };
         report.findings = subject.of_request();
         if slices.is_empty() && !self.snapshot.has_every_slice {
-            report.findings.push(findings::no_slices());
+            report.findings.insert(0, findings::no_slices());
             return report;
         }
         let mut by_port = Vec::new();
         for family in families(described, &slices) {
             for port in &service.ports {
-                let routing = Routing::new(&changed, port, family, &changed_slices, &self.changed);
+                let routing =
+                    Routing::new(&changed, port, family, &changed_slices, &self.changed, demand);
                 let at = format!("{}/{} over {}", port.port, port.protocol.name(), family.name());
                 by_port.push((at, subject.of_routing(&routing)));
-                let before = || Routing::new(service, port, family, &slices, &self.now).prediction;
+                let before =
+                    || Routing::new(service, port, family, &slices, &self.now, demand).prediction;
                 let before = self.has_changes().then(before).flatten();
                 report
                     .ports
@@ -201,6 +232,7 @@ impl Explainer<'_> {
             }
         }
         report.findings.extend(findings::merge(&by_port));
+        report.findings.sort_by_key(Finding::rank);
         report
     }
 
@@ -231,6 +263,7 @@ impl Explainer<'_> {
                 .map(|&(address, share)| BackendRow { address, share: rounded(share) })
                 .collect(),
             cross_zone_share: rounded(view.cross_zone),
+            unknown_share: rounded(view.unknown),
         };
         let is_local = described.model.as_ref().is_ok_and(|it| it.internal_policy == Policy::Local);
         let endpoint_row = |candidate: &Candidate| {
@@ -266,6 +299,14 @@ impl Explainer<'_> {
             endpoints: routing.endpoints.iter().map(endpoint_row).collect(),
             prediction: routing.prediction.clone(),
             before: None,
+            replicas_needed: self.demands.of(&described.name).map(|demand| {
+                let ready = routing.endpoints.iter().filter(|it| it.endpoint.ready).count();
+                demand
+                    .replicas(ready)
+                    .into_iter()
+                    .map(|(zone, count)| (zone.into(), count))
+                    .collect()
+            }),
         }
     }
 }

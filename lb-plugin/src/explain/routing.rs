@@ -1,6 +1,7 @@
 //! Where the clients are assumed to be, what each of their nodes selects, and the load that follows.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
 };
@@ -8,6 +9,7 @@ use std::{
 use anyhow::{Result, ensure};
 use lb_common::Locality;
 use lb_core::{
+    demand::Demand,
     force::InForce,
     model::{Candidate, Family, Policy, Service, ServicePort, Slice, Viewpoint},
     overload::real,
@@ -18,9 +20,6 @@ use serde::Serialize;
 
 use super::{controller::Auto, snapshot::Place};
 use crate::output::rounded;
-
-pub const ASSUMPTION: &str = "every zone with worker nodes opens as many connections to the ClusterIP as any other, \
-                              spread evenly over those nodes, and all connections carry alike";
 
 /// A node, and its share of all connections.
 #[derive(Clone, Copy)]
@@ -78,6 +77,28 @@ impl<'a> Clients<'a> {
         self.places.contains_key(node)
     }
 
+    /// Each node's share of all connections, by zone.
+    fn weighed(
+        &self,
+        demand: Option<&Demand>,
+    ) -> Cow<'_, BTreeMap<Option<&'a str>, Vec<Source<'a>>>> {
+        let weight =
+            |zone: Option<&str>| demand.zip(zone).map_or(0.0, |(demand, zone)| demand.share(zone));
+        let (all, mut zones) =
+            (self.zones.keys().copied().map(weight).sum::<f64>(), Cow::Borrowed(&self.zones));
+        if all > 0.0 {
+            for (zone, nodes) in zones.to_mut() {
+                let (before, count) =
+                    (nodes.iter().map(|it| it.share).sum::<f64>(), real(nodes.len()));
+                for node in nodes {
+                    node.share = weight(*zone) / all
+                        * if before > 0.0 { node.share / before } else { 1.0 / count };
+                }
+            }
+        }
+        zones
+    }
+
     /// The zones that have clients.
     pub fn zones(&self) -> impl Iterator<Item = &'a str> {
         self.zones
@@ -97,6 +118,8 @@ pub struct View<'a> {
     /// Each with its share, in address order.
     pub backends: Vec<(SocketAddr, f64)>,
     pub cross_zone: f64,
+    /// To endpoints of which it is not known whether they are in the zone.
+    pub unknown: f64,
     /// Whether a Local policy finds an endpoint on them.
     pub has_local: bool,
 }
@@ -130,6 +153,7 @@ impl<'a> Routing<'a> {
         family: Family,
         slices: &'a [Slice],
         clients: &Clients<'a>,
+        demand: Option<&Demand>,
     ) -> Self {
         let select = |here| select(port, family, slices, here, service.max_overload);
         let anywhere = select(Viewpoint { name: "", zone: None });
@@ -140,7 +164,7 @@ impl<'a> Routing<'a> {
 
         let (mut views, mut loads, mut total) =
             (Vec::<View>::new(), BTreeMap::new(), Prediction::default());
-        for (&zone, nodes) in &clients.zones {
+        for (&zone, nodes) in &*clients.weighed(demand) {
             let first_of_zone = views.len();
             // Nodes that no endpoint names all choose alike.
             let (singles, rest): (Vec<Source>, Vec<_>) =
@@ -170,10 +194,11 @@ impl<'a> Routing<'a> {
                         .map(|(place, it)| (it.address, share(place)))
                         .collect(),
                     cross_zone: share_of(Locality::CROSS_ZONE),
+                    unknown: share_of(Locality::UNKNOWN),
                     has_local: !selection.local.is_empty(),
                 };
                 total.cross_zone_share += weight * view.cross_zone;
-                total.unknown_share += weight * share_of(Locality::UNKNOWN);
+                total.unknown_share += weight * view.unknown;
                 total.lost_share += weight * f64::from(set.is_empty());
                 for (address, share) in &view.backends {
                     *loads.entry(*address).or_insert(0.0) += weight * share;

@@ -6,11 +6,11 @@ use anyhow::Result;
 use lb_core::{model::Policy, text::printable};
 
 use super::{
-    findings::{Finding, Severity, list},
-    report::{EndpointRow, PortReport, Report, Requested, ViewRow},
-    routing::{ASSUMPTION, Prediction},
+    findings::{Finding, Severity},
+    report::{EndpointRow, PortReport, Report, ViewRow},
+    routing::Prediction,
 };
-use crate::output::{percent, table};
+use crate::output::{list, percent, table};
 
 /// How many names fit in a cell.
 const IN_CELL: usize = 4;
@@ -20,11 +20,21 @@ fn or_dash(text: Option<&str>) -> String {
 }
 
 fn write_notes(notes: &[String], out: &mut impl Write) -> Result<()> {
-    notes.iter().try_for_each(|note| writeln!(out, "{}", printable(note)))?;
-    Ok(writeln!(out, "The predictions assume that {ASSUMPTION}.")?)
+    Ok(notes.iter().try_for_each(|note| writeln!(out, "{}", printable(note)))?)
 }
 
-fn requested(it: &Requested) -> String {
+/// What cannot be placed must not look as if it stayed in its zone.
+fn crossing(known: f64, unknown: f64) -> String {
+    match (known > 0.0, unknown > 0.0) {
+        (_, false) => percent(known),
+        (false, true) if unknown > 0.999 => "unknown".into(),
+        (false, true) => format!("unknown, at most {}", percent(unknown)),
+        (true, true) => format!("{} to {}", percent(known), percent(known + unknown)),
+    }
+}
+
+fn requested(report: &Report) -> String {
+    let it = &report.requested;
     let parts = [
         it.traffic_distribution.as_ref().map(|value| format!("trafficDistribution: {value}")),
         it.topology_mode.as_ref().map(|value| format!("topology-mode: {value}")),
@@ -35,7 +45,12 @@ fn requested(it: &Requested) -> String {
         it.max_overload.map(|value| format!("max-overload: {value}")),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
-    if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
+    let written = if parts.is_empty() { "nothing".into() } else { parts.join(", ") };
+    if report.tried.is_empty() {
+        written
+    } else {
+        format!("{} (as if; today {written})", report.tried.join(", "))
+    }
 }
 
 fn view_line(view: &ViewRow) -> [String; 6] {
@@ -51,7 +66,7 @@ fn view_line(view: &ViewRow) -> [String; 6] {
         list(&view.nodes, IN_CELL),
         view.in_force.words().scope.into(),
         view.in_force.words().why.into(),
-        percent(view.cross_zone_share),
+        crossing(view.cross_zone_share, view.unknown_share),
         or_dash(Some(&list(backends, IN_CELL))),
     ]
 }
@@ -69,10 +84,15 @@ fn endpoint_line(it: &EndpointRow) -> [String; 7] {
 }
 
 fn prediction(it: &Prediction) -> String {
-    let mut parts = vec![format!("{} of connections cross zones", percent(it.cross_zone_share))];
+    let mut parts = Vec::new();
     parts.extend(
-        (it.unknown_share > 0.0)
-            .then(|| format!("{} have an end with no zone", percent(it.unknown_share))),
+        (it.cross_zone_share > 0.0 || it.unknown_share == 0.0 && it.lost_share < 1.0)
+            .then(|| format!("{} of connections cross zones", percent(it.cross_zone_share))),
+    );
+    parts.extend(
+        (it.unknown_share > 0.0).then(|| {
+            format!("{} may cross zones, as one end has no zone", percent(it.unknown_share))
+        }),
     );
     parts.extend(
         (it.lost_share > 0.0).then(|| format!("{} are dropped or refused", percent(it.lost_share))),
@@ -107,6 +127,14 @@ fn port_text(port: &PortReport) -> String {
     parts.extend(
         port.prediction.as_ref().map(|it| format!("{before}Predicted: {}.", prediction(it))),
     );
+    let needed = port
+        .replicas_needed
+        .iter()
+        .flatten()
+        .map(|(zone, count)| printable(&format!("{count} in {zone}")));
+    parts.extend(port.replicas_needed.as_ref().map(|_| {
+        format!("Replicas that each zone needs for its clients: {}.", list(needed, usize::MAX))
+    }));
     parts.join("\n\n")
 }
 
@@ -120,30 +148,35 @@ fn write_finding(finding: &Finding, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
+pub fn write_one(report: &Report, out: &mut impl Write) -> Result<()> {
+    writeln!(out, "Service:   {}", printable(&report.service))?;
+    writeln!(out, "Requested: {}\n", printable(&requested(report)))?;
+    let texts: Vec<_> = report.ports.iter().map(|port| (port, port_text(port))).collect();
+    for alike in texts.chunk_by(|a, b| a.1 == b.1 && a.0.family == b.0.family) {
+        let ports: Vec<_> =
+            alike.iter().map(|(it, _)| format!("{}/{}", it.port, it.protocol)).collect();
+        writeln!(
+            out,
+            "In force for {} over {}:\n{}\n",
+            ports.join(", "),
+            alike[0].0.family,
+            alike[0].1
+        )?;
+    }
+    report.findings.iter().try_for_each(|finding| write_finding(finding, out))?;
+    if !report.findings.is_empty() {
+        writeln!(out)?;
+    }
+    Ok(())
+}
+
 pub fn write_each(
     reports: impl Iterator<Item = Report>,
     notes: &[String],
     out: &mut impl Write,
 ) -> Result<()> {
     for report in reports {
-        writeln!(out, "Service:   {}", printable(&report.service))?;
-        writeln!(out, "Requested: {}\n", printable(&requested(&report.requested)))?;
-        let texts: Vec<_> = report.ports.iter().map(|port| (port, port_text(port))).collect();
-        for alike in texts.chunk_by(|a, b| a.1 == b.1 && a.0.family == b.0.family) {
-            let ports: Vec<_> =
-                alike.iter().map(|(it, _)| format!("{}/{}", it.port, it.protocol)).collect();
-            writeln!(
-                out,
-                "In force for {} over {}:\n{}\n",
-                ports.join(", "),
-                alike[0].0.family,
-                alike[0].1
-            )?;
-        }
-        report.findings.iter().try_for_each(|finding| write_finding(finding, out))?;
-        if !report.findings.is_empty() {
-            writeln!(out)?;
-        }
+        write_one(&report, out)?;
     }
     write_notes(notes, out)
 }
@@ -156,20 +189,30 @@ fn audit_line(report: &Report) -> [String; 6] {
         .flat_map(|it| &it.in_force)
         .map(|it| it.in_force.words().scope)
         .collect();
-    let figure = |of: fn(&Prediction) -> Option<f64>, show: fn(f64) -> String| {
+    let figure = |of: fn(&Prediction) -> f64, show: fn(&Prediction) -> String| {
         let worst = |when: fn(&PortReport) -> &Option<Prediction>| {
-            report.ports.iter().filter_map(|it| of(when(it).as_ref()?)).reduce(f64::max).map(show)
+            let badness = |it: &&Prediction| (it.lost_share >= 1.0, of(it));
+            let all = report.ports.iter().filter_map(|it| when(it).as_ref());
+            all.reduce(|a, b| if badness(&b) > badness(&a) { b } else { a })
+                .map(|it| if it.lost_share < 1.0 { show(it) } else { "DOWN".into() })
         };
         let before = worst(|it| &it.before).map(|it| format!("{it} -> ")).unwrap_or_default();
         before + &or_dash(worst(|it| &it.prediction).as_deref())
     };
-    let codes: BTreeSet<_> = report.findings.iter().map(|it| it.code).collect();
+    let mut seen = BTreeSet::new();
+    let codes = report.findings.iter().map(|it| it.code).filter(|it| seen.insert(*it));
     [
         report.service.clone(),
-        requested(&report.requested),
+        requested(report),
         or_dash(Some(&list(scopes, usize::MAX))),
-        figure(|it| Some(it.cross_zone_share), percent),
-        figure(|it| it.hottest_load, |load| format!("{load:.2}x")),
+        figure(
+            |it| it.cross_zone_share + it.unknown_share,
+            |it| crossing(it.cross_zone_share, it.unknown_share),
+        ),
+        figure(
+            |it| it.hottest_load.unwrap_or(0.0),
+            |it| it.hottest_load.map_or("-".into(), |load| format!("{load:.2}x")),
+        ),
         or_dash(Some(&list(codes, usize::MAX))),
     ]
 }
@@ -196,6 +239,7 @@ pub fn write_audit(
             lines.into_iter()
         )
     )?;
+    warnings.sort_by_key(|(_, findings)| findings[0].rank());
     for (service, findings) in warnings {
         writeln!(out, "{}", printable(&service))?;
         findings.iter().try_for_each(|finding| write_finding(finding, out))?;

@@ -30,6 +30,9 @@ spec:
             - --cgroup-root=/host/cgroup
             - --proc-sys-net=/host/net
             - --readyz-bind-address=127.0.0.1:{{ .Values.probePort }}
+            {{- if .Values.observe }}
+            - --observe
+            {{- end }}
             {{- with .Values.apiServers }}
             - {{ printf "--api-server=%s" (join "," .) | quote }}
             {{- end }}

@@ -2,8 +2,10 @@
 //! tables also against the real kube-proxy, which shows that it expects the right thing.
 
 mod abandoned;
+mod accounts;
 mod affinity;
 mod agent;
+mod bill;
 mod clients;
 mod cloud;
 mod configuration;
@@ -22,6 +24,7 @@ mod metrics;
 mod migration;
 mod neighbours;
 mod node;
+mod observe;
 mod order;
 mod outage;
 mod pressure;
@@ -32,6 +35,7 @@ mod selection;
 mod shortcut;
 mod size;
 mod topology;
+mod trace;
 mod uninstall;
 mod upgrade;
 
@@ -222,6 +226,10 @@ const SCENARIOS: &[&[Scenario]] = &[
     configuration::ALL,
     metrics::ALL,
     metering::ALL,
+    accounts::ALL,
+    observe::ALL,
+    trace::ALL,
+    bill::ALL,
     topology::ALL,
     explain::ALL,
     upgrade::ALL,

@@ -11,7 +11,7 @@ use std::{
     time::Instant,
 };
 
-use lb_agent::cluster::{Change, Update};
+use lb_agent::cluster::{Change, News};
 use lb_tests::{
     cluster::{KUBECONFIG, http_get},
     process::Daemon,
@@ -164,7 +164,7 @@ fn two_hundred_agents_come_back_to_a_restarted_server_little_by_little(
         let agent = |_| {
             let (counts, seen) = (Arc::clone(&counts), [OnceLock::new(), OnceLock::new()]);
             lb_agent::api::simulate_agent(KUBECONFIG.as_ref(), "a1", move |update| {
-                if let Update::Service(Change::Set(name, _)) = update
+                if let News::Service(Change::Set(name, _)) = update
                     && let Some(which) =
                         ["before", "after"].iter().position(|it| **it == *name.name)
                 {

@@ -134,7 +134,7 @@ fn check_names_each_fault_and_its_remedy(cluster: &Cluster) -> Result<()> {
     let is = |status: &str, passed| (Some(status.to_owned()), passed);
     let report = a1.lbctl("check")?;
     ensure!(
-        report.lines().count() == 16 && report.lines().all(|it| it.starts_with("ok")),
+        report.lines().count() == 17 && report.lines().all(|it| it.starts_with("ok")),
         "{report}"
     );
     assert_eq!(status(" --cgroup-root=/run", "cgroup")?, is("failed", false));

@@ -1,6 +1,7 @@
 //! The rendered manifests under a real kubelet and containerd, with RBAC on and no kube-proxy.
 
 mod node;
+mod plugin;
 
 use std::{
     fs,
@@ -140,6 +141,7 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     ensure!(report.lines().all(|line| line.starts_with("ok")), "{report}");
 
     explain_with_few_rights(switch)?;
+    plugin::top_needs_port_forward_and_no_exec(switch, &client, web.at(Family::V4))?;
 
     // No UDP has been sent yet.
     let open = Client::connect(&client, Transport::Tcp, web.at(Family::V4))?;
@@ -165,6 +167,7 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     eventually("it has Services", || traffic::ask(&limited, Transport::Udp, web.at(Family::V4)))?;
     ensure!(node.run("tc qdisc show")?.contains("qdisc ingress"), "the pod is not limited");
     in_agent("lbctl check")?;
+    plugin::why_names_each_cause(api, switch, node, &client)?;
     load::during(&ways, a_bad_rollout_stops)?;
 
     kubectl("apply --validate=strict --dry-run=server -f examples -f netperf.yaml")?;

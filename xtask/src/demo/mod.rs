@@ -1,5 +1,6 @@
 //! Sends real connections through each mode, and prints where they landed.
 
+mod bill;
 mod topology;
 
 use std::{fs, os::unix::fs::PermissionsExt};
@@ -39,8 +40,10 @@ pub fn run(keep: bool) -> Result<()> {
             .chain([&a2.servers[0]])
             .collect(),
     };
+    println!("\nNodes a1 and a2 are in zone a, b1 is in zone b, and c1 is in zone c.");
+    demo.bill()?;
     println!(
-        "\nNodes a1 and a2 are in zone a, b1 in zone b and c1 in zone c. A pod on each opens {CONNECTIONS} \
+        "\n== The modes ==\nA pod on each node opens {CONNECTIONS} \
          TCP connections\nto a ClusterIP. Each table counts them by the node whose pod answered."
     );
     let same_zone = json!({ "trafficDistribution": "PreferSameZone" });
@@ -89,7 +92,7 @@ pub fn run(keep: bool) -> Result<()> {
         "\n$ lbctl dump --service same-zone   # on a1\n{}",
         a1.lbctl("dump --service same-zone")?
     );
-    let _shop = demo.cap_and_cost()?;
+    let _shop = demo.cap()?;
     demo.failover()?;
     if keep { hold_open() } else { Ok(()) }
 }

@@ -1,15 +1,13 @@
-//! What kube-proxy does not have: explanations, the cap, cross-zone rates and failover.
+//! What kube-proxy does not have: explanations, the cap and failover.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use lb_tests::{
     cluster::KUBECONFIG,
-    eventually,
     host::Family,
     objects::{Pod, Service},
-    process::Daemon,
-    traffic::{Client, Fate, Transport, fate},
+    traffic::{Fate, Transport, fate},
 };
 use serde_json::json;
 
@@ -28,7 +26,7 @@ impl Demo<'_> {
         Ok(())
     }
 
-    pub(super) fn cap_and_cost(&self) -> Result<(Service, Vec<Pod>)> {
+    pub(super) fn cap(&self) -> Result<(Service, Vec<Pod>)> {
         let [a1, _, b1, c1] = self.cluster.nodes()?;
         let more = [b1.add_pod()?, c1.add_pod()?];
         let hosts: Vec<_> = [&a1.servers[0]]
@@ -45,17 +43,6 @@ impl Demo<'_> {
             &shop,
             hosts.len(),
         )?;
-
-        let clients =
-            (0..20).map(|_| Client::connect(&a1.client, Transport::Tcp, shop.at(Family::V4)));
-        let clients: Vec<_> = clients.collect::<Result<_>>()?;
-        let arguments = "top --count 1 --interval 1s --limit 3 --price-per-gb 0.02";
-        let top = Daemon::start("top", &mut a1.lbctl_command(arguments))?;
-        eventually("lbctl top has printed", || {
-            clients.iter().try_for_each(|client| client.exchange(2000).map(drop))?;
-            top.log().contains("total").then_some(()).context("not yet")
-        })?;
-        println!("\n$ lbctl {arguments}   # on a1, under load\n{}", top.log().trim_end());
         Ok((shop, pods))
     }
 

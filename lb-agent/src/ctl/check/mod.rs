@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use kube::{Api, api::ListParams};
-use lb_common::{Settings, SettingsFlags};
+use lb_common::{NoticeKind, Settings, SettingsFlags};
 use lb_core::{model::Node, text::printable};
 use lb_kube::Object;
 use lb_plugin::output::{Format, json};
@@ -113,18 +113,24 @@ pub fn run(pin_dir: &Path, request: &Check, out: &mut impl Write) -> Result<bool
     if let Some(settings) = &known {
         findings.push(finding("agent", agent(pin_dir)));
         findings.push(finding("hooks", network::hooks(pin_dir, &request.netns.dir, settings)));
-        findings.push(finding("shortcut", shortcut(settings)));
         let maps = Maps::open(pin_dir)?;
+        findings.push(finding("mode", mode(&maps, settings)));
+        findings.push(finding("shortcut", shortcut(settings)));
         findings.push(finding("services", room::services(&maps)));
         findings.push(finding("flows", room::flows(&maps)));
         findings.push(finding("drops", room::drops(&maps)));
         findings.extend(room::sizes(&maps).transpose().map(|it| finding("sizes", it)));
+        findings.extend(room::counting(&maps).transpose().map(|it| finding("counting", it)));
     }
     findings.push(finding("devices", network::devices()));
-    findings.push(finding("firewall", network::firewall()));
+    let is_observing = known.is_some_and(|it| it.is_observing());
+    findings.push(finding("firewall", network::firewall(is_observing)));
     findings.extend(sockets.map(|it| finding("sockets", it)));
     findings.push(finding("zone", zone(request, known.as_ref())));
-    findings.push(finding("kube-proxy", network::kube_proxy()));
+    findings.push(finding(
+        "kube-proxy",
+        network::kube_proxy(Maps::open(pin_dir).ok().as_ref(), is_observing),
+    ));
 
     if request.output == Format::Json {
         writeln!(out, "{}", json("checks", &findings)?)?;
@@ -199,6 +205,16 @@ fn agent(pin_dir: &Path) -> Result<Outcome> {
             "not running: forwarding goes on, but changes and new pods are not followed",
             "start lb-agent, or remove the datapath with `lbctl uninstall`",
         ),
+    }
+}
+
+fn mode(maps: &Maps, settings: &Settings) -> Result<Outcome> {
+    match maps.notices(NoticeKind::STANCE)?.first() {
+        Some(notice) => Outcome::failed(notice.text(), "start kube-proxy, or leave out --observe"),
+        None if settings.is_observing() => Outcome::ok(
+            "zonelb only observes: it counts, and another proxy gets the new connections",
+        ),
+        None => Outcome::ok("zonelb is the node's Service proxy"),
     }
 }
 

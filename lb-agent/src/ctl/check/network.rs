@@ -8,13 +8,13 @@ use lb_common::{DeviceFlags, Settings};
 use super::{Outcome, list};
 use crate::kernel::{
     datapath::{
-        SOCKET_HOOKS, cgroup,
+        Maps, SOCKET_HOOKS, cgroup,
         pins::{Hook, Pin, Pins},
         preflight,
         site::{self, Company, Filters, Site},
     },
     node::{
-        devices,
+        conntrack, devices,
         firewall::{self, Bypassed, kube_proxy},
         gaps::{self, Cause, Gap},
         links,
@@ -148,14 +148,19 @@ pub fn devices() -> Result<Outcome> {
     })
 }
 
-pub fn firewall() -> Result<Outcome> {
+pub fn firewall(is_observing: bool) -> Result<Outcome> {
     as_root(|| {
         let chains = [firewall::bypassed_in_nftables()?, firewall::bypassed_in_legacy()?].concat();
         if chains.is_empty() {
             return Outcome::ok("no rule ahead of NAT drops by destination");
         }
         Outcome::warning(
-            format!("{} {}", list(&chains, " and "), Bypassed::MEANING),
+            format!(
+                "{}{} {}",
+                if is_observing { "once zonelb is the proxy, " } else { "" },
+                list(&chains, " and "),
+                Bypassed::MEANING
+            ),
             Bypassed::REMEDY,
         )
     })
@@ -171,15 +176,31 @@ pub fn socket_hooks(cgroup: &Path) -> Result<Outcome> {
     })
 }
 
-pub fn kube_proxy() -> Result<Outcome> {
-    as_root(|| match &kube_proxy::places()?[..] {
-        [] => Outcome::ok("none of its rules are left"),
-        places => Outcome::warning(
-            format!(
-                "it has rules in {}, which serve the connections that it opened",
-                places.join(" and ")
+pub fn kube_proxy(maps: Option<&Maps>, is_observing: bool) -> Result<Outcome> {
+    as_root(|| {
+        let places = kube_proxy::places()?.join(" and ");
+        if places.is_empty() && is_observing {
+            return Outcome::warning(
+                "it has no rules here, and zonelb only observes",
+                "unless another proxy serves this node, start kube-proxy or leave out --observe",
+            );
+        } else if places.is_empty() {
+            return Outcome::ok("none of its rules are left");
+        }
+        let [tcp, udp] = conntrack::count_inherited(maps)?;
+        let plural = |count| if count == 1 { "" } else { "s" };
+        let detail = format!(
+            "it has rules in {places}, and holds {tcp} TCP connection{} and {udp} UDP flow{}",
+            plural(tcp),
+            plural(udp)
+        );
+        match tcp + udp {
+            _ if is_observing => Outcome::ok(detail),
+            0 => Outcome::warning(detail, "once it is stopped, run `kube-proxy --cleanup`"),
+            _ => Outcome::warning(
+                detail,
+                "once it is stopped and those have ended, run `kube-proxy --cleanup`",
             ),
-            "once it is stopped and those have ended, run `kube-proxy --cleanup`",
-        ),
+        }
     })
 }

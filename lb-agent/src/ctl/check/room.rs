@@ -37,6 +37,16 @@ pub fn sizes(maps: &Maps) -> Result<Option<Outcome>> {
         .transpose()
 }
 
+pub fn counting(maps: &Maps) -> Result<Option<Outcome>> {
+    let warn = |it: &Notice| {
+        Outcome::warning(
+            format!("some traffic is not counted: {}", it.text()),
+            "raise --max-backends",
+        )
+    };
+    maps.notices(NoticeKind::COUNTING)?.first().map(warn).transpose()
+}
+
 /// Only established flows count, as all others make way.
 pub fn flows(maps: &Maps) -> Result<Outcome> {
     let (now, sizes) = (datapath::now()?, maps.sizes());

@@ -6,10 +6,14 @@ use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use lb_plugin::output::{Format, json, percent, table};
+use lb_plugin::output::{Format, percent, table};
+use serde::Serialize;
 
 use self::rows::{FlowRow, FrontendRow, Names, TrafficRow};
 use crate::kernel::datapath::Maps;
+
+const OBSERVING: &str =
+    "zonelb only observes on this node: another proxy chooses the backends of new connections.";
 
 /// What to print.
 #[derive(Clone, Debug, Args)]
@@ -41,27 +45,41 @@ pub enum Subject {
 /// Reads the maps and prints them.
 pub fn write(maps: &Maps, request: &Dump, out: &mut impl Write) -> Result<()> {
     let filter = request.service.as_deref();
+    let observing = maps.read_settings()?.is_observing();
     let text = match (request.table, request.output) {
         (Subject::Services, format) => {
             let rows = rows::frontends(maps, &Names::read(maps, filter)?)?;
             if let Some(name) = filter {
                 ensure!(!rows.is_empty(), "this node has no frontend of a Service named {name:?}");
             }
-            if format == Format::Json { json("services", &rows)? } else { frontend_table(&rows) }
+            if format == Format::Json {
+                json(observing, "services", &rows)?
+            } else {
+                frontend_table(&rows)
+            }
         }
         (Subject::Flows, format) => {
             let rows = rows::flows(maps, &Names::read(maps, filter)?)?;
-            if format == Format::Json { json("flows", &rows)? } else { flow_table(&rows) }
+            if format == Format::Json {
+                json(observing, "flows", &rows)?
+            } else {
+                flow_table(&rows)
+            }
         }
         (Subject::Traffic, format) => {
-            let rows = rows::traffic(maps, &Names::read(maps, filter)?)?;
-            if format == Format::Json { json("traffic", &rows)? } else { traffic_table(&rows) }
+            let rows = rows::traffic(maps, filter)?;
+            if format == Format::Json {
+                json(observing, "traffic", &rows)?
+            } else {
+                traffic_table(&rows)
+            }
         }
         (Subject::Counters, format) => {
             ensure!(filter.is_none(), "the counters are for the whole node: leave out --service");
             let counters = maps.counters()?.into_iter();
             if format == Format::Json {
                 json(
+                    observing,
                     "counters",
                     &counters.map(|(it, count)| (it.name(), count)).collect::<BTreeMap<_, _>>(),
                 )?
@@ -73,7 +91,21 @@ pub fn write(maps: &Maps, request: &Dump, out: &mut impl Write) -> Result<()> {
             }
         }
     };
-    Ok(writeln!(out, "{text}")?)
+    writeln!(out, "{text}")?;
+    if observing && request.output == Format::Table {
+        writeln!(out, "\n{OBSERVING}")?;
+    }
+    Ok(())
+}
+
+fn json(observing: bool, key: &str, rows: &impl Serialize) -> Result<String> {
+    #[derive(Serialize)]
+    struct Whole<'a, T> {
+        #[serde(flatten)]
+        rows: BTreeMap<&'a str, T>,
+        observing: bool,
+    }
+    Ok(serde_json::to_string_pretty(&Whole { rows: [(key, rows)].into(), observing })?)
 }
 
 fn frontend_table(frontends: &[FrontendRow]) -> String {
@@ -124,10 +156,13 @@ fn flow_table(flows: &[FlowRow]) -> String {
             row.state.into(),
             row.path.into(),
             format!("{}s", row.expires_in_seconds),
+            format!("{}s", row.age_seconds),
+            row.bytes.map_or_else(|| "unknown".into(), |bytes| bytes.to_string()),
         ]
     };
     let header = [
         "SERVICE", "PROTOCOL", "CLIENT", "FRONTEND", "BACKEND", "SNAT", "STATE", "PATH", "EXPIRES",
+        "AGE", "BYTES",
     ];
     table(header, flows.iter().map(line))
 }

@@ -1,16 +1,13 @@
 //! The rows of `lbctl dump`. Their field names are the JSON that scripts rely on.
 
-use std::{
-    collections::{HashMap, HashSet},
-    net::SocketAddr,
-};
+use std::{collections::HashMap, net::SocketAddr};
 
 use anyhow::Result;
 use lb_common::{
     Backend, BackendKey, Client, Flow, Frontend, FrontendFlags, FrontendKey, FrontendKind,
     Locality, Membership, PortId, PortInfo, SECOND, SetRef, Tally,
 };
-use lb_core::{force::InForce, tables::shares};
+use lb_core::{force::InForce, model::ObjectName, tables::shares};
 use lb_plugin::output::rounded;
 use serde::Serialize;
 
@@ -137,10 +134,11 @@ pub struct TrafficRow {
     pub reply_bytes: u64,
 }
 
-pub fn traffic(maps: &Maps, names: &Names) -> Result<Vec<TrafficRow>> {
-    let wanted: HashSet<_> = names.ports.values().map(named::service_name).collect();
+pub fn traffic(maps: &Maps, filter: Option<&str>) -> Result<Vec<TrafficRow>> {
+    let is_wanted =
+        |name: &ObjectName| filter.is_none_or(|it| it == &*name.name || it == name.to_string());
     let mut rows = Vec::new();
-    for (name, traffic) in named::traffic(maps)?.iter().filter(|(name, _)| wanted.contains(name)) {
+    for (name, traffic) in named::traffic(maps)?.iter().filter(|(name, _)| is_wanted(name)) {
         let used =
             Locality::ALL.into_iter().zip(traffic.0).filter(|(_, it)| *it != Tally::default());
         rows.extend(used.map(|(locality, Tally { request_bytes, reply_bytes, connections })| {
@@ -170,6 +168,9 @@ pub struct FlowRow {
     pub state: &'static str,
     pub path: &'static str,
     pub expires_in_seconds: u64,
+    pub age_seconds: u64,
+    /// Of IP packets, in both directions. None if it has been silent since an earlier release made it.
+    pub bytes: Option<u64>,
 }
 
 pub fn flows(maps: &Maps, names: &Names) -> Result<Vec<FlowRow>> {
@@ -202,5 +203,7 @@ fn flow_row(flow: &Flow, info: Option<&PortInfo>, now: u64) -> FlowRow {
         state: flow.state().name(),
         path: if is_leased { "shortcut" } else { "stack" },
         expires_in_seconds: (flow.expires_at - now) / SECOND,
+        age_seconds: now.saturating_sub(flow.opened_at) / SECOND,
+        bytes: (flow.heard_at != 0).then(|| { *flow }.volume().bytes()),
     }
 }

@@ -1,7 +1,6 @@
 //! `lbctl uninstall`: takes all that is ours out of the kernel, and nothing else.
 
 mod drain;
-mod successor;
 
 use std::{
     fs,
@@ -15,14 +14,11 @@ use clap::Args;
 use lb_common::Device;
 use lb_core::text::duration;
 
-use self::{
-    drain::{flows, open_flows},
-    successor::Successor,
-};
+use self::drain::{flows, open_flows};
 use crate::{
     kernel::{
         datapath::{Maps, RESIZE_STAGES, pins::Pins, preflight},
-        node::{pods::Namespaces, sockets},
+        node::{pods::Namespaces, sockets, successor::Successor},
     },
     tasks::devices::placement,
 };
@@ -82,7 +78,8 @@ pub fn run(pin_dir: &Path, request: &Uninstall, out: &mut impl Write) -> Result<
         Err(_) => Ok("an unknown number of flows".into()),
     };
     if !hooks.is_empty() {
-        let successor = Successor::find(is_here, request.require_proxy)?;
+        let successor =
+            Successor::find(is_here, request.require_proxy, request.require_proxy.is_some())?;
         if request.require_proxy.is_some() && successor != Successor::KubeProxy {
             bail!(
                 "nothing is removed, as {} (start kube-proxy first, or leave out --require-proxy to move to another proxy)",

@@ -36,13 +36,15 @@ macro_rules! tables {
 }
 
 /// The order is pinned, so new ones go at the end.
-const TABLES: [Kind; 6] = tables! {
+const TABLES: [Kind; 8] = tables! {
     "frontends" 8192 read,
     "backends" 8192 read,
     "members" 4096 read,
     "ports" 8192 unread,
     "addresses" 512 read,
     "checks" 512 unread,
+    "targets" 8192 read,
+    "headless" 512 unread,
 };
 
 /// The names of the pins that growing takes, besides the tables' own.

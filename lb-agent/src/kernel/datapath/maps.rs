@@ -10,13 +10,13 @@ use aya::maps::{Map, MapData, PerCpuArray};
 use bytemuck::Pod;
 use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter, Device,
-    Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey,
-    HealthCheck, LAYOUT_VERSION, MemberKey, PortId, PortInfo, Protocol, RangeKey, Settings, Shares,
-    SocketKey, SocketPeer, Tuple,
+    Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, Headless,
+    HealthCheck, LAYOUT_VERSION, MemberKey, Name, Passage, PortId, PortInfo, Protocol, RangeKey,
+    ServiceId, Settings, Shares, SocketKey, SocketPeer, Target, Tracer, Tuple,
 };
 
 use super::{
-    Table, TrafficMap,
+    Table, TrafficMap, events,
     growth::{self, Growth},
     name::MapName,
     traffic,
@@ -72,7 +72,7 @@ pub(super) const NOTICES: MapName = MapName("notices");
 const UNREAD: [&str; 4] = ["held", "recent", "budget", "rotations"];
 
 macro_rules! maps {
-    ($sizes:ident; $($(#[$doc:meta])* $name:ident: $key:ty => $value:ty = $size:expr,)*) => {
+    ($sizes:ident; $($(#[$doc:meta])* $name:ident: $key:ty => $value:ty = $size:expr,)* ; $($(#[$later_doc:meta])* $later:ident: $later_key:ty => $later_value:ty = $later_size:expr,)*) => {
         /// The maps under one pin directory. They work whether or not an agent is running.
         pub struct Maps {
             dir: PathBuf,
@@ -84,6 +84,26 @@ macro_rules! maps {
                 Ok(Self { $($name: Table::open(&dir, MapName(stringify!($name)))?,)* dir })
             }
 
+            $($(#[$later_doc])*
+            pub(crate) fn $later(&self) -> Result<Option<Table<$later_key, $later_value>>> {
+                self.if_pinned(MapName(stringify!($later)))
+            })*
+
+            /// Gives back the memory of tables that are larger than they need to be. No earlier
+            /// release's programs may be attached, as they would go on reading the old ones.
+            pub(crate) fn shrink(&self) -> Result<()> {
+                $(self.$name.shrink()?;)*
+                Ok(())
+            }
+        }
+
+        every_table!($sizes; $($name: $key => $value = $size,)* $($later: $later_key => $later_value = $later_size,)*);
+    };
+}
+
+macro_rules! every_table {
+    ($sizes:ident; $($name:ident: $key:ty => $value:ty = $size:expr,)*) => {
+        impl Maps {
             /// Each table's name, the size it should have, and the size it has if it is pinned.
             /// aya would use a pinned map whatever its layout, so that is checked here.
             pub(super) fn survey(dir: &Path, $sizes: Sizes) -> Result<Vec<(MapName, u32, Option<u32>)>> {
@@ -124,17 +144,10 @@ macro_rules! maps {
                 })
             }
 
-            /// Gives back the memory of tables that are larger than they need to be. No earlier
-            /// release's programs may be attached, as they would go on reading the old ones.
-            pub(crate) fn shrink(&self) -> Result<()> {
-                $(self.$name.shrink()?;)*
-                Ok(())
-            }
-
             /// The names of all pinned maps.
             pub(crate) fn names() -> impl Iterator<Item = MapName> {
-                let others = [COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, UDP_CONNECTIONS, SHARES, LAST_DROPS, NOTICES, traffic::NAME];
-                others.into_iter().chain(UNREAD.map(MapName)).chain(growth::pins()).chain([$(MapName(stringify!($name))),*])
+                let others = [COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, UDP_CONNECTIONS, SHARES, LAST_DROPS, NOTICES, traffic::NAME, traffic::BY_ZONE, traffic::BY_CLIENT];
+                others.into_iter().chain(UNREAD.map(MapName)).chain(events::pins()).chain(growth::pins()).chain([$(MapName(stringify!($name))),*])
             }
         }
     };
@@ -176,9 +189,22 @@ maps! {
     suspects: Endpoint => u64 = 4096,
     /// The peers of the node's UDP sockets.
     udp_sockets: SocketKey => SocketPeer = 65_536,
+    // An earlier release has not pinned the rest.
+    ;
+    /// What the traffic to each endpoint's own address counts for.
+    targets: FrontendKey => Target = 2 * sizes.max_backends,
+    /// The names of the headless Services.
+    headless: ServiceId => Headless = 2 * sizes.max_frontends,
+    /// The names of the zones by their codes, and under [`Self::OWN_ZONE`] this node's.
+    zones: u32 => Name = 512,
+    /// The connections that are counted and not translated.
+    passages: Tuple => Passage = Passage::MOST,
 }
 
 impl Maps {
+    /// A key that no zone's code can be.
+    pub(crate) const OWN_ZONE: u32 = u32::MAX;
+
     /// The folder of this release's maps under `pin_dir`. Fails if another layout is pinned there.
     pub(crate) fn folder(pin_dir: &Path) -> Result<PathBuf> {
         let entries = pin_dir.read_dir().with_context(|| {
@@ -251,6 +277,11 @@ impl Maps {
         TrafficMap::open(&self.dir)
     }
 
+    /// Begins to listen to the programs' events.
+    pub(crate) fn listen(&self, wish: Tracer) -> Result<events::Listener> {
+        events::Listener::new(&self.dir, wish)
+    }
+
     /// The ranges that are local as a whole, and the clients that may reach NodePorts.
     pub(crate) fn node_ranges(&self) -> Result<Table<RangeKey, AddressFlags>> {
         Table::open(&self.dir, NODE_RANGES)
@@ -289,13 +320,22 @@ impl Maps {
             || self.dir.join(NODE_RANGES).exists() && self.node_ranges()?.get(&range)?.is_some())
     }
 
+    /// The frontend that a client of `target` reaches.
+    pub(crate) fn frontend(
+        &self,
+        target: Endpoint,
+        protocol: Protocol,
+    ) -> Result<Option<Frontend>> {
+        let at = |addr| self.frontends.get(&FrontendKey::new(addr, target.port, protocol));
+        match at(target.addr)? {
+            None if self.is_own(target.addr)? => at(target.addr.unspecified()),
+            frontend => Ok(frontend),
+        }
+    }
+
     /// Whether `target` is a UDP frontend, and `backend` serves it.
     pub(crate) fn serves_udp(&self, target: Endpoint, backend: Endpoint) -> Result<bool> {
-        let at = |addr| self.frontends.get(&FrontendKey::new(addr, target.port, Protocol::UDP));
-        let frontend = match at(target.addr)? {
-            None if self.is_own(target.addr)? => at(target.addr.unspecified())?,
-            frontend => frontend,
-        };
+        let frontend = self.frontend(target, Protocol::UDP)?;
         let member = frontend.map(|it| self.members.get(&MemberKey::new(it.port, backend)));
         Ok(member.transpose()?.flatten().is_some())
     }

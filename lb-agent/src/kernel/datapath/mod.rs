@@ -4,6 +4,7 @@ pub(crate) mod cgroup;
 mod clock;
 pub(crate) mod clsact;
 pub(crate) mod drops;
+pub(crate) mod events;
 mod growth;
 mod hooks;
 mod maps;

@@ -1,25 +1,116 @@
-//! What the maps say about each Service, by name. `lbctl` and the metrics both show it.
+//! What the maps have counted, by name. `lbctl`, the metrics and the cluster's `top` all show it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use anyhow::Result;
-use lb_common::{PortInfo, Traffic};
-use lb_core::{model::ObjectName, tables::service_id};
+use lb_common::{Account, Addr, Locality, Place, PortInfo, ServiceId, Tally, Target, Traffic};
+use lb_core::{
+    ledger::{Client, Entry, Key, Ledger},
+    model::ObjectName,
+    tables::service_id,
+};
 
-use super::Maps;
+use super::{Maps, now};
 
 pub fn service_name(info: &PortInfo) -> ObjectName {
     ObjectName::new(info.namespace.as_str(), info.service.as_str())
 }
 
+pub struct Named {
+    pub name: ObjectName,
+    pub is_headless: bool,
+}
+
+/// The names of those Services that are wanted.
+pub fn services(
+    maps: &Maps,
+    is_wanted: impl Fn(ServiceId) -> bool,
+) -> Result<HashMap<ServiceId, Named>> {
+    let mut all = HashMap::new();
+    let mut add = |name: ObjectName, is_headless| {
+        let id = service_id(&name);
+        all.extend(is_wanted(id).then_some((id, Named { name, is_headless })));
+    };
+    maps.ports.for_each(|_, info| add(service_name(info), false))?;
+    if let Some(headless) = maps.headless()? {
+        headless.for_each(|_, it| {
+            add(ObjectName::new(it.namespace.as_str(), it.service.as_str()), true);
+        })?;
+    }
+    Ok(all)
+}
+
 /// The traffic of each Service that has had a connection.
 pub fn traffic(maps: &Maps) -> Result<BTreeMap<ObjectName, Traffic>> {
-    let (mut counted, mut named) = (maps.traffic()?.read()?, BTreeMap::new());
-    maps.ports.for_each(|_, info| {
-        if !counted.is_empty() {
-            let name = service_name(info);
-            named.extend(counted.remove(&service_id(&name)).map(|traffic| (name, traffic)));
+    let counted = maps.traffic()?.read()?;
+    let names = services(maps, |id| counted.contains_key(&id))?;
+    Ok(names.into_iter().map(|(id, it)| (it.name, counted[&id])).collect())
+}
+
+/// All that has been counted. The clients take longest to read, and can be left out.
+pub fn ledger(maps: &Maps, with_clients: bool) -> Result<Ledger> {
+    let traffic = maps.traffic()?;
+    let (seconds, totals, by_zone) = (
+        std::time::Duration::from_nanos(now()?).as_secs_f64(),
+        traffic.read()?,
+        traffic.zones.read()?,
+    );
+    let by_client = if with_clients { traffic.clients.read()? } else { HashMap::new() };
+    let names = services(maps, |id| totals.contains_key(&id))?;
+    let zones = maps.zones()?.map(|it| it.entries()).transpose()?.unwrap_or_default();
+    let zone = |code: u32| zones.iter().find(|it| it.0 == code).map(|it| it.1.as_str().to_owned());
+    let entry = |Target { service, place, .. }: Target, client, tally| {
+        let Named { name, is_headless } = names.get(&service)?;
+        let key = Key {
+            namespace: name.namespace.to_string(),
+            service: name.name.to_string(),
+            headless: *is_headless,
+            locality: place.locality.into(),
+            backend_zone: zone(place.zone.into()).filter(|_| place.zone != 0),
+            direct: place.is_direct != 0,
+            client,
+        };
+        Some(Entry::new(key, tally))
+    };
+    let whole = |service, locality| Target::new(service, Place { locality, ..Place::default() });
+    let each = totals.iter().flat_map(|(id, it)| {
+        Locality::ALL.into_iter().zip(it.0).map(|(locality, it)| (whole(*id, locality), it))
+    });
+    let mut rest: HashMap<_, _> = each.filter(|(_, tally)| *tally != Tally::default()).collect();
+    let services = rest.iter().filter_map(|(target, tally)| entry(*target, None, *tally)).collect();
+    let mut clients = Vec::new();
+    for (Account { target, client }, tally) in by_client {
+        if let Some(left) = rest.get_mut(&whole(target.service, target.place.locality)) {
+            left.request_bytes = left.request_bytes.saturating_sub(tally.request_bytes);
+            left.reply_bytes = left.reply_bytes.saturating_sub(tally.reply_bytes);
+            left.connections = left.connections.saturating_sub(tally.connections);
         }
-    })?;
-    Ok(named)
+        clients.extend(entry(target, Some(who(maps, client)?), tally));
+    }
+    rest.retain(|_, tally| with_clients && *tally != Tally::default());
+    clients.extend(
+        rest.into_iter().filter_map(|(target, tally)| entry(target, Some(Client::Rest), tally)),
+    );
+    Ok(Ledger {
+        node: None,
+        zone: zone(Maps::OWN_ZONE),
+        observing: maps.read_settings()?.is_observing(),
+        seconds,
+        services,
+        zones: by_zone
+            .into_iter()
+            .filter_map(|(target, tally)| entry(target, None, tally))
+            .collect(),
+        clients,
+    })
+}
+
+fn who(maps: &Maps, client: Addr) -> Result<Client> {
+    Ok(if client.is_unspecified() {
+        Client::Outside
+    } else if maps.addresses.get(&client)?.is_some() {
+        Client::Node
+    } else {
+        Client::Pod(client.into())
+    })
 }

@@ -1,49 +1,104 @@
-//! The map of each Service's traffic, which has a value for each CPU.
+//! The maps of the traffic that has been counted, which have a value for each CPU.
 
-use std::{collections::HashMap, path::Path};
+use std::{collections::HashMap, hash::Hash, marker::PhantomData, path::Path};
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, MapError, PerCpuHashMap};
-use lb_common::{ServiceId, Traffic};
+use bytemuck::Pod;
+use lb_common::{Account, ServiceId, Tally, Target, Traffic};
 
 use super::name::MapName;
 
-/// A [`Traffic`], as a type that aya knows.
-type Words = [u64; size_of::<Traffic>() / 8];
-
 pub(super) const NAME: MapName = MapName("traffic");
+pub(super) const BY_ZONE: MapName = MapName("zone_traffic");
+pub(super) const BY_CLIENT: MapName = MapName("client_traffic");
 
-/// The counts of the Services that have had a connection.
-pub struct TrafficMap(PerCpuHashMap<MapData, u64, Words>);
+/// A map whose keys and values are so many words, which are types that aya knows.
+pub struct Counts<K, V, const KEY: usize, const VALUE: usize> {
+    /// None if an earlier release has pinned the maps.
+    map: Option<PerCpuHashMap<MapData, [u64; KEY], [u64; VALUE]>>,
+    layout: PhantomData<(K, V)>,
+}
 
-impl TrafficMap {
-    pub(super) fn open(dir: &Path) -> Result<Self> {
-        let path = dir.join(NAME);
+fn is_absent(error: &MapError) -> bool {
+    matches!(error, MapError::SyscallError(it) if it.io_error.raw_os_error() == Some(libc::ENOENT))
+}
+
+impl<K: Pod + Eq + Hash, V: Pod, const KEY: usize, const VALUE: usize> Counts<K, V, KEY, VALUE> {
+    fn open(dir: &Path, name: MapName) -> Result<Self> {
+        let path = dir.join(name);
         let open = || PerCpuHashMap::try_from(Map::from_map_data(MapData::from_pin(&path)?)?);
-        open().map(Self).with_context(|| format!("cannot open {}", path.display()))
+        let map = path
+            .exists()
+            .then(open)
+            .transpose()
+            .with_context(|| format!("cannot open {}", path.display()))?;
+        Ok(Self { map, layout: PhantomData })
     }
 
-    /// Each Service's, summed over the CPUs.
-    pub fn read(&self) -> Result<HashMap<ServiceId, Traffic>> {
+    /// Each entry, summed over the CPUs.
+    pub fn read(&self) -> Result<HashMap<K, V>> {
         let mut all = HashMap::new();
-        for entry in &self.0 {
-            let (id, per_cpu) = entry.context("cannot read the traffic map")?;
-            let add =
-                |sum: Words, one: &Words| std::array::from_fn(|at| sum[at].wrapping_add(one[at]));
-            all.insert(ServiceId(id), bytemuck::cast(per_cpu.iter().fold(Words::default(), add)));
+        for entry in self.map.iter().flatten() {
+            let (key, per_cpu) = entry.context("cannot read the traffic's counts")?;
+            let add = |sum: [u64; VALUE], one: &[u64; VALUE]| {
+                std::array::from_fn(|at| sum[at].wrapping_add(one[at]))
+            };
+            all.insert(bytemuck::cast(key), bytemuck::cast(per_cpu.iter().fold([0; VALUE], add)));
         }
         Ok(all)
     }
 
+    /// Returns whether it was there.
+    pub fn delete(&mut self, key: K) -> Result<bool> {
+        match self.map.as_mut().map(|map| map.remove(&bytemuck::cast(key))) {
+            Some(Err(error)) if !is_absent(&error) => {
+                Err(error).context("cannot delete a count of traffic")
+            }
+            outcome => Ok(matches!(outcome, Some(Ok(())))),
+        }
+    }
+
+    fn delete_if(&mut self, is_gone: impl Fn(&K) -> bool) -> Result<()> {
+        self.read()?.into_keys().filter(is_gone).try_for_each(|key| self.delete(key).map(drop))
+    }
+}
+
+/// The counts of the Services that have had a connection.
+pub struct TrafficMap {
+    services: Counts<ServiceId, Traffic, 1, 12>,
+    pub(crate) zones: Counts<Target, Tally, 2, 3>,
+    pub(crate) clients: Counts<Account, Tally, 4, 3>,
+}
+
+impl TrafficMap {
+    pub(super) fn open(dir: &Path) -> Result<Self> {
+        Ok(Self {
+            services: Counts::open(dir, NAME)?,
+            zones: Counts::open(dir, BY_ZONE)?,
+            clients: Counts::open(dir, BY_CLIENT)?,
+        })
+    }
+
+    /// Each Service's, summed over the CPUs.
+    pub fn read(&self) -> Result<HashMap<ServiceId, Traffic>> {
+        self.services.read()
+    }
+
     /// Deletes a Service's, if it has any.
     pub fn forget(&mut self, service: ServiceId) -> Result<()> {
-        match self.0.remove(&service.0) {
-            Err(MapError::SyscallError(error))
-                if error.io_error.raw_os_error() == Some(libc::ENOENT) =>
-            {
-                Ok(())
-            }
-            result => result.context("cannot delete from the traffic map"),
+        self.forget_all(vec![service])
+    }
+
+    pub(crate) fn forget_all(&mut self, services: Vec<ServiceId>) -> Result<()> {
+        let mut gone = std::collections::HashSet::new();
+        for service in services {
+            gone.extend(self.services.delete(service)?.then_some(service));
         }
+        if !gone.is_empty() {
+            self.zones.delete_if(|it| gone.contains(&it.service))?;
+            self.clients.delete_if(|it| gone.contains(&it.target.service))?;
+        }
+        Ok(())
     }
 }

@@ -12,6 +12,7 @@ pub mod pods;
 mod routes;
 pub mod sockets;
 pub mod sources;
+pub mod successor;
 mod sysctl;
 pub mod xdp_features;
 

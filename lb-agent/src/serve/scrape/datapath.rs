@@ -9,13 +9,15 @@ use prometheus::Registry;
 
 use crate::{
     kernel::datapath::Maps,
-    tasks::metrics::{Counted, counters, gauges, level},
+    tasks::metrics::{Counted, counters, gauge, gauges, level},
 };
 
 pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
     read_counters(maps, to)?;
     read_dropping(maps, to)?;
 
+    let help = "1 while the agent only counts, and another proxy gets the new connections";
+    gauge(to, "zonelb_observing", help)?.set(maps.read_settings()?.is_observing().into());
     let capacity = gauges(to, "zonelb_table_capacity", "Entries allowed", &["table"])?;
     let sizes = maps.sizes();
     for (table, size) in [

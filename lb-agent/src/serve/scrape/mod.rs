@@ -8,14 +8,15 @@ use std::{
     sync::{Arc, atomic::Ordering},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hyper::StatusCode;
+use lb_core::ledger::{self, Ledger};
 use lb_kube::Servers;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 
 use super::http::{Reply, Stack, not_found, reply, serve, text_reply};
 use crate::{
-    kernel::datapath::now_seconds,
+    kernel::datapath::{named, now_seconds},
     tasks::metrics::{Metrics, gauge},
 };
 
@@ -40,11 +41,20 @@ fn scrape(metrics: &Metrics, is_watching: bool) -> Result<String> {
     )?)
 }
 
+fn traffic(metrics: &Metrics) -> Result<String> {
+    let ledger = named::ledger(metrics.maps.get().context("the agent is starting")?, true)?;
+    Ok(serde_json::to_string(&Ledger { node: Some(metrics.node.clone()), ..ledger })?)
+}
+
 fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
     match path {
         "/metrics" => match scrape(metrics, servers.is_watching()) {
             Ok(text) => reply(StatusCode::OK, TEXT_FORMAT, text),
             Err(error) => text_reply(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")),
+        },
+        ledger::PATH => match traffic(metrics) {
+            Ok(text) => reply(StatusCode::OK, "application/json", text),
+            Err(error) => text_reply(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
         },
         "/proxyMode" => text_reply(StatusCode::OK, "zonelb".into()),
         "/healthz" => text_reply(StatusCode::OK, "ok".into()),
@@ -52,7 +62,7 @@ fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
     }
 }
 
-/// Answers `/metrics` and `/proxyMode`, and never returns. A scrape of many Services takes a while,
+/// Answers `/metrics`, `/traffic` and `/proxyMode`, and never returns. A scrape of many Services takes a while,
 /// so this wants a thread of its own.
 pub fn serve_metrics(
     address: SocketAddr,

@@ -6,6 +6,7 @@ use anyhow::Result;
 use lb_common::{FrontendKind, Locality};
 use lb_core::{
     force::{InForce, Words},
+    ledger::{Entry, Nearness},
     model::Preference,
 };
 use prometheus::Registry;
@@ -17,6 +18,7 @@ use crate::{
 
 pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
     read_traffic(maps, to)?;
+    read_zones(maps, to)?;
     read_scopes(maps, to)
 }
 
@@ -32,6 +34,28 @@ fn read_traffic(maps: &Maps, to: &Registry) -> Result<()> {
             bytes.with_label_values(&labels("request")).inc_by(tally.request_bytes);
             bytes.with_label_values(&labels("reply")).inc_by(tally.reply_bytes);
             connections.with_label_values(&labels("")[..3]).inc_by(tally.connections);
+        }
+    }
+    Ok(())
+}
+
+fn read_zones(maps: &Maps, to: &Registry) -> Result<()> {
+    let labels = ["namespace", "service", "client_zone", "backend_zone", "direction"];
+    let bytes = counters(
+        to,
+        "zonelb_traffic_bytes_total",
+        "Bytes of IP packets, by the zones of client and backend",
+        &labels,
+    )?;
+    let ledger = named::ledger(maps, false)?;
+    let near = ledger.services.iter().filter(|it| it.key.locality != Nearness::CrossZone);
+    for Entry { key, request_bytes, reply_bytes, .. } in near.chain(&ledger.zones) {
+        let zones = [ledger.zone.as_deref(), key.zone_from(ledger.zone.as_deref())];
+        let [from, to] = zones.map(|zone| zone.unwrap_or("unknown"));
+        for (direction, count) in [("request", request_bytes), ("reply", reply_bytes)] {
+            bytes
+                .with_label_values(&[&*key.namespace, &key.service, from, to, direction])
+                .inc_by(*count);
         }
     }
     Ok(())

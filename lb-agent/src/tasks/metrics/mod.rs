@@ -41,6 +41,7 @@ impl Counted {
 
 /// What the agent's threads report. What the maps hold is read from them at each scrape.
 pub struct Metrics {
+    pub node: String,
     pub registry: Registry,
     pub proxy: ProxyMetrics,
     pub warnings: Warnings,
@@ -54,7 +55,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> Result<Self> {
+    pub fn new(node: &str) -> Result<Self> {
         let registry = Registry::new();
         let to = &registry;
         gauges(to, "zonelb_build_info", "The agent's version", &["version"])?
@@ -74,6 +75,7 @@ impl Metrics {
                 "zonelb_devices_unattached",
                 "Devices whose hooks cannot be attached",
             )?,
+            node: node.into(),
             maps: OnceLock::new(),
             fresh_at: now_seconds()?.into(),
             registry,

@@ -19,12 +19,13 @@ use std::{
 use anyhow::Result;
 use lb_common::{NoticeKind, SettingsFlags};
 use lb_core::{
-    cluster::{Cluster, Update},
+    cluster::{Cluster, News},
+    model::ObjectName,
     tables::Tables,
 };
 use log::{info, warn};
 
-use self::healing::Healer;
+use self::{counts::Bookkeeper, healing::Healer};
 pub use self::{
     reporter::Reporter,
     settings::{Options, PodSources},
@@ -32,22 +33,27 @@ pub use self::{
 use super::{
     devices::{Wake, Wired},
     lookout::Sighting,
+    stance::Stance,
 };
-use crate::kernel::datapath::{Maps, TrafficMap, now_seconds};
+use crate::kernel::datapath::{Maps, now_seconds};
 
 const RETRY: Duration = Duration::from_secs(1);
 
 pub enum Input {
-    Api(Update),
+    Api(News),
     Wired(Wired),
     Sighted(Sighting),
     /// The API server is there, and serves every watch.
     Heartbeat,
+    /// kube-proxy has started, and an observer can leave the node to it.
+    Successor,
 }
 
 pub struct Reconciler {
     maps: Arc<Maps>,
-    traffic: TrafficMap,
+    /// None until the first sync.
+    bookkeeper: Option<Bookkeeper>,
+    stance: Stance,
     cluster: Cluster,
     /// None until the first sync, and after a failed one.
     tables: Option<Tables<Arc<Maps>>>,
@@ -69,14 +75,21 @@ impl Reconciler {
         devices: Sender<Wake>,
         reporter: Reporter,
     ) -> Result<Self> {
-        let settings = settings::Writer::new(options, Arc::clone(&maps))?;
+        let stance = reporter.health.borrow().stance;
+        let settings =
+            settings::Writer::new(options, Arc::clone(&maps), stance == Stance::Observer)?;
+        maps.set_notices(
+            NoticeKind::STANCE,
+            (stance == Stance::Reluctant).then_some(Stance::RELUCTANCE).into_iter(),
+        )?;
         if settings.wanted.flags.contains(SettingsFlags::COMPLETE) {
             let checks = checks::load(&maps)?;
             reporter.health.send_modify(|health| health.checks = checks);
         }
         reporter.publish(&settings.wanted, None);
         Ok(Self {
-            traffic: maps.traffic()?,
+            bookkeeper: None,
+            stance,
             maps,
             cluster: Cluster::new(node_name),
             tables: None,
@@ -120,19 +133,23 @@ impl Reconciler {
         match input {
             Input::Api(update) => {
                 self.reporter.arrived(&update, &self.cluster);
-                if matches!(update, Update::Service(_)) {
+                if matches!(update, News::Service(_)) {
                     self.claimed_at = None;
                 }
-                self.cluster.apply(update);
+                self.cluster.hear(update);
             }
             Input::Heartbeat => {}
+            Input::Successor => self.stance = Stance::Observer,
             Input::Wired(wired) => self.reporter.wired(self.wired.insert(wired)),
             Input::Sighted(sighting) => {
                 // We take every new connection to a frontend, so this holds until one is added.
-                if sighting.is_sole_proxy && self.claimed_at.is_some_and(|at| at < sighting.at) {
+                if sighting.is_sole_proxy
+                    && self.stance == Stance::Proxy
+                    && self.claimed_at.is_some_and(|at| at < sighting.at)
+                {
                     self.settings.wanted.flags.insert(SettingsFlags::SOLE_PROXY);
                 }
-                self.reporter.sighted(sighting);
+                self.reporter.sighted(sighting, self.stance);
             }
         }
     }
@@ -151,6 +168,12 @@ impl Reconciler {
 
     /// Returns when there is work to do without further input.
     fn step(&mut self, is_fresh: bool) -> Result<Option<Instant>> {
+        if self.reporter.health.borrow().stance != self.stance {
+            self.settings.observe();
+            self.settings.write()?;
+            self.maps.set_notices(NoticeKind::STANCE, std::iter::empty::<&str>())?;
+            self.reporter.health.send_modify(|health| health.stance = self.stance);
+        }
         if !self.cluster.is_complete() {
             return Ok(None);
         }
@@ -175,7 +198,8 @@ impl Reconciler {
 
     fn adopt(&mut self) -> Result<Tables<Arc<Maps>>> {
         self.cluster.touch_all();
-        self.healer.inherit(&self.maps);
+        self.bookkeeper = None;
+        self.inherit();
         let tables = Tables::adopt(Arc::clone(&self.maps), Instant::now())?;
         Ok(tables.with_failover(self.settings.options.has_failover))
     }
@@ -190,12 +214,11 @@ impl Reconciler {
         let has_changes = is_first || !touched.is_empty();
         let mut checked: BTreeSet<_> = tables.behind().chain(&touched).cloned().collect();
         let was_left_out = tables.left_out_names().clone();
-        let gone = counts::gone(&self.traffic, &self.cluster, &touched, is_first)?;
         if self.claimed_at.is_none() {
             self.settings.wanted.flags.remove(SettingsFlags::SOLE_PROXY);
             self.settings.write()?;
         }
-        let udp = tables.sync(&self.cluster, touched, Instant::now())?;
+        let mut udp = tables.sync(&self.cluster, touched.clone(), Instant::now())?;
         checked.extend(tables.behind().cloned());
         checks::update(&self.reporter.health, &self.cluster, tables, checked, is_first)?;
         if is_first || *tables.left_out_names() != was_left_out {
@@ -204,7 +227,6 @@ impl Reconciler {
         // A Service that is left out may get its frontends at any sync.
         self.claimed_at =
             self.claimed_at.or_else(|| Some(Instant::now())).filter(|_| tables.left_out() == 0);
-        gone.into_iter().try_for_each(|service| self.traffic.forget(service))?;
 
         let settings = &mut self.settings.wanted;
         settings.generation = settings.generation.wrapping_add(udp.any.into());
@@ -213,14 +235,46 @@ impl Reconciler {
         }
         settings.flags.insert(SettingsFlags::COMPLETE);
         settings.flags.remove(SettingsFlags::DRAINING);
+        // An observer's tables were complete already, so a proxy takes over only here.
+        settings.flags.set(SettingsFlags::OBSERVING, self.stance == Stance::Observer);
+        if settings.is_observing() {
+            udp.frontends.clear();
+        }
         self.settings.write()?;
         if is_first {
             // kube-proxy may have opened more while the frontends were being written.
-            self.healer.inherit(&self.maps);
+            self.inherit();
             info!("the tables are complete, with {} Services", self.cluster.service_count());
         }
         self.healer.heal(&self.maps, udp)?;
+        if has_changes {
+            self.keep_books(&touched, is_first);
+        }
         self.reporter.sync_ends(tables, has_changes.then(|| start.elapsed()), is_first);
         Ok(())
+    }
+
+    fn inherit(&mut self) {
+        if self.stance != Stance::Observer {
+            self.healer.inherit(&self.maps);
+        }
+    }
+
+    /// Services work without this, so it comes last, and its failure is no failure of the sync.
+    fn keep_books(&mut self, touched: &BTreeSet<ObjectName>, is_first: bool) {
+        let mut update = || {
+            if is_first {
+                self.bookkeeper = Some(Bookkeeper::new(&self.maps)?);
+            }
+            self.bookkeeper.as_mut().map_or(Ok(()), |it| it.update(&self.cluster, touched))
+        };
+        if let Err(error) = update() {
+            warn!(
+                "some traffic is not counted until the agent restarts: {error:#} (raise --max-backends)"
+            );
+            let _ = self.maps.set_notices(NoticeKind::COUNTING, [format!("{error:#}")].into_iter());
+        } else if is_first {
+            let _ = self.maps.set_notices(NoticeKind::COUNTING, std::iter::empty::<&str>());
+        }
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use jiff::Timestamp;
 use lb_common::{Settings, SettingsFlags};
 use lb_core::{
-    cluster::{Cluster, Update},
+    cluster::{Cluster, News},
     model::Family,
     tables::{Store, Tables},
 };
@@ -21,6 +21,7 @@ use crate::{
         health::Health,
         lookout::Sighting,
         metrics::{Counted, Metrics, level},
+        stance::Stance,
     },
 };
 
@@ -47,7 +48,7 @@ impl Reporter {
     }
 
     /// `cluster` has not had the update yet.
-    pub fn arrived(&mut self, update: &Update, cluster: &Cluster) {
+    pub fn arrived(&mut self, update: &News, cluster: &Cluster) {
         self.causes.extend(self.metrics.proxy.arrived(update, cluster));
     }
 
@@ -75,8 +76,9 @@ impl Reporter {
         self.metrics.left_out.set(level(tables.left_out()));
     }
 
-    pub fn sighted(&mut self, sighting: Sighting) {
-        self.metrics.warnings.set_bypassed(sighting.bypassed.into_iter().collect());
+    pub fn sighted(&mut self, sighting: Sighting, stance: Stance) {
+        let bypassed = sighting.bypassed.into_iter().filter(|_| stance != Stance::Observer);
+        self.metrics.warnings.set_bypassed(bypassed.collect());
         self.ipsec = sighting.ipsec;
         self.publish_gaps();
     }
@@ -100,7 +102,10 @@ impl Reporter {
         }
         let Some(wired) = wired else { return };
         self.health.send_if_modified(|health| {
-            health.ready = wired.unattached == 0 && !wired.is_blind && is_complete;
+            health.ready = wired.unattached == 0
+                && !wired.is_blind
+                && is_complete
+                && settings.is_observing() == (health.stance == Stance::Observer);
             health.eligible = settings.flags.contains(SettingsFlags::ELIGIBLE);
             let moved = health.node_port_addresses != wired.node_port_addresses;
             health.node_port_addresses.clone_from(&wired.node_port_addresses);

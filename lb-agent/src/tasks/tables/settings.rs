@@ -57,14 +57,17 @@ pub struct Writer {
 impl Writer {
     /// Writes the settings that come from flags. Those that come from the API stay as the last
     /// agent left them, until the API has answered.
-    pub fn new(options: Options, maps: Arc<Maps>) -> Result<Self> {
+    pub fn new(options: Options, maps: Arc<Maps>, is_observer: bool) -> Result<Self> {
         let sysctls = &options.sysctls;
-        conntrack::tune(sysctls, &options.conntrack);
+        if !is_observer {
+            conntrack::tune(sysctls, &options.conntrack);
+        }
         let mut wanted = maps.read_settings()?;
         wanted.netns_cookie = sockets::netns_cookie()?;
         let ports = options.snat_ports.map_or_else(|| sysctls.free_ports(), Ok)?;
         (wanted.snat_first, wanted.snat_count) = (ports.first, ports.last - ports.first + 1);
         let fast_tcp = options.has_fast_path
+            && !is_observer
             && conntrack::accept_gaps(sysctls)
                 .inspect_err(|error| warn!("TCP stays on the stack path: {error:#}"))
                 .is_ok();
@@ -75,8 +78,20 @@ impl Writer {
         wanted.flags.set(SettingsFlags::FAILOVER, options.has_failover);
         wanted.flags.set(SettingsFlags::SHORTCUT_UDP, options.has_fast_path);
         wanted.flags.set(SettingsFlags::SHORTCUT_TCP, fast_tcp);
-        let writer = Self { options, maps, wanted, settled: None };
+        let mut writer = Self { options, maps, wanted, settled: None };
+        if is_observer {
+            writer.observe();
+        }
         writer.write().map(|()| writer)
+    }
+
+    /// Leaves new connections to another proxy, whose conntrack has to see every packet of ours.
+    pub fn observe(&mut self) {
+        let unwanted = SettingsFlags::SHORTCUT_TCP
+            | SettingsFlags::SHORTCUT_UDP
+            | SettingsFlags::FAILOVER
+            | SettingsFlags::SOLE_PROXY;
+        self.wanted.flags = (self.wanted.flags - unwanted) | SettingsFlags::OBSERVING;
     }
 
     pub fn write(&self) -> Result<()> {

@@ -4,7 +4,10 @@ mod hints;
 mod request;
 mod traffic;
 
-use lb_core::model::{Service, SliceEndpoint};
+use lb_core::{
+    demand::Demand,
+    model::{Service, SliceEndpoint},
+};
 use serde::Serialize;
 
 use super::{
@@ -12,6 +15,7 @@ use super::{
     routing::{Clients, Routing},
     snapshot::{Described, Snapshot, Unproxied},
 };
+use crate::output::list;
 
 /// A longer list ends with a count.
 const MOST_NAMED: usize = 10;
@@ -33,6 +37,19 @@ pub struct Finding {
     pub fix: String,
     /// Lines to paste, where the fix has any.
     pub snippet: Vec<String>,
+    #[serde(skip)]
+    loses_connections: bool,
+}
+
+impl Finding {
+    /// The worst comes first: lost connections, then other warnings.
+    pub fn rank(&self) -> (bool, bool) {
+        (self.severity != Severity::Warning, !self.loses_connections)
+    }
+}
+
+fn outage(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Finding { loses_connections: true, ..warning(code, message, fix) }
 }
 
 fn info(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
@@ -42,17 +59,12 @@ fn info(code: &'static str, message: impl Into<String>, fix: impl Into<String>) 
         message: message.into(),
         fix: fix.into(),
         snippet: Vec::new(),
+        loses_connections: false,
     }
 }
 
 fn warning(code: &'static str, message: impl Into<String>, fix: impl Into<String>) -> Finding {
     Finding { severity: Severity::Warning, ..info(code, message, fix) }
-}
-
-pub fn list<T: AsRef<str>>(names: impl IntoIterator<Item = T>, most: usize) -> String {
-    let names: Vec<_> = names.into_iter().collect();
-    let shown = names.iter().take(most).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    if names.len() > most { format!("{shown} and {} more", names.len() - most) } else { shown }
 }
 
 fn named<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
@@ -113,6 +125,9 @@ pub struct Subject<'a> {
     pub service: &'a Service,
     pub snapshot: &'a Snapshot,
     pub clients: &'a Clients<'a>,
+    pub demand: Option<&'a Demand>,
+    /// The zones that are taken to be gone, if it has had a ready endpoint in any.
+    pub lost_zones: &'a [String],
     /// Whether its preference is its own.
     pub is_as_written: bool,
 }

@@ -3,14 +3,18 @@
 use std::collections::BTreeMap;
 
 use lb_core::{
+    demand::Demand,
     model::{Policy, Preference, SliceEndpoint},
-    overload::ANNOTATION,
+    overload::{ANNOTATION, real},
     select::served_zone,
 };
 use lb_kube::ZONE_LABEL;
 
-use super::{Finding, Subject, info, named, warning};
+use super::{Finding, Subject, info, named, outage, warning};
 use crate::explain::routing::Routing;
+
+/// Moving replicas is worth it if the busiest has this many times the load that it need have.
+const NEAR_ENOUGH: f64 = 1.1;
 
 impl Subject<'_> {
     pub(super) fn of_availability(&self, routing: &Routing) -> Vec<Finding> {
@@ -18,9 +22,20 @@ impl Subject<'_> {
         let mut all = Vec::new();
         if !endpoints().any(|it| it.ready) {
             let draining: Vec<_> = endpoints().filter(|it| it.serving && it.terminating).collect();
+            if draining.is_empty() && !self.lost_zones.is_empty() {
+                let message = format!(
+                    "All its ready endpoints are in zone {}. Without them it is down, and every connection is refused.",
+                    named(self.lost_zones)
+                );
+                return vec![outage(
+                    "no_endpoints",
+                    message,
+                    "Run a replica in another zone, or plan for this outage.",
+                )];
+            }
             if draining.is_empty() {
                 let fix = "See that the selector matches ready pods, and that they have each target port.";
-                return vec![warning(
+                return vec![outage(
                     "no_endpoints",
                     "No endpoint is ready, so connections are refused.",
                     fix,
@@ -44,7 +59,7 @@ impl Subject<'_> {
             all.push(if is_fine {
                 info("local_policy", format!("{message}. Every node has an endpoint."), "None is needed.")
             } else {
-                warning(
+                outage(
                     "local_policy",
                     format!("{message}, and its connections are dropped on {without}."),
                     "Run a pod on every node, or use trafficDistribution: PreferSameNode, which falls back.",
@@ -87,10 +102,37 @@ impl Subject<'_> {
         all
     }
 
+    fn of_demand(&self, demand: &Demand, mut counts: BTreeMap<&str, usize>) -> Option<Finding> {
+        let all: usize = counts.values().sum();
+        let needed = demand.replicas(all);
+        let hottest = |counts: &BTreeMap<&str, usize>| {
+            let load = |(zone, share): (&str, f64)| {
+                share * real(all) / real(counts.get(zone).copied().unwrap_or(0))
+            };
+            demand.shares().filter(|it| it.1 > 0.0).map(load).fold(0.0, f64::max)
+        };
+        if hottest(&counts) <= NEAR_ENOUGH * hottest(&needed) {
+            return None;
+        }
+        counts.retain(|_, count| *count > 0);
+        let spread = |counts: &BTreeMap<&str, usize>| {
+            named(counts.iter().map(|(zone, count)| format!("{count} in {zone}")))
+        };
+        let kind = if self.service.preference == Preference::None { info } else { warning };
+        Some(kind(
+            "replicas_unlike_demand",
+            format!("The ready endpoints are not spread as the clients are: {}.", spread(&counts)),
+            format!("For each zone to keep its traffic at an even load, run {}.", spread(&needed)),
+        ))
+    }
+
     fn of_spread(&self, ready: &[&SliceEndpoint]) -> Option<Finding> {
         let mut counts: BTreeMap<_, usize> = self.clients.zones().map(|zone| (zone, 0)).collect();
         for zone in ready.iter().filter_map(|it| it.zone.as_deref()) {
             *counts.entry(zone).or_default() += 1;
+        }
+        if let Some(demand) = self.demand {
+            return self.of_demand(demand, counts);
         }
         let selector = &self.described.selector;
         if counts.values().max()? - counts.values().min()? < 2 || selector.is_empty() {
@@ -103,7 +145,7 @@ impl Subject<'_> {
             "uneven_spread",
             format!("The ready endpoints are spread unevenly: {counts}."),
             format!(
-                "Cap the load with the annotation {ANNOTATION}, or add these topologySpreadConstraints to the pods' spec."
+                "That is right if the clients are spread the same way, which --demand measured shows. If not, cap the load with the annotation {ANNOTATION}, or add these topologySpreadConstraints to the pods' spec."
             ),
         );
         let snippet = vec![

@@ -6,7 +6,8 @@ use netlink_packet_core::NLA_F_NESTED;
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily as Family,
     conntrack::{
-        ConntrackAttribute as Attribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple,
+        ConntrackAttribute as Attribute, ConntrackMessage, IPTuple, ProtoInfo, ProtoInfoTCP,
+        ProtoTuple, Status, Tuple,
     },
 };
 use netlink_sys::protocols::NETLINK_NETFILTER;
@@ -24,6 +25,9 @@ const STATUS_MASK: u16 = 26;
 const FILTER_ON_ORIGINAL: u16 = 1;
 const BY_PROTOCOL: u32 = 1 << 3;
 
+const TIME_WAIT: u8 = 7;
+const CLOSE: u8 = 8;
+
 /// One direction of an entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Direction {
@@ -37,6 +41,8 @@ pub struct Translated {
     pub backend: Endpoint,
     /// It has lasted for more than one exchange.
     pub is_stream: bool,
+    /// It is TCP that has been closed, and whose entry lingers.
+    pub has_ended: bool,
 }
 
 pub struct Conntrack(Netlink);
@@ -125,14 +131,17 @@ fn translated(entry: &NetfilterMessage) -> Option<Translated> {
     let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = &entry.inner else {
         return None;
     };
-    let (mut original, mut reply, mut is_stream) = (None, None, false);
+    let (mut original, mut reply, mut is_stream, mut has_ended) = (None, None, false, false);
     for attribute in attributes {
         match attribute {
             Attribute::CtaTupleOrig(tuple) => original = Direction::of(tuple),
             Attribute::CtaTupleReply(tuple) => reply = Direction::of(tuple),
             Attribute::CtaStatus(status) => is_stream = status.contains(Status::Assured),
+            Attribute::CtaProtoInfo(info) => {
+                has_ended = matches!(&info[..], [ProtoInfo::TCP(tcp)] if matches!(tcp[..], [ProtoInfoTCP::State(TIME_WAIT..=CLOSE), ..]));
+            }
             _ => {}
         }
     }
-    Some(Translated { original: original?, backend: reply?.from, is_stream })
+    Some(Translated { original: original?, backend: reply?.from, is_stream, has_ended })
 }

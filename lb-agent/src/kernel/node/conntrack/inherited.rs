@@ -86,3 +86,21 @@ pub fn has_inherited_tcp(maps: &Maps) -> Result<bool> {
     }
     Ok(false)
 }
+
+/// How many TCP connections and UDP flows netfilter translates for Services.
+pub fn count_inherited(maps: Option<&Maps>) -> Result<[usize; 2]> {
+    let mut counts = [0; 2];
+    for (count, protocol) in counts.iter_mut().zip([Protocol::TCP, Protocol::UDP]) {
+        for flow in Conntrack::open()?.translated(protocol)?.iter().filter(|it| !it.has_ended) {
+            // A hostPort is translated too. A ClusterIP's Service may have gone since.
+            let is_services = |maps: &Maps| {
+                anyhow::Ok(
+                    !maps.is_own(flow.original.to.addr)?
+                        || maps.frontend(flow.original.to, protocol)?.is_some(),
+                )
+            };
+            *count += usize::from(maps.map_or(Ok(true), is_services)?);
+        }
+    }
+    Ok(counts)
+}

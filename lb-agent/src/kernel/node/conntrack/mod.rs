@@ -5,6 +5,6 @@ mod inherited;
 mod keeper;
 mod settings;
 
-pub use inherited::{Inherited, has_inherited_tcp};
+pub use inherited::{Inherited, count_inherited, has_inherited_tcp};
 pub use keeper::Keeper;
 pub use settings::{Tuning, accept_gaps, tune};

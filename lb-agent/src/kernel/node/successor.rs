@@ -17,7 +17,7 @@ use procfs::{
     process::{FDTarget, Process, all_processes},
 };
 
-use crate::kernel::node::firewall::kube_proxy;
+use super::firewall::kube_proxy;
 
 /// kube-proxy's health and metrics ports.
 const PORTS: [u16; 2] = [10256, 10249];
@@ -36,8 +36,8 @@ pub enum Successor {
 }
 
 impl Successor {
-    /// Only a kube-proxy that is required, perhaps on another `port`, is waited for.
-    pub fn find(is_on_node: bool, port: Option<u16>) -> Result<Self> {
+    /// Looks on the usual ports and on `port`, and perhaps waits for kube-proxy to take them.
+    pub fn find(is_on_node: bool, port: Option<u16>, waits: bool) -> Result<Self> {
         if !is_on_node {
             return Ok(Self::Unknown);
         }
@@ -48,7 +48,7 @@ impl Successor {
         let start = Instant::now();
         while !listeners(port)?.into_iter().any(|address| runtime.block_on(is_kube_proxy(address)))
         {
-            if port.is_none() || start.elapsed() > REBIND {
+            if !waits || start.elapsed() > REBIND {
                 return Ok(Self::Leftovers);
             }
             thread::sleep(REBIND / 20);

@@ -1,0 +1,53 @@
+//! Whether the agent is the node's proxy, and how an observer gets rid of that job.
+
+use std::{path::Path, thread, time::Duration};
+
+use lb_common::SettingsFlags;
+use log::{debug, info, warn};
+
+use crate::kernel::{datapath::Maps, node::successor::Successor};
+
+const POLL: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Stance {
+    #[default]
+    Proxy,
+    /// It is to observe, but has taken over a datapath that is the node's only proxy.
+    Reluctant,
+    Observer,
+}
+
+impl Stance {
+    pub const RELUCTANCE: &str = "--observe is set, but zonelb goes on proxying, as no running kube-proxy is there to take the Services over";
+
+    /// For an agent that is to observe. `port` is where kube-proxy may answer, besides the usual.
+    pub fn of_observer(pin_dir: &Path, port: Option<u16>) -> Self {
+        let flags = Maps::open(pin_dir)
+            .and_then(|maps| maps.read_settings())
+            .map(|it| it.flags)
+            .unwrap_or_default();
+        let is_proxy = flags.contains(SettingsFlags::COMPLETE)
+            && !flags.intersects(SettingsFlags::OBSERVING | SettingsFlags::DRAINING);
+        if is_proxy && !has_successor(port) {
+            warn!("{} (start kube-proxy, or leave out --observe)", Self::RELUCTANCE);
+            return Self::Reluctant;
+        }
+        info!("observing: zonelb counts, and leaves new connections to the node's proxy");
+        Self::Observer
+    }
+}
+
+fn has_successor(port: Option<u16>) -> bool {
+    let found = Successor::find(true, port, false)
+        .inspect_err(|error| debug!("cannot look for kube-proxy: {error:#}"));
+    found.is_ok_and(|it| it == Successor::KubeProxy)
+}
+
+/// Returns once kube-proxy runs.
+pub fn await_successor(port: Option<u16>) {
+    while !has_successor(port) {
+        thread::sleep(POLL);
+    }
+    info!("kube-proxy has started: zonelb leaves new connections to it, and only observes");
+}

@@ -1,0 +1,58 @@
+//! Frees the records of untranslated connections that are over, and the rows of clients that are idle.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use lb_common::{Account, Passage, Tally};
+
+use crate::kernel::datapath::{self, Maps};
+
+const CLIENT_REVIEW: Duration = Duration::from_secs(30);
+/// A row is kept for this long while there is room, so that a report does not miss it.
+const CLIENT_PATIENCE: Duration = Duration::from_mins(15);
+
+#[derive(Default)]
+pub struct Tidier {
+    passages: usize,
+    /// Each row as it was last seen, and since when it has been so.
+    clients: HashMap<Account, (Tally, Instant)>,
+    reviewed_at: Option<Instant>,
+}
+
+impl Tidier {
+    pub fn tidy(&mut self, maps: &Maps) -> Result<()> {
+        if self.reviewed_at.is_none_or(|at| at.elapsed() >= CLIENT_REVIEW) {
+            self.review_clients(maps)?;
+        }
+        let Some(table) = maps.passages()? else { return Ok(()) };
+        let (now, is_crowded) = (datapath::now()?, self.passages > Passage::MOST as usize / 2);
+        let (mut over, mut count) = (Vec::new(), 0);
+        table.for_each(|key, passage| {
+            count += 1;
+            over.extend(passage.is_over(key.protocol, now, is_crowded).then_some(*key));
+        })?;
+        over.iter().try_for_each(|key| table.delete(key))?;
+        self.passages = count - over.len();
+        Ok(())
+    }
+
+    fn review_clients(&mut self, maps: &Maps) -> Result<()> {
+        let (mut traffic, now) = (maps.traffic()?, Instant::now());
+        let (rows, before) = (traffic.clients.read()?, std::mem::take(&mut self.clients));
+        let patience =
+            if rows.len() > Account::MOST as usize / 2 { CLIENT_REVIEW } else { CLIENT_PATIENCE };
+        for (account, tally) in rows {
+            let since = before.get(&account).filter(|it| it.0 == tally).map_or(now, |it| it.1);
+            if now - since >= patience {
+                traffic.clients.delete(account)?;
+            } else {
+                self.clients.insert(account, (tally, since));
+            }
+        }
+        self.reviewed_at = Some(now);
+        Ok(())
+    }
+}

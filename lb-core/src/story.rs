@@ -1,0 +1,334 @@
+//! Makes the lines of `lbctl trace` from the programs' events, and from those that fail to come.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use lb_common::{Chooser, Counter, Endpoint, Event, EventKind, Protocol};
+use serde::{Deserialize, Serialize};
+
+use crate::text::printable;
+
+/// It outlasts one retransmission of a SYN.
+pub const PATIENCE: Duration = Duration::from_millis(1500);
+/// Beyond this many, new connections are shown and not waited for.
+const MOST_WAITING: usize = 100_000;
+
+/// What a line says has happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Happening {
+    /// The connection has a backend.
+    Opened,
+    /// The client was told that it cannot connect.
+    Refused,
+    /// The client was told nothing.
+    Dropped,
+    /// A packet was handed to this node's stack, and never came out.
+    LostInStack,
+    /// The request has left, and nothing has come back.
+    Unanswered,
+    /// The connection has another backend.
+    FailedOver,
+    /// It has ended.
+    Closed,
+}
+
+impl Happening {
+    /// Whether the client has not got through.
+    pub const fn is_failure(self) -> bool {
+        matches!(self, Self::Refused | Self::Dropped | Self::LostInStack | Self::Unanswered)
+    }
+}
+
+/// Why a connection was refused, dropped or closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "`why` says what each means")]
+pub enum Reason {
+    NoEndpoints,
+    NoLocalEndpoints,
+    SourceRange,
+    FlowTableFull,
+    OutsideFlowTableFull,
+    NoSourcePort,
+    NoMemory,
+    BackendReset,
+    ClientReset,
+    Finished,
+    #[serde(other)]
+    Error,
+}
+
+impl Reason {
+    fn of_counter(number: u8) -> Self {
+        match Counter::ALL.get(usize::from(number)) {
+            Some(Counter::NoEndpoints) => Self::NoEndpoints,
+            Some(Counter::NoLocalEndpoints) => Self::NoLocalEndpoints,
+            Some(Counter::SourceDenied) => Self::SourceRange,
+            Some(Counter::FlowTableFull) => Self::FlowTableFull,
+            Some(Counter::OutsideTableFull) => Self::OutsideFlowTableFull,
+            Some(Counter::PortsExhausted) => Self::NoSourcePort,
+            Some(Counter::NoMemory) => Self::NoMemory,
+            _ => Self::Error,
+        }
+    }
+
+    /// It, for people.
+    pub const fn why(self) -> &'static str {
+        match self {
+            Self::NoEndpoints => "the Service has no ready endpoint",
+            Self::NoLocalEndpoints => "the traffic policy is Local, and this node has no endpoint",
+            Self::SourceRange => "the client is outside the allowed source ranges",
+            Self::FlowTableFull => {
+                "the flow table for pods is full, or this pod has all of its share"
+            }
+            Self::OutsideFlowTableFull => "the flow table for other hosts is full",
+            Self::NoSourcePort => "no source port towards the backend is free",
+            Self::NoMemory => "the kernel has no memory for another flow",
+            Self::BackendReset => "the backend has sent a reset",
+            Self::ClientReset => "the client has sent a reset",
+            Self::Finished => "both sides have finished",
+            Self::Error => "the packet could not be translated",
+        }
+    }
+}
+
+/// One line, as JSON has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Line {
+    /// When it was printed.
+    pub time: String,
+    /// What has happened.
+    pub event: Happening,
+    /// `namespace/name`.
+    pub service: Option<String>,
+    /// The transport protocol.
+    pub protocol: String,
+    /// Its port is zero if a socket of the node has none yet.
+    pub client: SocketAddr,
+    /// What the client has addressed.
+    pub frontend: SocketAddr,
+    /// The backend, if there is one.
+    pub backend: Option<SocketAddr>,
+    /// Where that is.
+    pub locality: Option<String>,
+    /// Why it was refused, dropped or closed.
+    pub reason: Option<Reason>,
+    /// For people.
+    pub why: String,
+}
+
+impl fmt::Display for Line {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { time, protocol, client, frontend, why, .. } = self;
+        let (clock, service) = (
+            time.split_once('T').map_or(&**time, |it| it.1),
+            self.service.as_deref().unwrap_or("-"),
+        );
+        let backend = self
+            .backend
+            .map(|it| format!(" -> {it} ({})", self.locality.as_deref().unwrap_or_default()))
+            .unwrap_or_default();
+        // A unit variant is written as its name.
+        let event = fmt::from_fn(|f| self.event.serialize(f)).to_string();
+        f.write_str(&printable(&format!(
+            "{clock}  {event:<13}  {service}  {protocol} {client} -> {frontend}{backend}: {why}"
+        )))
+    }
+}
+
+/// A line that has no names yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    /// What has happened.
+    pub happening: Happening,
+    /// Why, where there is a choice.
+    pub reason: Option<Reason>,
+    /// To which connection.
+    pub event: Event,
+}
+
+type Key = (Protocol, Endpoint, Endpoint);
+
+struct Waiting {
+    event: Event,
+    since: Instant,
+    has_left: bool,
+}
+
+/// The connections that have not been answered yet.
+#[derive(Default)]
+pub struct Story {
+    waiting: HashMap<Key, Waiting>,
+    /// What the node's sockets have addressed. Their packets show only the backend.
+    named: HashMap<Key, Endpoint>,
+}
+
+impl Story {
+    /// Takes in an event. A backend that is the node itself can be reached without passing a hook,
+    /// so with `is_inside_node` no further event is waited for.
+    pub fn hear(&mut self, event: Event, is_inside_node: bool, now: Instant) -> Option<Step> {
+        let key = (event.protocol, event.client, event.frontend);
+        let named = if event.kind == EventKind::CLOSED { self.named.remove(&key) } else { None };
+        let told = Event { frontend: named.unwrap_or(event.frontend), ..event };
+        let step = |happening, reason| Some(Step { happening, reason, event: told });
+        match event.kind {
+            EventKind::HANDED => {
+                self.waiting.entry(key).or_insert(Waiting { event, since: now, has_left: false });
+                None
+            }
+            EventKind::OPENED | EventKind::FAILED_OVER => {
+                self.waiting.remove(&key);
+                if !is_inside_node && self.waiting.len() < MOST_WAITING {
+                    // The node's sockets have no port yet, so two of them can look alike.
+                    let is_socket =
+                        event.detail == Chooser::SOCKET.0 && event.protocol == Protocol::TCP;
+                    let key =
+                        if is_socket { (event.protocol, event.client, event.backend) } else { key };
+                    self.waiting.insert(key, Waiting { event, since: now, has_left: false });
+                }
+                step(
+                    if event.kind == EventKind::OPENED {
+                        Happening::Opened
+                    } else {
+                        Happening::FailedOver
+                    },
+                    None,
+                )
+            }
+            EventKind::LEFT => {
+                self.left(key, &event);
+                None
+            }
+            EventKind::REFUSED => {
+                self.waiting.remove(&key);
+                let reason = Reason::of_counter(event.detail);
+                step(
+                    if reason == Reason::NoEndpoints {
+                        Happening::Refused
+                    } else {
+                        Happening::Dropped
+                    },
+                    Some(reason),
+                )
+            }
+            EventKind::CLOSED => match (self.waiting.remove(&key), event.detail) {
+                (Some(_), 2) => step(Happening::Refused, Some(Reason::BackendReset)),
+                (_, 2) => step(Happening::Closed, Some(Reason::BackendReset)),
+                (_, 1) => step(Happening::Closed, Some(Reason::ClientReset)),
+                _ => step(Happening::Closed, Some(Reason::Finished)),
+            },
+            _ => {
+                self.waiting.remove(&key);
+                None
+            }
+        }
+    }
+
+    /// Takes in only what bears on the connections that are waited for.
+    pub fn settle(&mut self, event: Event) {
+        if ![EventKind::HANDED, EventKind::OPENED].contains(&event.kind) {
+            self.hear(event, true, Instant::now());
+        }
+    }
+
+    /// Whether any connection is waited for.
+    pub fn is_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// A request that netfilter has masqueraded, or whose socket had no port, is known only by its
+    /// backend.
+    fn left(&mut self, key: Key, event: &Event) {
+        if let Some(waiting) = self.waiting.get_mut(&key) {
+            waiting.has_left = true;
+            return;
+        }
+        let is_masqueraded = event.service == lb_common::ServiceId::NONE;
+        let could_be = |it: &Waiting| {
+            !it.has_left
+                && (it.event.protocol, it.event.backend) == (event.protocol, event.backend)
+                && (is_masqueraded || it.event.detail == Chooser::SOCKET.0)
+        };
+        let oldest =
+            self.waiting.iter().filter(|(_, it)| could_be(it)).min_by_key(|(_, it)| it.since);
+        if let Some((old_key, mut waiting)) =
+            oldest.map(|(key, _)| *key).and_then(|key| self.waiting.remove_entry(&key))
+        {
+            waiting.has_left = true;
+            if !is_masqueraded {
+                waiting.event.client = event.client;
+                self.named.extend(
+                    (self.named.len() < MOST_WAITING).then_some((key, waiting.event.frontend)),
+                );
+            }
+            self.waiting.insert(if is_masqueraded { old_key } else { key }, waiting);
+        }
+    }
+
+    /// The connections that have waited since before `limit`, which are then forgotten.
+    pub fn overdue(&mut self, limit: Instant) -> Vec<Step> {
+        let mut overdue: Vec<_> =
+            self.waiting.extract_if(|_, it| it.since <= limit).map(|(_, it)| it).collect();
+        overdue.sort_by_key(|it| it.since);
+        let step = |Waiting { event, has_left, .. }| Step {
+            happening: if has_left { Happening::Unanswered } else { Happening::LostInStack },
+            reason: None,
+            event,
+        };
+        overdue.into_iter().map(step).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn event(kind: EventKind, client_port: u16, frontend: u8) -> Event {
+        let at = |last, port| Endpoint::from(SocketAddr::from(([10, 0, 0, last], port)));
+        let (client, frontend, backend) = (at(1, client_port), at(frontend, 80), at(3, 80));
+        Event {
+            service: lb_common::ServiceId(1),
+            client,
+            frontend,
+            backend,
+            kind,
+            protocol: Protocol::TCP,
+            ..Event::default()
+        }
+    }
+
+    #[test]
+    fn a_connection_is_blamed_on_the_last_step_that_it_did_not_reach() {
+        let (mut story, now) = (Story::default(), Instant::now());
+        let steps = [EventKind::OPENED, EventKind::LEFT, EventKind::ANSWERED];
+        for port in 1..=3 {
+            for kind in &steps[..port.into()] {
+                story.hear(event(*kind, port, 2), false, now + Duration::from_millis(port.into()));
+            }
+        }
+        assert!(story.overdue(now).is_empty());
+        let told: Vec<_> = story
+            .overdue(now + PATIENCE)
+            .iter()
+            .map(|it| (it.event.client.port.number(), it.happening))
+            .collect();
+        assert_eq!(told, [(1, Happening::LostInStack), (2, Happening::Unanswered)]);
+        assert!(!story.is_waiting());
+    }
+
+    #[test]
+    fn a_socket_of_the_node_keeps_its_frontend_to_the_end() {
+        let (mut story, now) = (Story::default(), Instant::now());
+        let opened = Event { detail: Chooser::SOCKET.0, ..event(EventKind::OPENED, 0, 2) };
+        for event in [opened, event(EventKind::LEFT, 7, 3), event(EventKind::ANSWERED, 7, 3)] {
+            story.hear(event, false, now);
+        }
+        let closed = story.hear(event(EventKind::CLOSED, 7, 3), false, now).unwrap();
+        assert_eq!((closed.happening, closed.event.frontend), (Happening::Closed, opened.frontend));
+    }
+}

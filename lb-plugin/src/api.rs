@@ -1,0 +1,84 @@
+//! How every command reaches the API server.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use kube::{Client, api::ListParams, core::Request};
+use lb_kube::Session;
+use serde::{Deserialize, de::DeserializeOwned};
+
+const PAGE: u32 = 500;
+
+/// Which cluster.
+#[derive(Clone, Debug, Default, Args)]
+pub struct Access {
+    /// How to reach the API server [default: as kubectl would]
+    #[arg(long, value_name = "FILE", global = true)]
+    pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context
+    #[arg(long, value_name = "NAME", global = true)]
+    pub context: Option<String>,
+}
+
+impl Access {
+    pub const fn is_given(&self) -> bool {
+        self.kubeconfig.is_some() || self.context.is_some()
+    }
+
+    pub async fn open(&self) -> Result<Session> {
+        Session::open(self.kubeconfig.as_deref(), self.context.clone()).await
+    }
+}
+
+/// Runs a command's work to its end.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(work);
+    // A name lookup may be hanging.
+    runtime.shutdown_background();
+    outcome
+}
+
+pub fn has_status<T>(outcome: &kube::Result<T>, code: u16) -> bool {
+    matches!(outcome, Err(kube::Error::Api(status)) if status.code == code)
+}
+
+pub fn is_forbidden<T>(outcome: &kube::Result<T>) -> bool {
+    has_status(outcome, 403)
+}
+
+/// A failed request, in one line.
+pub fn failure(error: kube::Error) -> anyhow::Error {
+    anyhow::anyhow!(lb_kube::describe(error))
+}
+
+/// The path of a collection in `api`, such as `api/v1`.
+pub fn collection(api: &str, namespace: Option<&str>, plural: &str) -> Request {
+    let within = namespace.map(|it| format!("/namespaces/{it}")).unwrap_or_default();
+    Request::new(format!("/{api}{within}/{plural}"))
+}
+
+/// Lists a collection, and holds one page of it at a time.
+pub async fn list<T: DeserializeOwned>(
+    client: &Client,
+    collection: &Request,
+    params: ListParams,
+    mut take: impl FnMut(T),
+) -> kube::Result<()> {
+    #[derive(Deserialize)]
+    struct Page<T> {
+        metadata: kube::core::ListMeta,
+        items: Option<Vec<T>>,
+    }
+    let mut params = params.limit(PAGE);
+    loop {
+        let page: Page<T> =
+            client.request(collection.list(&params).map_err(kube::Error::BuildRequest)?).await?;
+        page.items.into_iter().flatten().for_each(&mut take);
+        match page.metadata.continue_.filter(|it| !it.is_empty()) {
+            None => return Ok(()),
+            Some(token) => params = params.continue_token(&token),
+        }
+    }
+}

@@ -1,0 +1,253 @@
+//! One measurement, in rows. The field names are the JSON that scripts rely on.
+
+use std::collections::BTreeMap;
+
+use lb_core::{ledger::Nearness, model::ObjectName};
+use serde::Serialize;
+
+use super::{
+    Names,
+    advice::{Adviser, Change},
+    monthly_cost,
+    streams::streams,
+};
+use crate::{
+    fleet::{Measurement, Rate, Silent},
+    output::rounded,
+};
+
+/// Bytes a second, in both directions.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct ByLocality {
+    pub cross_zone: f64,
+    pub same_zone: f64,
+    pub same_node: f64,
+    pub unknown: f64,
+}
+
+impl ByLocality {
+    pub fn total(self) -> f64 {
+        self.cross_zone + self.same_zone + self.same_node + self.unknown
+    }
+}
+
+#[derive(Default, Serialize)]
+pub struct ServiceRow {
+    pub service: String,
+    pub bytes_per_second: ByLocality,
+    pub connections_per_second: f64,
+    pub cross_zone_share: f64,
+    pub monthly_cost: Option<f64>,
+    pub headless: bool,
+}
+
+impl ServiceRow {
+    fn add(&mut self, nearness: Nearness, rate: Rate) {
+        let bytes = &mut self.bytes_per_second;
+        *match nearness {
+            Nearness::CrossZone => &mut bytes.cross_zone,
+            Nearness::SameZone => &mut bytes.same_zone,
+            Nearness::SameNode => &mut bytes.same_node,
+            Nearness::Unknown => &mut bytes.unknown,
+        } += rate.bytes.round();
+        self.connections_per_second += rate.connections;
+    }
+
+    fn finish(self, service: String, price: Option<f64>) -> Self {
+        let bytes = self.bytes_per_second;
+        Self {
+            service,
+            connections_per_second: rounded(self.connections_per_second),
+            cross_zone_share: rounded(bytes.cross_zone / bytes.total().max(1.0)),
+            monthly_cost: price.map(|price| monthly_cost(bytes.cross_zone, price)),
+            ..self
+        }
+    }
+}
+
+/// The traffic from one zone to one zone.
+#[derive(Serialize)]
+pub struct ZoneRow {
+    pub client_zone: Option<String>,
+    pub backend_zone: Option<String>,
+    pub locality: Nearness,
+    pub bytes_per_second: f64,
+    pub connections_per_second: f64,
+    /// None too if nobody knows whether it crosses zones.
+    pub monthly_cost: Option<f64>,
+}
+
+impl ZoneRow {
+    fn new(
+        (client_zone, backend_zone, locality): (Option<String>, Option<String>, Nearness),
+        rate: Rate,
+        price: Option<f64>,
+    ) -> Self {
+        let billed = if locality == Nearness::CrossZone { rate.bytes } else { 0.0 };
+        Self {
+            client_zone,
+            backend_zone,
+            locality,
+            bytes_per_second: rate.bytes.round(),
+            connections_per_second: rounded(rate.connections),
+            monthly_cost: price
+                .filter(|_| locality != Nearness::Unknown)
+                .map(|price| monthly_cost(billed, price)),
+        }
+    }
+
+    /// What crosses zones comes first, and then what may.
+    fn order(&self, other: &Self) -> std::cmp::Ordering {
+        let rank =
+            |it: &Self| (it.locality != Nearness::CrossZone, it.locality != Nearness::Unknown);
+        rank(self).cmp(&rank(other)).then(other.bytes_per_second.total_cmp(&self.bytes_per_second))
+    }
+}
+
+#[derive(Serialize)]
+pub struct ClientRow {
+    pub client: String,
+    pub service: String,
+    pub headless: bool,
+    /// Whether the client addressed the backend itself.
+    pub direct: bool,
+    #[serde(flatten)]
+    pub traffic: ZoneRow,
+    pub advice: Option<Change>,
+}
+
+#[derive(Serialize)]
+pub struct Sample {
+    pub seconds: f64,
+    pub services: Vec<ServiceRow>,
+    pub total: ServiceRow,
+    /// Whether any agent's traffic is missing.
+    pub partial: bool,
+    /// How many have answered.
+    pub agents: usize,
+    /// How many of those only count, and leave Services to another proxy.
+    pub observing: usize,
+    pub unanswered: Vec<Silent>,
+    pub changes: Vec<Change>,
+    #[serde(skip)]
+    pub clients: Vec<ClientRow>,
+    #[serde(skip)]
+    pub zones: Vec<ZoneRow>,
+    #[serde(skip)]
+    pub price: Option<f64>,
+    #[serde(skip)]
+    pub namespace: Option<String>,
+}
+
+impl Sample {
+    pub fn new(
+        mut measurement: Measurement,
+        names: &Names,
+        namespace: Option<&str>,
+        price: Option<f64>,
+    ) -> Self {
+        for list in measurement
+            .nodes
+            .iter_mut()
+            .flat_map(|it| [&mut it.services, &mut it.zones, &mut it.clients])
+        {
+            list.retain(|key, _| namespace.is_none_or(|it| it == key.namespace));
+        }
+        let (mut services, mut total) = (BTreeMap::<_, ServiceRow>::new(), ServiceRow::default());
+        for (key, rate) in measurement.nodes.iter().flat_map(|it| &it.services) {
+            let row = services.entry(ObjectName::new(&key.namespace, &key.service)).or_default();
+            row.headless = key.headless;
+            row.add(key.locality, *rate);
+            total.add(key.locality, *rate);
+        }
+        let mut services: Vec<_> =
+            services.into_iter().map(|(name, row)| row.finish(name.to_string(), price)).collect();
+        services.sort_by(|a, b| {
+            let (a, b) = (a.bytes_per_second, b.bytes_per_second);
+            b.cross_zone.total_cmp(&a.cross_zone).then(b.total().total_cmp(&a.total()))
+        });
+
+        let streams = streams(&measurement.nodes, &names.workloads);
+        let adviser = Adviser::new(&measurement, names.objects.as_ref());
+        let (mut clients, mut zones) = (Vec::new(), BTreeMap::<_, Rate>::new());
+        for (stream, rate) in &streams {
+            let way = (stream.from.clone(), stream.to.clone(), stream.nearness);
+            *zones.entry(way.clone()).or_default() += *rate;
+            clients.push(ClientRow {
+                client: stream.client.clone(),
+                service: stream.service.to_string(),
+                headless: stream.is_headless,
+                direct: stream.is_direct,
+                traffic: ZoneRow::new(way, *rate, price),
+                advice: adviser.advise(stream, *rate),
+            });
+        }
+        let mut zones: Vec<_> =
+            zones.into_iter().map(|(way, rate)| ZoneRow::new(way, rate, price)).collect();
+        zones.sort_by(ZoneRow::order);
+        clients.sort_by(|a, b| a.traffic.order(&b.traffic));
+        Self {
+            seconds: rounded(measurement.seconds()),
+            services,
+            total: total.finish("total".into(), price),
+            partial: !measurement.silent.is_empty(),
+            agents: measurement.nodes.len(),
+            observing: measurement.nodes.iter().filter(|it| it.is_observing).count(),
+            unanswered: measurement.silent,
+            changes: adviser.changes(&streams),
+            clients,
+            zones,
+            price,
+            namespace: namespace.map(Into::into),
+        }
+    }
+
+    /// What a month of such a rate costs, or without a price the rate itself.
+    pub fn worth(&self, bytes_per_second: f64) -> String {
+        self.price.map_or_else(
+            || crate::output::rate(bytes_per_second),
+            |price| format!("{:.2}", monthly_cost(bytes_per_second, price)),
+        )
+    }
+
+    /// What the reader must know of the whole, in sentences.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        if self.partial {
+            let (missing, all) = (self.unanswered.len(), self.unanswered.len() + self.agents);
+            notes.push(format!(
+                "The totals are partial: the traffic of {missing} of {all} nodes is missing."
+            ));
+            let mut by_cause = BTreeMap::<_, Vec<_>>::new();
+            for Silent { agent, why } in &self.unanswered {
+                by_cause.entry(why).or_default().push(agent);
+            }
+            notes.extend(
+                by_cause
+                    .into_iter()
+                    .map(|(why, agents)| format!("{}: {why}.", crate::output::list(agents, 50))),
+            );
+        }
+        let unknown = self.total.bytes_per_second.unknown;
+        if unknown > 0.0 {
+            notes.push(format!(
+                "{} may or may not cross zones, as the client's node or the endpoint has no zone.",
+                crate::output::rate(unknown)
+            ));
+        }
+        match self.observing {
+            0 => {}
+            1 if self.agents == 1 => notes.push(
+                "zonelb only observes on this node: another proxy chooses the backends.".into(),
+            ),
+            some => notes.push(format!(
+                "zonelb only observes on {some} of {} nodes: another proxy chooses their backends.",
+                self.agents
+            )),
+        }
+        notes.extend(self.namespace.iter().map(|it| {
+            format!("This covers the Services of the namespace {it}. With -A it covers all.")
+        }));
+        notes
+    }
+}

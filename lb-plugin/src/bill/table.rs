@@ -1,0 +1,134 @@
+//! A sample, for a terminal.
+
+use lb_core::ledger::Nearness;
+
+use super::{
+    advice::Change,
+    sample::{ByLocality, ClientRow, Sample, ServiceRow, ZoneRow},
+};
+use crate::output::{percent, rate, table_of};
+
+const UNKNOWN: &str = "unknown";
+
+pub fn service_name(name: &str, is_headless: bool) -> String {
+    if is_headless { format!("{name} (headless)") } else { name.into() }
+}
+
+pub fn way(row: &ZoneRow) -> String {
+    let [from, to] =
+        [&row.client_zone, &row.backend_zone].map(|it| it.as_deref().unwrap_or(UNKNOWN));
+    format!("{from} -> {to}")
+}
+
+impl ServiceRow {
+    /// `known`, unless it would be a zero that stands for traffic which cannot be placed.
+    pub fn or_unknown(&self, known: String) -> String {
+        let bytes = self.bytes_per_second;
+        if bytes.cross_zone == 0.0 && bytes.unknown > 0.0 { UNKNOWN.into() } else { known }
+    }
+}
+
+impl Sample {
+    fn advice(&self, change: Option<&Change>) -> String {
+        change.map(|it| it.brief(&self.worth(it.saved_bytes_per_second))).unwrap_or_default()
+    }
+
+    fn cost(&self, cost: Option<f64>) -> Option<String> {
+        self.price.map(|_| cost.map_or(UNKNOWN.into(), |it| format!("{it:.2}")))
+    }
+
+    fn total_name(&self) -> String {
+        if self.partial { "total (partial)" } else { "total" }.into()
+    }
+
+    fn header<'a>(&self, columns: &[&'a str], has_advice: bool) -> Vec<&'a str> {
+        columns
+            .iter()
+            .copied()
+            .chain(self.price.map(|_| "COST/MONTH"))
+            .chain(has_advice.then_some("ADVICE"))
+            .collect()
+    }
+
+    fn total_cells(&self) -> impl Iterator<Item = String> {
+        let cells = [rate(self.total.bytes_per_second.cross_zone)]
+            .into_iter()
+            .chain(self.cost(self.total.monthly_cost));
+        cells.map(|it| self.total.or_unknown(it))
+    }
+
+    pub fn by_service(&self, has_advice: bool) -> String {
+        let cells = |name: String, row: &ServiceRow| {
+            let ByLocality { cross_zone, same_zone, same_node, unknown } = row.bytes_per_second;
+            let mut cells = vec![
+                name,
+                row.or_unknown(rate(cross_zone)),
+                row.or_unknown(percent(row.cross_zone_share)),
+            ];
+            cells.extend([same_zone, same_node, unknown].map(rate));
+            cells.push(format!("{:.1}", row.connections_per_second));
+            cells.extend(self.cost(row.monthly_cost).map(|it| row.or_unknown(it)));
+            cells
+                .extend(has_advice.then(|| {
+                    self.advice(self.changes.iter().find(|it| it.service == row.service))
+                }));
+            cells
+        };
+        let rows = self.services.iter().map(|it| cells(service_name(&it.service, it.headless), it));
+        let header = self.header(
+            &["SERVICE", "CROSS-ZONE", "SHARE", "SAME ZONE", "SAME NODE", "UNKNOWN", "CONN/S"],
+            has_advice,
+        );
+        table_of(&header, rows.chain([cells(self.total_name(), &self.total)]))
+    }
+
+    /// What is known to stay in its zone is left out.
+    pub fn by_client(&self) -> String {
+        let cells = |ClientRow { client, service, headless, traffic, advice, .. }: &ClientRow| {
+            let bound = if traffic.locality == Nearness::Unknown { "up to " } else { "" };
+            let cells = [
+                client.clone(),
+                service_name(service, *headless),
+                way(traffic),
+                format!("{bound}{}", rate(traffic.bytes_per_second)),
+            ];
+            cells
+                .into_iter()
+                .chain(self.cost(traffic.monthly_cost))
+                .chain([self.advice(advice.as_ref())])
+                .collect()
+        };
+        let rows =
+            self.clients.iter().filter(|it| it.traffic.locality != Nearness::SameZone).map(cells);
+        let total = [self.total_name(), String::new(), String::new()]
+            .into_iter()
+            .chain(self.total_cells())
+            .collect();
+        table_of(
+            &self.header(&["CLIENT", "SERVICE", "ZONES", "CROSS-ZONE"], true),
+            rows.chain([total]),
+        )
+    }
+
+    pub fn by_zones(&self) -> String {
+        let cells = |row: &ZoneRow| {
+            let crossing = match row.locality {
+                Nearness::Unknown => UNKNOWN.into(),
+                Nearness::CrossZone => rate(row.bytes_per_second),
+                Nearness::SameZone | Nearness::SameNode => rate(0.0),
+            };
+            [way(row), rate(row.bytes_per_second), crossing]
+                .into_iter()
+                .chain(self.cost(row.monthly_cost))
+                .collect()
+        };
+        let total = [self.total_name(), rate(self.total.bytes_per_second.total())]
+            .into_iter()
+            .chain(self.total_cells())
+            .collect();
+        table_of(
+            &self.header(&["ZONES", "TRAFFIC", "CROSS-ZONE"], false),
+            self.zones.iter().map(cells).chain([total]),
+        )
+    }
+}

@@ -1,0 +1,122 @@
+//! Names clients' addresses by the workloads that have them.
+
+use std::{collections::HashMap, net::IpAddr, sync::Arc};
+
+use anyhow::Result;
+use kube::{
+    Client,
+    api::{ListParams, ObjectMeta},
+};
+use serde::Deserialize;
+
+use crate::api;
+
+#[derive(Deserialize)]
+struct Pod {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: Spec,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    host_network: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    #[serde(rename = "podIPs")]
+    addresses: Vec<Address>,
+}
+
+#[derive(Deserialize)]
+struct Address {
+    ip: String,
+}
+
+/// A Deployment's or a CronJob's pod has that name, and any other that of its controller.
+fn workload(pod: &ObjectMeta) -> &str {
+    let Some(owner) = pod.owner_references.iter().flatten().find(|it| it.controller == Some(true))
+    else {
+        return pod.name.as_deref().unwrap_or_default();
+    };
+    let hash = pod.labels.as_ref().and_then(|it| it.get("pod-template-hash"));
+    let is_added = |suffix: &str| match &*owner.kind {
+        "ReplicaSet" => hash.is_some_and(|it| it == suffix),
+        // The minutes since 1970.
+        "Job" => suffix.len() == 8 && suffix.bytes().all(|it| it.is_ascii_digit()),
+        _ => false,
+    };
+    owner
+        .name
+        .rsplit_once('-')
+        .filter(|(_, suffix)| is_added(suffix))
+        .map_or(&owner.name, |(name, _)| name)
+}
+
+#[derive(Default)]
+pub struct Workloads(HashMap<IpAddr, Arc<str>>);
+
+impl Workloads {
+    pub fn name(&self, address: IpAddr) -> Option<&str> {
+        self.0.get(&address).map(|it| &**it)
+    }
+
+    /// A pod that has gone keeps its name until another has its address.
+    pub async fn refresh(&mut self, client: &Client, namespace: Option<&str>) -> Result<()> {
+        let mut take = |Pod { metadata, spec, status }| {
+            let name: Arc<str> = format!(
+                "{}/{}",
+                metadata.namespace.as_deref().unwrap_or_default(),
+                workload(&metadata)
+            )
+            .into();
+            let addresses = status
+                .addresses
+                .iter()
+                .filter(|_| !spec.host_network)
+                .filter_map(|it| it.ip.parse().ok());
+            self.0.extend(addresses.map(|ip| (ip, Arc::clone(&name))));
+        };
+        // A pod that has finished still shows an address, which may be another's by now.
+        let params = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+        let mut list = async |namespace| {
+            api::list(
+                client,
+                &api::collection("api/v1", namespace, "pods"),
+                params.clone(),
+                &mut take,
+            )
+            .await
+        };
+        let all = list(None).await;
+        if api::is_forbidden(&all) && namespace.is_some() { list(namespace).await } else { all }
+            .map_err(api::failure)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_is_named_for_what_people_deploy() {
+        for (kind, owner, name) in [
+            ("ReplicaSet", "api-5d9c7", "api"),
+            ("ReplicaSet", "by-hand", "by-hand"),
+            ("Job", "backup-29312040", "backup"),
+            ("Job", "migrate-2", "migrate-2"),
+            ("StatefulSet", "kafka-5d9c7", "kafka-5d9c7"),
+        ] {
+            let owner = json!({ "apiVersion": "v1", "uid": "1", "controller": true, "kind": kind, "name": owner });
+            let pod = json!({ "name": "pod", "labels": { "pod-template-hash": "5d9c7" }, "ownerReferences": [owner] });
+            assert_eq!(workload(&serde_json::from_value(pod).unwrap()), name);
+        }
+    }
+}

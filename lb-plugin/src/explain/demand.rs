@@ -1,0 +1,114 @@
+//! Where `explain` takes the clients to be.
+
+use std::{collections::BTreeMap, str::FromStr, time::Duration};
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use lb_core::{demand::Demand, model::ObjectName, text::printable};
+use log::warn;
+
+use super::routing::Clients;
+use crate::{
+    api::{self, Access},
+    fleet::{Agents, Meter},
+    output::list,
+};
+
+const MEASURED_FOR: Duration = Duration::from_secs(5);
+const EVEN: &str = "every zone with worker nodes opens as many connections to the ClusterIP as any other, \
+                    spread evenly over those nodes, and all connections carry alike";
+
+#[derive(Clone, Debug)]
+enum Given {
+    Weights(Demand),
+    Measured,
+}
+
+impl FromStr for Given {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text == "measured" { Ok(Self::Measured) } else { text.parse().map(Self::Weights) }
+    }
+}
+
+/// What to assume.
+#[derive(Clone, Debug, Default, Args)]
+#[command(next_help_heading = "Where the clients are")]
+pub struct Assumptions {
+    /// Each zone's share of the traffic, such as a=4,b=1,c=1, or "measured" to ask the agents [default: equal shares]
+    #[arg(long, value_name = "WEIGHTS")]
+    demand: Option<Given>,
+    #[command(flatten)]
+    agents: Agents,
+}
+
+pub enum Demands {
+    Even,
+    Given(Demand),
+    Measured(BTreeMap<ObjectName, Demand>),
+}
+
+impl Demands {
+    pub fn new(assumptions: &Assumptions, access: &Access, clients: &Clients) -> Result<Self> {
+        match &assumptions.demand {
+            None => Ok(Self::Even),
+            Some(Given::Measured) => {
+                api::block_on(measure(&assumptions.agents, access)).map(Self::Measured)
+            }
+            Some(Given::Weights(demand)) => {
+                let known: Vec<_> = clients
+                    .places
+                    .values()
+                    .filter_map(|it| it.zone.as_deref())
+                    .collect::<std::collections::BTreeSet<_>>()
+                    .into_iter()
+                    .collect();
+                for (zone, _) in demand.shares() {
+                    ensure!(
+                        known.contains(&zone),
+                        "--demand names zone {zone:?}, which no node is in (the zones are: {})",
+                        printable(&known.join(", "))
+                    );
+                }
+                Ok(Self::Given(demand.clone()))
+            }
+        }
+    }
+
+    pub fn of(&self, service: &ObjectName) -> Option<&Demand> {
+        match self {
+            Self::Even => None,
+            Self::Given(demand) => Some(demand),
+            Self::Measured(all) => all.get(service),
+        }
+    }
+
+    pub fn assumption(&self) -> String {
+        match self {
+            Self::Even => EVEN.into(),
+            Self::Given(demand) => format!(
+                "the zones send traffic in the proportions {demand}, spread evenly over their nodes"
+            ),
+            Self::Measured(_) => format!(
+                "each zone sends the share of a Service's bytes that it did in the last {MEASURED_FOR:?}, spread evenly over its nodes. \
+                 For a Service that had no traffic, all zones count alike"
+            ),
+        }
+    }
+}
+
+async fn measure(agents: &Agents, access: &Access) -> Result<BTreeMap<ObjectName, Demand>> {
+    let session = if agents.addresses.is_empty() { Some(access.open().await?) } else { None };
+    let mut meter = Meter::start(agents.find(session.as_ref()).await?, session.as_ref()).await?;
+    let measurement = meter.measure(MEASURED_FOR, true).await?.or_fail()?;
+    if !measurement.silent.is_empty() {
+        let silent = list(measurement.silent.iter().map(|it| &it.agent), 10);
+        warn!("the measured demand is partial, as these have not answered: {}", printable(&silent));
+    }
+    Ok(measurement
+        .demands(|rate| rate.bytes)
+        .into_iter()
+        .filter_map(|(name, weights)| Some((name, Demand::new(weights)?.in_percent())))
+        .collect())
+}

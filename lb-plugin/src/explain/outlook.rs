@@ -1,0 +1,122 @@
+//! What `top` and `report` ask of the objects: whether each zone's traffic could stay there.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use kube::Client;
+use lb_core::{
+    demand::Demand,
+    model::{Family, ObjectName, Policy, Preference, Slice},
+    select::Scope,
+};
+
+use super::{
+    controller, fetch,
+    routing::{Clients, Routing},
+    snapshot::{Described, Snapshot},
+};
+
+/// Why a zone's new connections cross zones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// They do not.
+    Local,
+    Capped,
+    WithoutEndpoint,
+    /// The controller does not write its slices.
+    HandWritten,
+    Unasked,
+    /// It has asked, and the hints are missing or point elsewhere.
+    Unhinted,
+}
+
+pub struct Outlook {
+    pub zones: BTreeMap<String, Standing>,
+    /// If each zone kept its traffic, in multiples of the mean.
+    pub hottest_load: Option<f64>,
+    pub replicas: BTreeMap<String, usize>,
+}
+
+/// The Services, their slices and the Nodes.
+pub struct Objects(Snapshot);
+
+impl Objects {
+    pub async fn read(client: &Client, namespace: Option<&str>) -> Result<Self> {
+        fetch::all(client, namespace).await.map(Self)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.0.nodes.keys().map(String::as_str)
+    }
+
+    pub fn outlooks(
+        &self,
+        demands: impl Iterator<Item = (ObjectName, Demand)>,
+    ) -> BTreeMap<ObjectName, Outlook> {
+        let places = self.0.places();
+        let Ok(clients) = Clients::new(&places, &[]) else { return BTreeMap::new() };
+        let outlook = |(name, demand): (ObjectName, Demand)| {
+            let slices = self.0.slices(&name).cloned().collect();
+            Some((
+                name.clone(),
+                Outlook::new(self.0.services.get(&name)?, slices, &clients, &demand)?,
+            ))
+        };
+        demands.filter_map(outlook).collect()
+    }
+}
+
+impl Outlook {
+    /// The port with the most endpoints stands for all.
+    fn new(
+        described: &Described,
+        mut slices: Vec<Slice>,
+        clients: &Clients,
+        demand: &Demand,
+    ) -> Option<Self> {
+        let mut service = described.model.as_ref().ok()?.clone();
+        // What crosses zones under that policy has come to a NodePort or a load balancer's address.
+        service.internal_policy = Policy::Cluster;
+        let ways = service.ports.iter().flat_map(|port| Family::ALL.map(|family| (port, family)));
+        let routings = ways.map(|(port, family)| {
+            (port, family, Routing::new(&service, port, family, &slices, clients, Some(demand)))
+        });
+        let (port, family, now) = routings.max_by_key(|it| it.2.endpoints.len())?;
+        let ready: Vec<_> =
+            now.endpoints.iter().map(|it| it.endpoint).filter(|it| it.ready).collect();
+        let standing = |zone: &str| {
+            let views = || now.views.iter().filter(|it| it.zone == Some(zone));
+            if views().any(|it| it.scope == Scope::Capped) {
+                Standing::Capped
+            } else if !ready.iter().any(|it| it.zone.as_deref() == Some(zone)) {
+                Standing::WithoutEndpoint
+            } else if views().all(|it| it.cross_zone == 0.0) {
+                Standing::Local
+            } else if described.selector.is_empty() {
+                Standing::HandWritten
+            } else if service.preference == Preference::None {
+                Standing::Unasked
+            } else {
+                Standing::Unhinted
+            }
+        };
+        let zones = now
+            .views
+            .iter()
+            .filter_map(|it| it.zone)
+            .map(|zone| (zone.into(), standing(zone)))
+            .collect();
+        let replicas = demand
+            .replicas(ready.len())
+            .into_iter()
+            .map(|(zone, count)| (zone.into(), count))
+            .collect();
+        controller::write_hints(&mut slices, Preference::SameZone, &clients.auto);
+        let after = Routing::new(&service, port, family, &slices, clients, Some(demand));
+        Some(Self {
+            zones,
+            hottest_load: after.prediction.and_then(|it| it.hottest_load),
+            replicas,
+        })
+    }
+}

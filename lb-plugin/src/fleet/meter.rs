@@ -1,0 +1,234 @@
+//! Turns the agents' totals into rates.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::AddAssign,
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use futures::StreamExt;
+use lb_core::{
+    ledger::{Client, Entry, Key, Ledger},
+    model::ObjectName,
+    text::printable,
+};
+use lb_kube::Session;
+use serde::Serialize;
+use tokio::time::{Instant, sleep_until};
+
+use super::{Agent, read};
+
+/// An agent keeps an idle client's row for at least this long.
+const LONGEST_STEP: Duration = Duration::from_secs(30);
+
+/// For each second.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Rate {
+    /// In both directions.
+    pub bytes: f64,
+    pub connections: f64,
+}
+
+impl AddAssign for Rate {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.connections += other.connections;
+    }
+}
+
+/// What one node has carried, in the three lists of its [`Ledger`].
+#[derive(Clone, Debug, Default)]
+pub struct NodeRates {
+    pub node: Option<String>,
+    pub zone: Option<String>,
+    pub is_observing: bool,
+    pub seconds: f64,
+    pub services: HashMap<Key, Rate>,
+    pub zones: HashMap<Key, Rate>,
+    /// It has no row for the rest, which would jump when an agent forgets a client.
+    pub clients: HashMap<Key, Rate>,
+}
+
+#[expect(clippy::cast_precision_loss, reason = "a rate needs no more digits")]
+fn add_growth(sums: &mut HashMap<Key, Rate>, before: &[Entry], after: &[Entry]) {
+    let counts = |it: &Entry| (it.request_bytes.wrapping_add(it.reply_bytes), it.connections);
+    let mut totals = HashMap::<_, [(u64, u64); 2]>::new();
+    for (when, entries) in [before, after].into_iter().enumerate() {
+        for entry in entries.iter().filter(|it| it.key.client != Some(Client::Rest)) {
+            // A node's addresses are all one client, so a key can come twice.
+            let (total, (bytes, connections)) =
+                (&mut totals.entry(&entry.key).or_default()[when], counts(entry));
+            *total = (total.0.wrapping_add(bytes), total.1.wrapping_add(connections));
+        }
+    }
+    for (key, [before, after]) in totals.into_iter().filter(|(_, [_, after])| *after != (0, 0)) {
+        // A Service that was deleted and made again has begun from zero.
+        let before = if after.0 < before.0 || after.1 < before.1 { (0, 0) } else { before };
+        *sums.entry(key.clone()).or_default() +=
+            Rate { bytes: (after.0 - before.0) as f64, connections: (after.1 - before.1) as f64 };
+    }
+}
+
+impl NodeRates {
+    /// Until [`Self::finish`], the rates are sums.
+    fn add(&mut self, before: &Ledger, after: &Ledger) {
+        // A node that has rebooted has a clock and counts that began anew.
+        let before = if after.seconds < before.seconds { &Ledger::default() } else { before };
+        (self.node, self.zone, self.is_observing) =
+            (after.node.clone(), after.zone.clone(), after.observing);
+        self.seconds += after.seconds - before.seconds;
+        add_growth(&mut self.services, &before.services, &after.services);
+        add_growth(&mut self.zones, &before.zones, &after.zones);
+        add_growth(&mut self.clients, &before.clients, &after.clients);
+    }
+
+    fn finish(mut self) -> Self {
+        let seconds = self.seconds.max(1e-3);
+        for rate in self
+            .services
+            .values_mut()
+            .chain(self.zones.values_mut())
+            .chain(self.clients.values_mut())
+        {
+            *rate = Rate { bytes: rate.bytes / seconds, connections: rate.connections / seconds };
+        }
+        self
+    }
+
+    pub fn between(before: &Ledger, after: &Ledger) -> Self {
+        let mut rates = Self::default();
+        rates.add(before, after);
+        rates.finish()
+    }
+}
+
+/// An agent whose traffic is missing.
+#[derive(Clone, Debug, Serialize)]
+pub struct Silent {
+    pub agent: String,
+    pub why: String,
+}
+
+#[derive(Debug, Default)]
+pub struct Measurement {
+    pub nodes: Vec<NodeRates>,
+    pub silent: Vec<Silent>,
+}
+
+impl Measurement {
+    pub fn seconds(&self) -> f64 {
+        self.nodes.iter().map(|it| it.seconds).fold(0.0, f64::max)
+    }
+
+    /// For each Service, how much each zone's clients ask of a proxy.
+    pub fn demands(
+        &self,
+        measure: fn(Rate) -> f64,
+    ) -> BTreeMap<ObjectName, BTreeMap<Box<str>, f64>> {
+        let mut all = BTreeMap::<_, BTreeMap<_, f64>>::new();
+        for (node, zone) in self.nodes.iter().filter_map(|it| Some((it, it.zone.as_deref()?))) {
+            let whole = node.services.iter().map(|(key, rate)| (key, measure(*rate)));
+            let direct = node
+                .clients
+                .iter()
+                .filter(|it| it.0.direct)
+                .map(|(key, rate)| (key, -measure(*rate)));
+            for (key, amount) in whole.chain(direct) {
+                *all.entry(ObjectName::new(&key.namespace, &key.service))
+                    .or_default()
+                    .entry(zone.into())
+                    .or_default() += amount;
+            }
+        }
+        all
+    }
+
+    /// Fails if there is nothing to show.
+    pub fn or_fail(self) -> Result<Self> {
+        match &self.silent[..] {
+            [Silent { agent, why }, more @ ..] if self.nodes.is_empty() => {
+                let more = if more.is_empty() {
+                    String::new()
+                } else {
+                    format!(", and {} more", more.len())
+                };
+                bail!("no agent has answered: {}", printable(&format!("{agent}: {why}{more}")))
+            }
+            _ => Ok(self),
+        }
+    }
+}
+
+struct Watched {
+    agent: Agent,
+    last: Option<Ledger>,
+    fault: Option<String>,
+    sums: Option<NodeRates>,
+}
+
+pub struct Meter<'a> {
+    session: Option<&'a Session>,
+    watched: Vec<Watched>,
+    read_at: Instant,
+}
+
+impl<'a> Meter<'a> {
+    /// Reads each agent for the first time.
+    pub async fn start(agents: Vec<Agent>, session: Option<&'a Session>) -> Result<Self> {
+        let watched = agents
+            .into_iter()
+            .map(|agent| Watched { agent, last: None, fault: None, sums: None })
+            .collect();
+        let mut meter = Self { session, watched, read_at: Instant::now() };
+        meter.read(true).await?;
+        Ok(meter)
+    }
+
+    async fn read(&mut self, asks_silent: bool) -> Result<()> {
+        self.read_at = Instant::now();
+        let client = self.session.map(Session::client).transpose()?;
+        let asked =
+            self.watched.iter().enumerate().filter(|(_, it)| asks_silent || it.last.is_some());
+        let answers: Vec<_> =
+            read::all(asked.map(|(number, it)| (number, &it.agent)), client.as_ref())
+                .collect()
+                .await;
+        for (number, answer) in answers {
+            let watched = &mut self.watched[number];
+            match answer {
+                Ok(ledger) => {
+                    if let Some(before) = &watched.last {
+                        watched.sums.get_or_insert_default().add(before, &ledger);
+                    }
+                    watched.last = Some(ledger);
+                }
+                Err(fault) => watched.fault = Some(lb_kube::describe(fault)),
+            }
+        }
+        Ok(())
+    }
+
+    /// The rates over so much time from the last reading. If it `is_last`, no time is spent on an
+    /// agent that has yet to answer at all.
+    pub async fn measure(&mut self, time: Duration, is_last: bool) -> Result<Measurement> {
+        let mut left = time;
+        while !left.is_zero() {
+            let (step, before) = (left.min(LONGEST_STEP), self.read_at);
+            sleep_until(before + step).await;
+            self.read(!is_last || step < left).await?;
+            left = left.saturating_sub(self.read_at - before);
+        }
+        let mut measurement = Measurement::default();
+        for Watched { agent, fault, sums, .. } in &mut self.watched {
+            match sums.take() {
+                Some(sums) => measurement.nodes.push(sums.finish()),
+                None => measurement.silent.push(Silent {
+                    agent: agent.to_string(),
+                    why: fault.clone().unwrap_or_default(),
+                }),
+            }
+        }
+        Ok(measurement)
+    }
+}

@@ -1,0 +1,106 @@
+//! The way in: observe under kube-proxy, read the advice, switch, and measure the saving.
+
+use anyhow::{Context, Result};
+use lb_tests::{
+    api::SERVICES,
+    cluster::KUBECONFIG,
+    eventually,
+    host::Family,
+    load,
+    objects::Pod,
+    process::Daemon,
+    proxy::Proxy,
+    traffic::{Client, SERVER_PORT, Transport::Tcp},
+};
+use serde_json::json;
+
+use super::Demo;
+
+const OPEN: &str = "--metrics-bind-address=0.0.0.0:10449";
+
+impl Demo<'_> {
+    /// There is no kubelet to forward ports here, so the plugin is given the agents' addresses.
+    pub(super) fn plugin(&self, arguments: &str) -> Result<()> {
+        let agents = self.cluster.nodes.iter().filter(|_| !arguments.starts_with("zone"));
+        let agents: Vec<_> =
+            agents.map(|it| format!(" --agent={}", it.host.ips.at(Family::V4, 10_449))).collect();
+        let text = self.cluster.outside.run(&format!(
+            "kubectl-zonelb {arguments} --kubeconfig={KUBECONFIG}{}",
+            agents.concat()
+        ))?;
+        println!("\n$ kubectl zonelb {arguments}\n{}", text.trim_end());
+        Ok(())
+    }
+
+    fn start_agents(&self, flags: &[&str]) -> Result<()> {
+        self.cluster.nodes.iter().try_for_each(|node| node.spawn_proxy(flags))?;
+        for node in &self.cluster.nodes {
+            eventually("the agent has started", || {
+                node.with_proxy(Daemon::log)?
+                    .contains("the tables are complete")
+                    .then_some(())
+                    .context("not yet")
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn bill(&self) -> Result<()> {
+        let (cluster, [a1, a2, b1, c1]) = (self.cluster, self.cluster.nodes()?);
+        println!(
+            "\n== The bill ==\nkube-proxy serves the cluster, and zonelb is installed with --observe."
+        );
+        let mut kube_proxies = Vec::new();
+        for node in &cluster.nodes {
+            node.wipe_proxy()?;
+            let mut command =
+                Proxy::KubeProxy("nftables").command(&node.host, &[])?.context("no kube-proxy")?;
+            kube_proxies
+                .push(Daemon::start(&format!("kube-proxy-{}", node.host.name), &mut command)?);
+        }
+        self.start_agents(&["--observe", OPEN])?;
+        let (api, _pods) = self.deploy("api", &json!({}), &self.servers)?;
+        let broker = &c1.servers[1];
+        let named = [
+            ("kafka", broker),
+            ("web", &a1.client),
+            ("web", &a2.client),
+            ("web", &b1.client),
+            ("web", &c1.client),
+        ];
+        let _named = named.map(|(app, host)| Pod::create(&cluster.api, app, host));
+        let kafka = json!({ "metadata": { "name": "kafka" }, "spec": { "clusterIP": "None", "selector": { "app": "kafka" } } });
+        cluster.api.create(SERVICES, &kafka)?;
+        self.await_endpoints(&api, self.servers.len())?;
+        let producer = Client::connect(&a1.client, Tcp, broker.ips.at(Family::V4, SERVER_PORT))?;
+        let round = || {
+            for node in &cluster.nodes {
+                let client = Client::connect(&node.client, Tcp, api.at(Family::V4))?;
+                client.exchange(10_000).and_then(|_| client.abort())?;
+            }
+            producer.exchange(8000).map(drop)
+        };
+        load::repeating(round, || {
+            let top = "top -A --price-per-gb 0.02 --interval 3s";
+            self.plugin(top)?;
+            println!(
+                "\nThe flag is dropped, kube-proxy is stopped, and the advice is taken. The clients go on meanwhile."
+            );
+            self.start_agents(&[OPEN])?;
+            drop(kube_proxies);
+            api.patch(&json!({ "spec": { "trafficDistribution": "PreferSameZone" } }))?;
+            for node in &cluster.nodes {
+                eventually("the hints are in force", || {
+                    (node.dump("services -s api")?[0]["scope"] == "same_zone")
+                        .then_some(())
+                        .context("not yet")
+                })?;
+            }
+            self.plugin(top)
+        })?;
+        for node in &cluster.nodes {
+            node.host.nft("delete table ip kube-proxy\ndelete table ip6 kube-proxy")?;
+        }
+        cluster.api.delete(&format!("{SERVICES}/kafka"))
+    }
+}

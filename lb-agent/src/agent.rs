@@ -118,14 +118,16 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
                 drop(report.send(Input::Successor));
             })?;
         }
-        let (name, wired) = (node_name.clone(), report.clone());
+        let (name, wired, (near, near_servers)) = (node_name.clone(), report.clone(), watch::channel(Vec::new()));
+        let reporter = Reporter::new(health, near, Arc::clone(&metrics));
         start.workers.clone().spawn("tables", move || {
-            start.datapath(&name, wired, health).map_err(|it| start.explain(it))?.run(&inputs)
+            start.datapath(&name, wired, reporter).map_err(|it| start.explain(it))?.run(&inputs)
         })?;
         // A send fails only once that thread has ended, which `failed` reports.
         let serving = async {
             futures::join!(
-                lb_kube::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it)))),
+                lb_kube::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it))), |name, it| drop(report.send(Input::Config(name, it)))),
+ servers.stay_near(near_servers),
                 servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
                 join_all(config.healthz_bind_address.0.map(|at| probes::serve_as_proxy(at, state.clone(), Arc::clone(&metrics)))),
                 join_all(config.readyz_bind_address.0.map(|at| probes::serve_probes(at, state.clone(), Arc::clone(&metrics)))),
@@ -166,7 +168,7 @@ impl Start {
         &self,
         node_name: &str,
         report: mpsc::Sender<Input>,
-        health: watch::Sender<Health>,
+        reporter: Reporter,
     ) -> Result<Reconciler> {
         let config = &self.config;
         let unresized = datapath::resize(&config.pin_dir, config.sizes, |programs| {
@@ -179,8 +181,7 @@ impl Start {
         self.metrics.maps.get_or_init(|| Arc::clone(&maps));
 
         let (wake, wakes) = mpsc::channel();
-        let (shared, reporter) =
-            (Arc::clone(&maps), Reporter::new(health, Arc::clone(&self.metrics)));
+        let shared = Arc::clone(&maps);
         let reconciler =
             Reconciler::new(config.for_tables(), node_name, shared, wake.clone(), reporter)?;
         self.workers.spawn("netlink", devices::subscribe(wake)?)?;

@@ -48,11 +48,12 @@ counters! {
     IcmpErrors "icmp_errors_translated" "ICMP errors translated, counted at each hook",
     Fragments "fragments_translated" "Fragments after the first translated, counted at each hook",
     Failovers "failovers" "Retransmitted SYNs that were given another backend",
-    StraysReset "stray_segments_reset" "TCP segments for a frontend that were reset, as this node has no such connection",
+    StraysReset "stray_segments_reset" "TCP segments for a frontend that were reset, as this node has no such connection or is moving it",
     NoMemory "dropped_no_memory" "Dropped: the kernel had no memory for another flow",
     FlowsEvicted "flows_evicted" "Ended or unanswered flows that made way for new ones before they expired",
     FlowsAbandoned "flows_abandoned" "Connections to a backend that has gone, replaced when their client connected again",
     Untracked "untracked_packets" "Untranslated packets that were counted without a record, as that table was full",
+    Skips "backends_skipped" "New connections that were given another backend at the first try, as theirs was dark",
 }
 
 impl Counter {

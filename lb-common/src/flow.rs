@@ -12,7 +12,8 @@ pub use self::{
     room::{Share, Shares, Worth},
 };
 use crate::{
-    Addr, Domain, Endpoint, Locality, Port, PortId, Protocol, ServiceId, Side, Tuple, code, flags,
+    Addr, Client, Domain, Endpoint, Locality, Port, PortId, Protocol, ServiceId, Side, Tuple, code,
+    flags,
 };
 
 /// Which way a packet travels in its flow.
@@ -266,6 +267,12 @@ impl Flow {
             Direction::Request => &mut self.request,
             Direction::Reply => &mut self.reply,
         }
+    }
+
+    /// Who the client is, as far as the choice between the Local and the Cluster set goes.
+    #[inline]
+    pub const fn origin(&self) -> Client {
+        if self.id.is_outside() { Client::Outside } else { Client::Pod }
     }
 
     /// The client as the node's stack, and so its firewall, knows it.

@@ -8,6 +8,7 @@
 #![cfg_attr(not(test), no_std)]
 
 mod counter;
+mod dark;
 mod event;
 mod flow;
 mod net;
@@ -19,6 +20,7 @@ mod service;
 mod traffic;
 
 pub use counter::Counter;
+pub use dark::{Asker, Pairing, Silence, Standing};
 pub use event::{Chooser, Event, EventKind, Tracer};
 pub use flow::{
     Direction, Exit, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Hop, InStack,
@@ -29,7 +31,7 @@ pub use node::{
     AddressFlags, Connection, Device, DeviceFlags, Settings, SettingsFlags, SocketKey, SocketPeer,
     SocketView,
 };
-pub use notice::{LastDrop, Notice, NoticeKind};
+pub use notice::{LastDrop, Memo, Notice, NoticeKind};
 pub use passage::{Passage, Role};
 pub use rotation::{PortAttempt, Rotation};
 pub use service::{
@@ -61,6 +63,7 @@ assert_sizes! {
     MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
     SocketKey = 32, SocketPeer = 32, Traffic = 96, Tuple = 40,
     Account = 32, Event = 72, Headless = 128, Passage = 160, Target = 16, Tracer = 56,
+    Memo = 2048, Pairing = 36, Silence = 24, Standing = 40,
 }
 
 /// Declares a one-byte code with named values. An enum would be undefined behaviour on the first

@@ -74,6 +74,12 @@ impl Settings {
         [self.node_v4, self.node_v6].into_iter().filter(|it| !it.is_unspecified()).map(Into::into)
     }
 
+    /// Whether dark backends are avoided.
+    #[inline]
+    pub const fn fails_over(&self) -> bool {
+        self.flags.contains(SettingsFlags::FAILOVER)
+    }
+
     /// Whether another proxy gets every new connection.
     #[inline]
     pub const fn is_observing(&self) -> bool {

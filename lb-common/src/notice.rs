@@ -25,6 +25,10 @@ code! {
         STANCE = 3 "stance",
         /// The text says why some traffic is not counted.
         COUNTING = 4 "counting",
+        /// The text names a value in a ConfigMap that cannot be read.
+        IGNORED = 5 "ignored",
+        /// The text is the name of a drained zone.
+        DRAINED = 6 "drained",
     }
 }
 
@@ -51,5 +55,20 @@ impl Notice {
     /// The text.
     pub fn text(&self) -> &str {
         crate::service::unpadded(&self.text)
+    }
+}
+
+/// A part of a JSON text that one agent keeps for the next, padded with spaces.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Memo(pub [u8; 2048]);
+
+impl Memo {
+    /// How many one text can have: twice what a ConfigMap can hold.
+    pub const PARTS: u32 = 1024;
+
+    /// With as many of these bytes as fit.
+    pub fn new(bytes: &[u8]) -> Self {
+        Self(core::array::from_fn(|at| bytes.get(at).copied().unwrap_or(b' ')))
     }
 }

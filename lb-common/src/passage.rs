@@ -142,6 +142,8 @@ impl Passage {
         let seconds = match protocol {
             _ if self.is_closed() => 1,
             _ if is_crowded => 2,
+            // `lbctl rebalance` knows the node's own connections only by these.
+            Protocol::TCP if self.request.confirmed != 0 && self.role == Role::CLIENT => 24 * 3600,
             Protocol::TCP if self.request.confirmed != 0 => 600,
             _ => 30,
         };

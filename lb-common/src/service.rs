@@ -153,6 +153,13 @@ impl Frontend {
         Route { set: if local { Membership::LOCAL } else { Membership::CLUSTER }, masquerade }
     }
 
+    /// Whether a client's UDP may stay with this member. A drain spares only what a Local policy chose.
+    #[inline]
+    pub fn keeps(&self, member: &Backend, client: Client) -> bool {
+        !member.membership.contains(Membership::DRAINED)
+            || self.route(client, false).set == Membership::LOCAL
+    }
+
     /// The backends of a route.
     #[inline]
     pub fn set(&self, route: Route) -> SetRef {
@@ -198,6 +205,10 @@ flags! {
         const LOCAL = 1 << 1;
         /// It is terminating.
         const TERMINATING = 1 << 2;
+        /// It is in a drained zone, and the port has other endpoints.
+        const DRAINED = 1 << 3;
+        /// It is in this node's region, and the Service prefers that.
+        const IN_REGION = 1 << 4;
     }
 }
 
@@ -215,7 +226,7 @@ pub struct Backend {
     pub endpoint: Endpoint,
     /// Where it is.
     pub locality: Locality,
-    /// In a set, only [`Membership::TERMINATING`] is kept. The member table has all of it.
+    /// In a set, only [`Membership::TERMINATING`] and [`Membership::IN_REGION`] are kept. The member table has all of it.
     pub membership: Membership,
     /// What it may fail with.
     pub domain: Domain,
@@ -354,7 +365,7 @@ pub struct PortInfo {
     pub scope: u8,
     /// The agent's code for what the Service asks for.
     pub preference: u8,
-    /// Zero.
+    /// The agent's codes for what steering has done, and then zeros.
     pub spare: [u8; 6],
 }
 

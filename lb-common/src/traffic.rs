@@ -83,7 +83,8 @@ pub struct Target {
     pub service: ServiceId,
     /// Where the backend is.
     pub place: Place,
-    pad: u32,
+    /// Nonzero, as the value for an endpoint, if that is terminating.
+    pub is_terminating: u32,
 }
 
 impl Target {
@@ -93,7 +94,7 @@ impl Target {
     /// Pairs a Service with a place.
     #[inline]
     pub const fn new(service: ServiceId, place: Place) -> Self {
-        Self { service, place, pad: 0 }
+        Self { service, place, is_terminating: 0 }
     }
 
     /// The key of one port of an endpoint.

@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use crate::{
+    atlas::Atlas,
+    demand::Demand,
     listed::{ListedService, ListedSlice},
     model::{Node, ObjectName, Service, Slice, Viewpoint},
+    steering::Steering,
 };
 
 /// One step of a watch.
@@ -98,6 +101,8 @@ pub struct Cluster {
     /// By Service, then by the slice's name. A slice may come before its Service.
     slices: HashMap<ObjectName, BTreeMap<Box<str>, Box<ListedSlice>>>,
     owners: HashMap<ObjectName, Box<str>>,
+    atlas: Atlas,
+    demands: HashMap<ObjectName, Demand>,
     listings: [Listing; 3],
     touched: BTreeSet<ObjectName>,
 }
@@ -151,7 +156,10 @@ impl Cluster {
         self.touched.insert(name);
     }
 
-    fn set_slice(&mut self, name: ObjectName, slice: Option<ListedSlice>) {
+    fn set_slice(&mut self, name: ObjectName, mut slice: Option<ListedSlice>) {
+        if let Some(slice) = &mut slice {
+            slice.place(&self.atlas);
+        }
         let service_named = |service: &str| ObjectName::new(&name.namespace, service);
         if let Some(owner) = self.owners.get(&name).map(|owner| service_named(owner))
             && let Some(siblings) = self.slices.get_mut(&owner)
@@ -182,6 +190,45 @@ impl Cluster {
             self.touch_all();
         }
         self.node = node;
+    }
+
+    /// Replaces what is known of the zones.
+    pub fn set_atlas(&mut self, atlas: Atlas) {
+        if atlas != self.atlas {
+            self.slices
+                .values_mut()
+                .flat_map(BTreeMap::values_mut)
+                .for_each(|slice| slice.place(&atlas));
+            self.atlas = atlas;
+            self.touch_all();
+        }
+    }
+
+    /// What is known of the zones.
+    pub const fn atlas(&self) -> &Atlas {
+        &self.atlas
+    }
+
+    /// Replaces the demands that have been measured.
+    pub fn set_demands(&mut self, demands: HashMap<ObjectName, Demand>) {
+        let changed = self
+            .demands
+            .keys()
+            .chain(demands.keys())
+            .filter(|name| self.demands.get(name) != demands.get(name));
+        self.touched.extend(changed.cloned());
+        self.demands = demands;
+    }
+
+    /// All that steers a Service. Its annotation wins over the measured demand.
+    pub fn steering(&self, name: &ObjectName) -> Steering<'_> {
+        let listed = self.listed(name);
+        Steering {
+            cap: listed.and_then(|it| it.service.max_overload),
+            demand: listed.and_then(|it| it.demand.as_ref()).or(self.demands.get(name)),
+            tiers: listed.and_then(|it| it.tiers.as_ref()),
+            atlas: &self.atlas,
+        }
     }
 
     /// Whether all three lists are whole. Until then, what is missing may only be late.

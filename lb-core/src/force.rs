@@ -3,13 +3,18 @@
 use lb_common::{Client, Frontend, FrontendFlags, Locality, PortInfo};
 use serde::{Serialize, Serializer};
 
-use crate::select::Scope;
+use crate::{
+    select::Scope,
+    steering::{Course, Tier},
+};
 
 /// Where a frontend's new connections go, and why. In JSON it is `scope`, `reason` and `why`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InForce {
     /// As selection has it.
     Selected(Scope),
+    /// As selection has it, with more than kube-proxy's rules.
+    Steered(Scope, Course),
     /// To this node's endpoints.
     Local,
     /// Nowhere, as the policy is Local and the endpoints are elsewhere.
@@ -28,11 +33,21 @@ impl InForce {
         }
     }
 
+    /// With what steering has done, which is nothing under a Local policy.
+    #[must_use]
+    pub fn on(self, course: Course) -> Self {
+        match self {
+            Self::Selected(scope) if course != Course::default() => Self::Steered(scope, course),
+            other => other,
+        }
+    }
+
     /// As the tables have it.
     pub fn of(frontend: &Frontend, info: &PortInfo) -> Self {
         let set = frontend.set(frontend.route(Client::Outside, false));
         let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
         Self::new(Scope::from_code(info.scope), is_local.then_some(set.len as usize))
+            .on(Course::of(info))
     }
 
     /// For a connection that has got a backend in this `locality`. Under the external Local policy,
@@ -40,18 +55,25 @@ impl InForce {
     pub fn of_backend(frontend: &Frontend, info: &PortInfo, locality: Locality) -> Self {
         let is_local =
             frontend.flags.contains(FrontendFlags::LOCAL) && locality == Locality::SAME_NODE;
-        Self::new(Scope::from_code(info.scope), is_local.then_some(1))
+        Self::new(Scope::from_code(info.scope), is_local.then_some(1)).on(Course::of(info))
     }
 
     /// Whether the backends have unequal shares.
-    pub fn is_capped(self) -> bool {
-        self == Self::Selected(Scope::Capped)
+    pub const fn is_capped(self) -> bool {
+        matches!(self, Self::Selected(Scope::Capped) | Self::Steered(Scope::Capped, _))
     }
 
     /// What it is called.
-    pub const fn words(self) -> Words {
+    pub fn words(self) -> Words {
         let (scope, (reason, why)) = match self {
             Self::Selected(scope) => (scope.name(), scope.reason()),
+            Self::Steered(scope, course) => {
+                let is_region = course.tier == Some(Tier::Region) && !self.is_capped();
+                (
+                    if is_region { "same_region" } else { scope.name() },
+                    course.reason(self.is_capped()).unwrap_or(scope.reason()),
+                )
+            }
             Self::Local => ("local", ("local_policy", "the policy is Local")),
             Self::NoLocalEndpoints => {
                 ("none", ("no_local_endpoints", "no endpoint on this node: dropped"))

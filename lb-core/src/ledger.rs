@@ -29,6 +29,8 @@ pub struct Ledger {
     pub zones: Vec<Entry>,
     /// For each client too.
     pub clients: Vec<Entry>,
+    /// The rows of `zones` whose zone gets none of this node's new connections to that Service.
+    pub outdated: Vec<Key>,
 }
 
 /// One row.

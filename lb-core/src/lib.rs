@@ -5,6 +5,7 @@
 //! model -> cluster -> select (with overload) -> tables (plan, diff) -> a Store
 //! ```
 
+pub mod atlas;
 pub mod checks;
 pub mod cluster;
 pub mod demand;
@@ -14,6 +15,7 @@ pub mod listed;
 pub mod model;
 pub mod overload;
 pub mod select;
+pub mod steering;
 pub mod story;
 pub mod tables;
 pub mod targets;

@@ -214,7 +214,7 @@ pub struct SliceEndpoint {
     pub terminating: bool,
     /// The node that it is on.
     pub node: Option<Arc<str>>,
-    /// The zone that it is in. Only reports use this: routing goes by hints.
+    /// The zone that it is in. kube-proxy's routing goes by hints, and not by this.
     pub zone: Option<Arc<str>>,
     /// The nodes that should use it.
     pub for_nodes: Box<[Arc<str>]>,

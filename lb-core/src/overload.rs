@@ -8,12 +8,14 @@ use anyhow::{Context, Result};
 /// The Service annotation that holds an [`Overload`].
 pub const ANNOTATION: &str = "zonelb/max-overload";
 
+/// A zone that is exactly at its cap must not be rounded over it.
+const NOISE: f64 = 1e-12;
 const ONE: u32 = 1_000_000;
 /// Beyond the number of endpoints that a Service has, a larger cap changes nothing.
 const LARGEST: f64 = 4000.0;
 
 /// The most that an endpoint may be given, in multiples of the mean. It is at least one, and is held
-/// in millionths so that a zone exactly at its cap is not rounded over it.
+/// in millionths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Overload(u32);
 
@@ -47,18 +49,77 @@ impl Overload {
         endpoints: &BTreeMap<&'a str, usize>,
         zone: &str,
     ) -> Option<BTreeMap<&'a str, f64>> {
-        // Both are whole numbers in these units, and so compare exactly.
-        let demand = real(endpoints.values().sum()) * f64::from(ONE);
-        let capacity = |count: usize| real(count * endpoints.len()) * f64::from(self.0);
-        let room = |count: usize| (capacity(count) - demand).max(0.0);
-
-        let kept = Some(capacity(*endpoints.get(zone)?)).filter(|it| *it < demand)? / demand;
-        let all_room: f64 = endpoints.values().copied().map(room).sum();
-        let share = |(name, count): (&&'a str, &usize)| {
-            (*name, if *name == zone { kept } else { (1.0 - kept) * room(*count) / all_room })
-        };
-        Some(endpoints.iter().map(share).filter(|(_, share)| *share > 0.0).collect())
+        endpoints.get(zone)?;
+        let demand = endpoints.keys().map(|zone| (*zone, 1.0)).collect();
+        self.divide(&Loads { endpoints: endpoints.clone(), demand }, zone, |_| None)
     }
+
+    /// [`Self::split`], for any demand. Every zone keeps all that it can, so no routing within the cap
+    /// crosses zones less. An excess fills the room in its own `region` before any other.
+    pub fn divide<'a>(
+        self,
+        loads: &Loads<'a>,
+        zone: &str,
+        region: impl Fn(&str) -> Option<&'a str>,
+    ) -> Option<BTreeMap<&'a str, f64>> {
+        let (endpoints, demand) =
+            (real(loads.endpoints.values().sum()), loads.demand.values().sum::<f64>());
+        let capacity = |zone: &str| {
+            real(loads.endpoints.get(zone).copied().unwrap_or(0)) * self.times() / endpoints
+        };
+        let wants = |zone: &str| loads.demand.get(zone).map_or(0.0, |it| it / demand);
+        if capacity(zone) > 0.0 && wants(zone) <= capacity(zone) * (1.0 + NOISE) {
+            return None;
+        }
+        let room =
+            |zone: &str| Some(capacity(zone) - wants(zone)).filter(|it| *it > NOISE).unwrap_or(0.0);
+        let totals = |within: Option<&str>| {
+            let is_in = |zone: &&&str| within.is_some() && region(zone) == within;
+            let excess: f64 = loads
+                .demand
+                .keys()
+                .filter(is_in)
+                .map(|it| (wants(it) - capacity(it)).max(0.0))
+                .sum();
+            (excess, loads.endpoints.keys().filter(is_in).map(|it| room(it)).sum::<f64>())
+        };
+        let room_left = |zone: &str| {
+            let (excess, regions) = totals(region(zone));
+            if regions > 0.0 { room(zone) * (1.0 - excess / regions).max(0.0) } else { room(zone) }
+        };
+        let all_left: f64 = loads.endpoints.keys().map(|it| room_left(it)).sum();
+        let (own_excess, own_room) = totals(region(zone));
+        let stays_near = if own_room > 0.0 { (own_room / own_excess).min(1.0) } else { 0.0 };
+        let kept = if capacity(zone) > 0.0 { capacity(zone) / wants(zone) } else { 0.0 };
+        let share = |other: &'a str| {
+            let near = if own_room > 0.0 && region(other) == region(zone) {
+                room(other) / own_room
+            } else {
+                0.0
+            };
+            // With no room anywhere, there is no excess either, but for a zone that was given no weight.
+            let far = if all_left > NOISE {
+                room_left(other) / all_left
+            } else {
+                capacity(other) / self.times()
+            };
+            (
+                other,
+                (1.0 - kept) * (stays_near * near + (1.0 - stays_near) * far)
+                    + if other == zone { kept } else { 0.0 },
+            )
+        };
+        Some(loads.endpoints.keys().copied().map(share).filter(|(_, share)| *share > 0.0).collect())
+    }
+}
+
+/// What the cap divides.
+#[derive(Clone, Debug, Default)]
+pub struct Loads<'a> {
+    /// How many endpoints each zone has.
+    pub endpoints: BTreeMap<&'a str, usize>,
+    /// The weight of each zone's clients.
+    pub demand: BTreeMap<&'a str, f64>,
 }
 
 /// A count, for arithmetic on shares.

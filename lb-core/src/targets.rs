@@ -38,6 +38,7 @@ struct Claim {
     protocol: Protocol,
     zone: u16,
     locality: Locality,
+    is_terminating: bool,
 }
 
 impl Claim {
@@ -50,6 +51,7 @@ impl Claim {
             protocol: Protocol(0),
             zone: 0,
             locality: Locality::UNKNOWN,
+            is_terminating: false,
         }
     }
 
@@ -89,9 +91,13 @@ impl Targets {
             // Anybody can write a slice that names another namespace's pod.
             let may_have = !best.is_hand_written || !is_pods(None) || is_pods(Some(owner));
             let service = if may_have { owner.id } else { ServiceId::NONE };
+            let is_terminating = claims.clone().any(|(it, _)| it.is_terminating).into();
             entries.insert(
                 claim.key(),
-                Target::new(service, Place::new(best.locality, Domain(best.zone))),
+                Target {
+                    is_terminating,
+                    ..Target::new(service, Place::new(best.locality, Domain(best.zone)))
+                },
             );
         }
         entries
@@ -125,6 +131,7 @@ impl Targets {
                     protocol,
                     zone,
                     locality,
+                    is_terminating: endpoint.terminating,
                 }));
             }
         }

@@ -1,5 +1,6 @@
 //! The Kubernetes API: connecting to it, watching it, and reducing its objects to the model.
 
+mod configs;
 mod connect;
 pub mod file;
 mod keepalive;
@@ -10,7 +11,9 @@ mod pause;
 mod servers;
 mod session;
 mod watch;
+pub mod zones;
 
+pub use configs::Reading;
 pub use connect::{client_config, describe};
 pub use objects::{Kind, Object, SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL};
 pub use servers::Servers;

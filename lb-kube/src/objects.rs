@@ -1,17 +1,19 @@
 //! Reads just the fields that matter from each API object, so that no full object is ever held.
 
-use std::{borrow::Cow, collections::BTreeMap, fmt::Debug, net::IpAddr};
+use std::{borrow::Cow, collections::BTreeMap, fmt::Debug, net::IpAddr, str::FromStr};
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 use kube::{Resource, api::ObjectMeta};
 use lb_common::Protocol;
 use lb_core::{
+    atlas::Entries,
     listed::{ListedService, ListedSlice},
     model::{
         Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
         SlicePort,
     },
+    overload, steering,
 };
 use log::warn;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
@@ -143,6 +145,8 @@ fields! {
         #[serde(rename = "service.kubernetes.io/topology-mode")] topology_mode: Option<String>,
         #[serde(rename = "service.kubernetes.io/topology-aware-hints")] old_topology_mode: Option<String>,
         #[serde(rename = "zonelb/max-overload")] max_overload: Option<String>,
+        #[serde(rename = "zonelb/demand")] demand: Option<String>,
+        #[serde(rename = "zonelb/prefer")] prefer: Option<String>,
     }
     PortFields { name: Option<Box<str>>, protocol: Option<String>, port: i64, node_port: i64 }
 
@@ -184,6 +188,8 @@ fields! {
     Conditions { ready: Option<bool>, serving: Option<bool>, terminating: bool }
     Hints { for_zones: Vec<Hint>, for_nodes: Vec<Hint> }
     Hint { name: Box<str> }
+
+    ConfigFields { data: BTreeMap<String, String> }
 
     NodeFields { metadata: Metadata, spec: NodeSpec, status: NodeStatus }
     NodeSpec { #[serde(rename = "podCIDRs")] pod_cidrs: Vec<String>, taints: Vec<Taint> }
@@ -248,6 +254,32 @@ fn each<T>(
     texts.into_iter().filter_map(parse).collect()
 }
 
+/// A bad value is logged, and ignored alone.
+fn annotation<T: FromStr<Err = anyhow::Error>>(
+    service: &ObjectName,
+    key: &str,
+    text: Option<String>,
+) -> Option<T> {
+    let text = text?;
+    text.parse()
+        .inspect_err(|error| {
+            warn!(
+                "Service {service}: ignoring {key} {:?}: {error}",
+                &text[..text.floor_char_boundary(200)]
+            );
+        })
+        .ok()
+}
+
+impl Kind for Entries {
+    type Api = core::ConfigMap;
+    type Fields = ConfigFields;
+
+    fn reduce(_: &ObjectName, fields: ConfigFields) -> Result<Option<Self>> {
+        Ok(Some(Self(fields.data)))
+    }
+}
+
 impl Kind for Service {
     type Api = core::Service;
     type Fields = ServiceFields;
@@ -284,16 +316,12 @@ impl Kind for Service {
         let timeout = spec.session_affinity_config.client_ip.timeout_seconds;
         let Annotations { topology_mode, old_topology_mode, max_overload, .. } =
             metadata.annotations;
-        let report = |text: &str, error: &anyhow::Error| {
-            warn!("Service {name}: ignoring {} {text:?}: {error}", lb_core::overload::ANNOTATION);
-        };
         Ok(Some(Self {
             preference: Preference::of(
                 old_topology_mode.or(topology_mode).as_deref(),
                 &spec.traffic_distribution,
             ),
-            max_overload: max_overload
-                .and_then(|text| text.parse().inspect_err(|it| report(&text, it)).ok()),
+            max_overload: annotation(name, overload::ANNOTATION, max_overload),
             created: metadata.creation_timestamp,
             cluster_ips,
             external_ips: each(name, "external IP", spec.external_ips, usable_ip),
@@ -315,8 +343,10 @@ impl Kind for ListedService {
     type Api = core::Service;
     type Fields = ServiceFields;
 
-    fn reduce(name: &ObjectName, fields: ServiceFields) -> Result<Option<Self>> {
+    fn reduce(name: &ObjectName, mut fields: ServiceFields) -> Result<Option<Self>> {
         let has_selector = !fields.spec.selector.is_empty();
+        let demand = annotation(name, steering::DEMAND, fields.metadata.annotations.demand.take());
+        let tiers = annotation(name, steering::PREFER, fields.metadata.annotations.prefer.take());
         let service = if fields.spec.cluster_ip == "None" && !fields.metadata.is_anothers() {
             Some(Service { created: fields.metadata.creation_timestamp, ..Service::default() })
         } else {
@@ -324,7 +354,7 @@ impl Kind for ListedService {
         };
         Ok(service.map(|service| {
             let mut listed = Self::from(service);
-            listed.has_selector = has_selector;
+            (listed.has_selector, listed.demand, listed.tiers) = (has_selector, demand, tiers);
             listed
         }))
     }

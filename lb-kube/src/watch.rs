@@ -1,4 +1,4 @@
-//! Keeps three watches going, through any failure of the API server, and as gently as client-go.
+//! Keeps the watches going, through any failure of the API server, and as gently as client-go.
 
 use std::{path::Path, pin::pin, sync::Arc, time::Duration};
 
@@ -10,35 +10,48 @@ use kube::{
     core::Status,
     runtime::watcher::{self, DefaultBackoff, Event, watcher},
 };
-use lb_core::cluster::{Change, News};
+use lb_core::{
+    atlas,
+    cluster::{Change, News},
+};
 use log::{debug, info, warn};
 use tokio::time::timeout;
 
 use crate::{
-    Servers, client_config, describe,
+    Servers, client_config,
+    configs::{self, Reading},
+    describe,
     objects::{Kind, OTHER_PROXY_LABEL, Object},
 };
 
 /// Each watch lasts for a time of its own, so that no two agents renew theirs together for long.
-const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
+pub const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
 /// A proxy in front of the server may stream a list, and never say that it has ended.
 const STREAM_PATIENCE: Duration = Duration::from_secs(30);
 
-/// Reports every change to the Services, the slices and the Node named `node`. It never returns.
-pub async fn watch_all(servers: &Arc<Servers>, node: &str, report: impl Fn(News)) {
+/// Reports every change to the Services, the slices and the Node named `node`, and `read`s
+/// each ConfigMap by its name. It never returns.
+pub async fn watch_all(
+    servers: &Arc<Servers>,
+    node: &str,
+    report: impl Fn(News),
+    read: impl Fn(&'static str, Reading),
+) {
     let proxied = watcher::Config::default().labels(&format!("!{OTHER_PROXY_LABEL}"));
     let own = watcher::Config::default().fields(&format!("metadata.name={node}"));
     futures::join!(
         watch(servers, 0, &proxied, |change| report(News::Service(change))),
         watch(servers, 1, &proxied, |change| report(News::Slice(change))),
         watch(servers, 2, &own, |change| report(News::Node(change))),
+        configs::watch(servers, 3, atlas::ZONES, |it| read(atlas::ZONES, it)),
+        configs::watch(servers, 4, atlas::DEMAND, |it| read(atlas::DEMAND, it)),
     );
 }
 
 /// All that an agent asks of the API server, and nothing else of it: for a test that needs hundreds.
 pub async fn simulate_agent(kubeconfig: &Path, node: &str, report: impl Fn(News)) -> Result<()> {
     let servers = Servers::new(client_config(Some(kubeconfig)).await?, &[])?;
-    futures::join!(watch_all(&servers, node, report), servers.heartbeat(|| {}));
+    futures::join!(watch_all(&servers, node, report, |_, _| {}), servers.heartbeat(|| {}));
     Ok(())
 }
 
@@ -49,7 +62,7 @@ enum Listing {
     Paged,
 }
 
-fn status(error: &watcher::Error) -> Option<&Status> {
+pub fn status(error: &watcher::Error) -> Option<&Status> {
     match error {
         watcher::Error::WatchError(status)
         | watcher::Error::WatchStartFailed(kube::Error::Api(status)) => Some(status),

@@ -6,6 +6,7 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::{
+    balance::{self, Balance},
     bill::{
         self, Coverage, Source,
         report::{self, Report},
@@ -14,7 +15,9 @@ use crate::{
     explain::{Caller, Explaining},
     output::Format,
     program,
+    rebalance::Rebalance,
     why::{self, Why},
+    zone::{self, Zone},
 };
 
 /// The name by which kubectl finds the plugin.
@@ -54,6 +57,8 @@ enum Command {
     Explain(Explaining),
     /// Show who sends how much across zones, what it costs, and what to change
     Top(Top),
+    /// Reset a Service's connections whose backend new ones would no longer get, on every node
+    Rebalance(Rebalance),
     #[command(flatten)]
     Shared(Shared),
 }
@@ -65,6 +70,10 @@ pub enum Shared {
     Report(Report),
     /// Find out why a pod cannot reach a Service
     Why(Why),
+    /// Drain or restore a zone, and record the zones' regions and addresses
+    Zone(Zone),
+    /// Measure where each capped Service's clients are, and tell the agents
+    Balance(Balance),
 }
 
 impl Shared {
@@ -73,6 +82,8 @@ impl Shared {
         match self {
             Self::Report(request) => report::run(request, out),
             Self::Why(request) => why::run(request, out),
+            Self::Zone(request) => zone::run(request, out),
+            Self::Balance(request) => balance::run(request, out),
         }
     }
 }
@@ -146,6 +157,7 @@ pub fn main() -> ExitCode {
         match command {
             Command::Explain(request) => request.run(Caller::Kubectl, out),
             Command::Top(request) => request.run(out),
+            Command::Rebalance(request) => request.run_everywhere(out),
             Command::Shared(command) => command.run(out),
         }
         .map(|()| ExitCode::SUCCESS)

@@ -2,10 +2,13 @@
 //! `kubectl-zonelb`, and `lbctl` has them too.
 
 mod api;
+mod balance;
 pub mod bill;
 pub mod explain;
 mod fleet;
 pub mod kubectl;
 pub mod output;
 pub mod program;
+pub mod rebalance;
 mod why;
+mod zone;

@@ -4,13 +4,11 @@ mod verdict;
 
 use std::{io::Write, net::IpAddr, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client, api::AttachParams};
+use kube::{Api, Client};
 use lb_core::{model::ObjectName, story::Line, text::printable};
-use log::warn;
-use tokio::io::{AsyncRead, AsyncReadExt};
 
 use self::verdict::Verdict;
 use crate::{
@@ -23,7 +21,6 @@ use crate::{
 
 /// A connection to the API server must not be silent for a minute.
 const LONGEST_EXEC: Duration = Duration::from_secs(45);
-const LARGEST_OUTPUT: u64 = 16 << 20;
 const LINES_SHOWN: usize = 12;
 
 /// Whose connections to what.
@@ -80,13 +77,6 @@ async fn suspect(client: &Client, word: &str, namespace: &str) -> Result<Suspect
     Ok(Suspect { name, node, addresses })
 }
 
-async fn text(stream: Option<impl AsyncRead + Unpin>) -> Result<String> {
-    let (mut stream, mut bytes) = (stream.context("the exec has no output")?, Vec::new());
-    (&mut stream).take(LARGEST_OUTPUT).read_to_end(&mut bytes).await?;
-    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await?;
-    Ok(String::from_utf8_lossy(&bytes).into())
-}
-
 async fn trace(
     client: Client,
     agent: &AgentPod,
@@ -94,34 +84,13 @@ async fn trace(
     service: &str,
     time: Duration,
 ) -> Result<Vec<Line>> {
-    let mut command = ["lbctl", "trace", "--output=json"].map(String::from).to_vec();
-    command.extend([format!("--service={service}"), format!("--for={}ms", time.as_millis())]);
-    command.extend(pod.addresses.iter().map(|it| format!("--client={it}")));
-    command.extend(agent.pin_dir.iter().map(|it| format!("--pin-dir={it}")));
-    let params = AttachParams::default().container(&agent.container);
-    let process =
-        agent.api(client).exec(&agent.name.name, command, &params).await.map_err(api::failure);
-    let mut process = process.with_context(|| {
-        format!("cannot exec into {}, which takes the right to create pods/exec there", agent.name)
-    })?;
-    let status = process.take_status().context("the exec has no status")?;
-    let (lines, complaints) = futures::try_join!(text(process.stdout()), text(process.stderr()))?;
-    let complaints = complaints.lines().map(|it| printable(it.trim_start_matches("lbctl: ")));
-    match status.await {
-        Some(status) if status.status.as_deref() == Some("Success") => {
-            complaints.for_each(|it| warn!("{it}"));
-        }
-        status => {
-            let cause =
-                complaints.chain(status.and_then(|it| it.message).as_deref().map(printable)).next();
-            bail!(
-                "the trace on node {} has failed: {}",
-                printable(&agent.node),
-                cause.as_deref().unwrap_or("the connection was lost")
-            );
-        }
-    }
-    Ok(lines.lines().filter_map(|it| serde_json::from_str(it).ok()).collect())
+    let mut arguments = vec![
+        "trace".into(),
+        format!("--service={service}"),
+        format!("--for={}ms", time.as_millis()),
+    ];
+    arguments.extend(pod.addresses.iter().map(|it| format!("--client={it}")));
+    agent.lbctl(client, arguments).await
 }
 
 /// Traces, and prints what it has seen and what that means.

@@ -1,11 +1,12 @@
 //! etcd, the API server and the EndpointSlice controller.
 
-use std::{fs, process::Command};
+use std::{fs, net::IpAddr, process::Command};
 
 use anyhow::Result;
 
 use crate::{
     api::{Api, PROXY_PORT},
+    host::Host,
     network::{SERVICE_CIDR, lan_ips},
     process::{Daemon, output},
 };
@@ -40,6 +41,23 @@ contexts: [{{name: sandbox, context: {{cluster: sandbox, user: admin}}}}]\n"
     )
 }
 
+fn api_server(advertised: IpAddr, flags: &str) -> String {
+    format!(
+        "kube-apiserver --etcd-servers http://{}:2379 --advertise-address {advertised}
+         --cert-dir /run/certs --token-auth-file /run/tokens --service-cluster-ip-range {}
+         --service-account-key-file /run/accounts.key --service-account-signing-key-file /run/accounts.key
+         --service-account-issuer https://kubernetes.default --enable-priority-and-fairness=false {flags}",
+        lan_ips(0, 1).0[0],
+        SERVICE_CIDR.join(","),
+    )
+}
+
+/// Starts another API server for the same etcd, on a host that is plugged into the switch.
+pub fn start_replica(host: &Host) -> Result<Daemon> {
+    let line = api_server(host.ips.0[0], "");
+    Daemon::start(&host.name, host.command("kube-apiserver").args(line.split_whitespace().skip(1)))
+}
+
 impl ControlPlane {
     /// Starts it with no authorisation and no service accounts, and returns while the API server
     /// is still coming up.
@@ -65,7 +83,10 @@ impl ControlPlane {
         ]))?;
         fs::write(KUBECONFIG, kubeconfig(&format!("{server}:6443"), &format!("token: {TOKEN}")))?;
         let helpers = vec![
-            start("etcd --data-dir /run/etcd --quota-backend-bytes 8000000000")?,
+            start(
+                "etcd --data-dir /run/etcd --quota-backend-bytes 8000000000
+ --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls http://127.0.0.1:2379",
+            )?,
             start(&format!(
                 "kubectl --kubeconfig {KUBECONFIG} proxy --port {PROXY_PORT} --accept-hosts .*"
             ))?,
@@ -76,15 +97,7 @@ impl ControlPlane {
     }
 
     pub(crate) fn start_api_server(&mut self) -> Result<()> {
-        self.api_server = Some(start(&format!(
-            "kube-apiserver --etcd-servers http://127.0.0.1:2379 --advertise-address {}
-             --cert-dir /run/certs --token-auth-file /run/tokens --service-cluster-ip-range {}
-             --service-account-key-file /run/accounts.key --service-account-signing-key-file /run/accounts.key
-             --service-account-issuer https://kubernetes.default --enable-priority-and-fairness=false {}",
-            lan_ips(0, 1).0[0],
-            SERVICE_CIDR.join(","),
-            self.flags,
-        ))?);
+        self.api_server = Some(start(&api_server(lan_ips(0, 1).0[0], self.flags))?);
         Ok(())
     }
 

@@ -13,12 +13,13 @@ use clap::{CommandFactory, Parser, Subcommand};
 use lb_agent::{
     completions,
     config::DEFAULT_PIN_DIR,
-    ctl::{check, dump, top, trace, uninstall},
+    ctl::{check, dump, rebalance, top, trace, uninstall},
     datapath::Maps,
 };
 use lb_plugin::{
     explain::{Caller, Explaining},
     kubectl, program,
+    rebalance::Rebalance,
 };
 
 /// Inspects, checks and removes zonelb's datapath on this node, and explains Services
@@ -44,6 +45,8 @@ enum Command {
     Explain(Explaining),
     #[command(flatten)]
     Shared(kubectl::Shared),
+    /// Reset this node's connections whose backend new ones would no longer get. With --kubeconfig, every node's
+    Rebalance(Rebalance),
     /// Find out whether zonelb can run here, and whether it does. Changes nothing
     Check(check::Check),
     /// Remove the datapath, once the agent has stopped
@@ -57,6 +60,8 @@ fn run(Cli { pin_dir, command }: &Cli, out: &mut impl Write) -> Result<ExitCode>
         Command::Dump(request) => dump::write(&Maps::open(pin_dir)?, request, out)?,
         Command::Top(request) => request.run(pin_dir, out)?,
         Command::Trace(request) => trace::run(pin_dir, request, out)?,
+        Command::Rebalance(request) if request.is_for_cluster() => request.run_everywhere(out)?,
+        Command::Rebalance(request) => rebalance::run(pin_dir, request, out)?,
         Command::Shared(command) => command.run(out)?,
         Command::Explain(request) => request.run(Caller::Lbctl, out)?,
         Command::Check(request) => {

@@ -2,6 +2,7 @@
 
 pub mod check;
 pub mod dump;
+pub mod rebalance;
 pub mod top;
 pub mod trace;
 pub mod uninstall;

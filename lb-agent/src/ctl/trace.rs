@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use lb_common::{Chooser, Endpoint, Event, EventKind, Flow, Locality, SECOND, ServiceId, Tracer};
 use lb_core::{
@@ -57,15 +57,7 @@ impl Trace {
             }
         }
         if let Some(wanted) = &self.service {
-            let mut services = named::services(maps, |_| true)?;
-            services.retain(|_, it| **wanted == *it.name.name || *wanted == it.name.to_string());
-            wish.service = match services.keys().collect::<Vec<_>>()[..] {
-                [id] => *id,
-                [] => bail!("this node knows no Service named {wanted:?}"),
-                _ => bail!(
-                    "several namespaces have a Service named {wanted:?} (give NAMESPACE/NAME)"
-                ),
-            };
+            wish.service = named::find(maps, wanted)?;
         }
         Ok(wish)
     }

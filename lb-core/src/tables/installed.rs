@@ -250,6 +250,8 @@ impl<S: Store> Installed<S> {
         for member in plan.members {
             if was.members.get(&member.endpoint) != Some(&member) {
                 self.store.put(Entry::Member(MemberKey::new(id, member.endpoint), member))?;
+                self.udp.any |= plan.protocol == Protocol::UDP
+                    && member.membership.contains(Membership::DRAINED);
             }
             is.members.insert(member.endpoint, member);
         }

@@ -59,7 +59,7 @@ impl<S: Store> Tables<S> {
         })
     }
 
-    /// With this on, TCP ports list the backends outside their scope too, for failover.
+    /// With this on, TCP and UDP ports list the backends outside their scope too, for failover.
     #[must_use]
     pub fn with_failover(self, has_failover: bool) -> Self {
         Self { has_failover, ..self }

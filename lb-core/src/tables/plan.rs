@@ -18,7 +18,8 @@ use super::{
 use crate::{
     cluster::Cluster,
     model::{Candidate, Family, ObjectName, Policy, Service, ServicePort, Viewpoint},
-    select::{locality, select},
+    select::{locality, steer},
+    steering::{Detour, Tier},
 };
 
 /// An amount of table space.
@@ -189,7 +190,11 @@ struct Planner<'a> {
 impl Planner<'_> {
     fn plan(&self, won: &[(FrontendKey, FrontendKind)]) -> PortPlan {
         let (here, slices) = (self.cluster.viewpoint(), self.cluster.slices(self.name));
-        let mut selection = select(self.port, self.family, slices, here, self.service.max_overload);
+        let steering = self.cluster.steering(self.name);
+        let (mut selection, course) = steer(self.port, self.family, slices, here, &steering);
+        let is_drained = |it: &Candidate| {
+            course.detour != Detour::Impossible && steering.is_drained(it.endpoint, here)
+        };
         let ranges = self.ranges(won);
         let frontends: BTreeMap<_, _> = won
             .iter()
@@ -209,14 +214,20 @@ impl Planner<'_> {
             selection.local.clear();
         }
 
-        let backend = |candidate: &Candidate| backend(candidate, here);
+        let backend = |candidate: &Candidate| {
+            let mut backend = backend(candidate, here);
+            let is_in_region = steering.prefers(Tier::Region)
+                && steering.is_within(Tier::Region, candidate.endpoint, here);
+            backend.membership.set(Membership::IN_REGION, is_in_region);
+            backend
+        };
         let mut cluster: Vec<_> = selection.cluster.iter().map(backend).collect();
         if let Some(shares) = &selection.shares {
             set_shares(&mut cluster, shares);
         }
-        let ready = selection.all.iter().filter(|it| it.endpoint.ready);
+        let ready = selection.all.iter().filter(|it| it.endpoint.ready && !is_drained(it));
         let has_wider = self.has_failover
-            && self.port.protocol == Protocol::TCP
+            && self.port.protocol != Protocol::SCTP
             && (1..ready.clone().count()).contains(&cluster.len());
         let member = |candidate: &Candidate| {
             let is_in = |set: &[Candidate]| {
@@ -225,6 +236,7 @@ impl Planner<'_> {
             let mut member = backend(candidate);
             member.membership.set(Membership::CLUSTER, is_in(&selection.cluster));
             member.membership.set(Membership::LOCAL, is_in(&selection.local));
+            member.membership.set(Membership::DRAINED, is_drained(candidate));
             member
         };
         let has_members = self.port.protocol == Protocol::UDP || self.service.affinity_seconds != 0;
@@ -236,7 +248,7 @@ impl Planner<'_> {
                 port: Name::new(&self.port.name),
                 scope: selection.scope.code(),
                 preference: self.service.preference as u8,
-                spare: [0; 6],
+                spare: course.codes(),
             },
             protocol: self.port.protocol,
             frontends,

@@ -7,7 +7,7 @@ use lb_common::{
     Share, TcpFlags,
 };
 
-use super::{events, flows, hold, room, shares};
+use super::{events, flows, hold, moves, room, shares};
 use crate::{
     packet::{parse::ETHERNET, skb::Skb},
     sys::{
@@ -58,13 +58,25 @@ impl Output for Step {
 #[inline(always)]
 pub fn follow(flow: &mut Flow, direction: Direction, segment: &Segment, now: u64) -> bool {
     let step = track(flow, direction, segment, now);
-    match step {
-        Step::Onward => {}
-        Step::Refused => events::refused_flow(Counter::FlowTableFull, flow),
-        Step::Answered => events::of_flow(EventKind::ANSWERED, flow),
-        Step::Closed => events::of_flow(EventKind::CLOSED, flow),
+    if step != Step::Onward {
+        tell(flow, step as u64);
     }
     step != Step::Refused
+}
+
+global! {
+    fn tell[tell_of_step](flow: &Flow, step: u64) -> () {
+        let is_answer = step == Step::Answered as u64;
+        let is_refusal = flow.reset == 1 + Direction::Reply as u8 && flow.reply.confirmed == 0;
+        if (is_answer || is_refusal) && maps::settings().is_some_and(lb_common::Settings::fails_over) {
+            moves::note_handshake(flow, 1);
+        }
+        if step == Step::Refused as u64 {
+            events::refused_flow(Counter::FlowTableFull, flow);
+        } else {
+            events::of_flow(if is_answer { EventKind::ANSWERED } else { EventKind::CLOSED }, flow);
+        }
+    }
 }
 
 global! {

@@ -18,15 +18,6 @@ pub fn direction_at(side: Side) -> Direction {
     if side == Side::INGRESS { Direction::Request } else { Direction::Reply }
 }
 
-#[inline(always)]
-fn row<T: Table>(table: &T, key: &T::Key, nothing: &T::Value) -> Option<&'static mut T::Value> {
-    table.entry(key).or_else(|| {
-        // Another CPU may have been quicker.
-        let _ = table.add(key, nothing);
-        table.entry(key)
-    })
-}
-
 /// Nothing is counted for a Service without an entry, so a flow that outlives its Service does not
 /// bring that back.
 #[inline(always)]
@@ -35,11 +26,11 @@ fn count(account: &Account, change: impl Fn(&mut Tally)) {
     let locality = account.target.place.locality;
     change(traffic.of(locality));
     if locality == Locality::CROSS_ZONE
-        && let Some(tally) = row(&ZONE_TRAFFIC, &account.target, &NOTHING.0[0])
+        && let Some(tally) = ZONE_TRAFFIC.entry_or(&account.target, &NOTHING.0[0])
     {
         change(tally);
     }
-    if let Some(tally) = row(&CLIENT_TRAFFIC, account, &NOTHING.0[0]) {
+    if let Some(tally) = CLIENT_TRAFFIC.entry_or(account, &NOTHING.0[0]) {
         change(tally);
     }
 }
@@ -54,7 +45,7 @@ global! {
     pub fn open[count_connections](account: &Account, connections: u64) -> () {
         let account = *account;
         if account.target.service != ServiceId::NONE {
-            row(&TRAFFIC, &account.target.service, &NOTHING);
+            TRAFFIC.entry_or(&account.target.service, &NOTHING);
             count(&account, |tally| tally.connections = tally.connections.wrapping_add(connections));
         }
     }

@@ -5,6 +5,7 @@ pub mod flows;
 pub mod hold;
 pub mod life;
 pub mod meter;
+pub mod moves;
 pub mod open;
 pub mod outcome;
 pub mod passages;

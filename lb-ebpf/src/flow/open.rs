@@ -9,7 +9,7 @@ use lb_common::{
 use super::{
     events,
     flows::{self, Claim, Found},
-    meter,
+    meter, moves,
     outcome::Outcome,
     ports, room, sockets,
 };
@@ -19,7 +19,11 @@ use crate::{
         skb::{Note, Skb},
         trace::note,
     },
-    pick::{bystander, failover, service},
+    pick::{
+        bystander, dark,
+        failover::{Cause, Choice},
+        service,
+    },
     sys::{
         global::global,
         kernel,
@@ -32,6 +36,13 @@ use crate::{
 pub fn arriving(skb: Skb, tuple: &Tuple, settings: &Settings, old: Option<&mut Flow>) -> Outcome {
     let outcome = draft_for(skb, tuple, settings);
     let Some(draft) = maps::draft() else { return Outcome::NotOurs };
+    if matches!(outcome, Outcome::Opened)
+        && settings.fails_over()
+        && is_skipped(skb, draft)
+        && redraft(skb, tuple, settings, draft, 0)
+    {
+        count(Counter::Skips);
+    }
     if let Some(old) = old {
         if matches!(outcome, Outcome::Opened) && reopen(old, draft) {
             return outcome;
@@ -62,7 +73,9 @@ global! {
 /// Decides on a SYN that is sent again, as the backend of `failed` has not answered it.
 #[inline(always)]
 pub fn retrying(skb: Skb, tuple: &Tuple, settings: &Settings, failed: &mut Flow) -> Outcome {
-    if !draft_elsewhere(skb, tuple, settings, failed) {
+    let Some(draft) = maps::draft() else { return Outcome::Opened };
+    draft_again(tuple, failed, draft);
+    if !redraft(skb, tuple, settings, draft, 1 + u64::from(failed.failed_over)) {
         return Outcome::Opened;
     }
     flows::remove(failed);
@@ -71,21 +84,37 @@ pub fn retrying(skb: Skb, tuple: &Tuple, settings: &Settings, failed: &mut Flow)
 }
 
 global! {
-    /// Drafts the same connection to another backend, if there is one.
-    fn draft_elsewhere[draft_failover](skb: Skb, tuple: &Tuple, settings: &Settings, failed: &Flow) -> bool {
-        let frontend = service::find(&failed.frontend, tuple.protocol, AddressFlags::NODE_PORTS_FROM_WIRE);
-        let (Some(frontend), Some(device), Some(draft)) = (frontend, device::of(skb), maps::draft()) else {
-            return false;
-        };
+    fn is_skipped[check_drafted_backend](skb: Skb, draft: &mut Flow) -> bool {
+        draft.request.arrives_on = if device::is_inside() { 0 } else { skb.ifindex() };
+        draft.protocol != Protocol::SCTP && dark::is_skipped(&moves::caller(draft), &draft.backend)
+    }
+}
+
+global! {
+    /// Drafts the same connection again, to the backend that has not answered it.
+    fn draft_again[draft_retry](tuple: &Tuple, failed: &Flow, draft: &mut Flow) -> () {
+        dark::unanswered(&moves::caller(failed), &failed.backend, failed.opened_at);
+        begin(draft, tuple, failed.id.is_outside());
+        (draft.turned, draft.failed_over) = (failed.turned, 1);
+        (draft.backend, draft.domain) = (failed.backend, failed.domain);
+    }
+}
+
+global! {
+    /// Gives the draft another backend, if there is one. So many have left this connection unanswered.
+    fn redraft[draft_failover](skb: Skb, tuple: &Tuple, settings: &Settings, draft: &mut Flow, silent: u64) -> bool {
+        let frontend = service::find(&draft.frontend, tuple.protocol, AddressFlags::NODE_PORTS_FROM_WIRE);
+        let (Some(frontend), Some(device)) = (frontend, device::of(skb)) else { return false };
         let Ok(route) = service::admit(frontend, client(skb, tuple, device, settings), &tuple.src, settings) else {
             return false;
         };
-        let Some(backend) = failover::pick(frontend, route, failed) else { return false };
-        begin(draft, tuple, failed.id.is_outside());
-        draft.turned = failed.turned;
-        assign(draft, frontend, route, backend);
-        draft.failed_over = 1;
-        true
+        let cause = match silent {
+            0 => Cause::Skipped,
+            1 => Cause::Silent,
+            _ => Cause::SilentToo,
+        };
+        let mut choice = Choice::new(moves::caller(draft), draft.backend, draft.domain, cause);
+        choice.pick(frontend, route, &tuple.src).map(|backend| assign(draft, frontend, route, backend)).is_some()
     }
 }
 

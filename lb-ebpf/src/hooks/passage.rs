@@ -15,11 +15,14 @@ use crate::{
         parse::{Headers, Part},
         skb::{Note, Skb},
     },
-    pick::service,
+    pick::{
+        dark::{self, Caller},
+        service,
+    },
     sys::{
         global::global,
         kernel,
-        maps::{PASSAGES, Table, count},
+        maps::{self, PASSAGES, Table, count},
     },
 };
 
@@ -52,9 +55,25 @@ global! {
             PASSAGES.entry(&work.key).unwrap_or(draft)
         };
         let direction = passage.direction(is_swapped);
+        let is_handshake = passage.role == Role::CLIENT && headers.segment.flags.intersects(TcpFlags::SYN | TcpFlags::RST);
+        if is_handshake && passage.account.target.place.is_direct == 0 {
+            note_handshake(headers, direction);
+        }
         observe(headers, passage, direction);
         if passage.counts_at(headers.tuple.side, direction) {
             account(skb, headers, work, passage, direction);
+        }
+    }
+}
+
+global! {
+    /// The node's sockets have no flows to learn of dark backends by.
+    fn note_handshake[note_socket_handshake](headers: &Headers, direction: Direction) -> () {
+        if !maps::settings().is_some_and(lb_common::Settings::fails_over) {
+        } else if direction == Direction::Reply {
+            dark::answered(&Caller::node(Protocol::TCP), &headers.tuple.source());
+        } else if headers.segment.opens() {
+            dark::asked(&Caller::node(Protocol::TCP), &headers.tuple.destination());
         }
     }
 }

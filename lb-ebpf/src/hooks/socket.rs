@@ -17,7 +17,12 @@ use crate::{
         sockets::{self, named},
     },
     packet::trace,
-    pick::{bystander, service},
+    pick::{
+        bystander,
+        dark::{self, Caller},
+        failover::{Cause, Choice},
+        service,
+    },
     sys::{
         global::global,
         kernel::{self, OWN_NETNS},
@@ -207,12 +212,8 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
         note_for_proxy(&sockets::last_named(cookie(ctx)), frontend.map(|_| &target));
     }
     let Some(frontend) = frontend.filter(|_| is_kept || !settings.is_observing()) else {
-        // From now on, answers from this peer are its own and not a Service's.
         if protocol == Protocol::UDP {
-            let key = udp_key(ctx, &target, SocketView::REVERSE);
-            if UDP_SOCKETS.entry(&key).is_some() {
-                UDP_SOCKETS.delete(&key);
-            }
+            forget_udp(cookie(ctx), &target);
         }
         if call == Call::Connect
             && let Some(connection) = connection(ctx, protocol)
@@ -232,13 +233,19 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
     if settings.is_observing() {
         return ALLOW;
     }
-    let kept = if protocol == Protocol::UDP { kept_backend(ctx, frontend, &target) } else { None };
+    let kept =
+        if protocol == Protocol::UDP { kept_backend(cookie(ctx), frontend, &target) } else { None };
+    let kept = kept.filter(|it| !(settings.fails_over() && is_dark(it)));
     let backend = match kept {
         Some(backend) => *backend,
         None => match service::admit(frontend, Client::Node, &tuple.src, settings) {
             Ok(route) => match service::pick(frontend, route, &tuple.src) {
                 Some(backend) => {
-                    announce(&tuple, frontend, backend);
+                    let mut backend = *backend;
+                    if settings.fails_over() {
+                        avoid_dark(&tuple, frontend, &mut backend);
+                    }
+                    announce(&tuple, frontend, &backend);
                     backend.endpoint
                 }
                 None => return refuse(Counter::Failed, &tuple),
@@ -249,17 +256,30 @@ pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
         },
     };
     if protocol == Protocol::UDP {
-        remember(&udp_key(ctx, &backend, SocketView::REVERSE), &target);
-    }
-    if call == Call::Send {
-        remember(&udp_key(ctx, &target, SocketView::FORWARD), &backend);
-    } else if protocol == Protocol::UDP {
-        UDP_CONNECTIONS.put(&cookie(ctx), &Connection { frontend: target, backend });
+        remember_udp(cookie(ctx), &target, &backend, call);
     } else if let Some(connection) = maps::tcp_connection(socket(ctx), true) {
         *connection = Connection { frontend: target, backend };
     }
     set_peer::<H>(ctx, &backend);
     ALLOW
+}
+
+global! {
+    fn is_dark[check_socket_backend](backend: &Endpoint) -> bool {
+        dark::is_dark_since(&Caller::node(Protocol::UDP), backend, 0)
+    }
+}
+
+global! {
+    fn avoid_dark[skip_socket_backend](tuple: &Tuple, frontend: &Frontend, backend: &mut Backend) -> () {
+        let mut choice = Choice::new(Caller::node(tuple.protocol), backend.endpoint, backend.domain, Cause::Skipped);
+        if dark::is_skipped(&choice.caller, &backend.endpoint)
+            && let Some(other) = choice.pick(frontend, frontend.route(Client::Node, false), &tuple.src)
+        {
+            count(Counter::Skips);
+            *backend = *other;
+        }
+    }
 }
 
 global! {
@@ -287,7 +307,7 @@ fn note_for_proxy(key: &SocketKey, frontend: Option<&Endpoint>) {
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn frontend(ctx: &SockAddrContext, tuple: &Tuple) -> Option<&'static Frontend> {
     const LOCALHOST: u32 = u32::from_ne_bytes([127, 0, 0, 1]);
     let mut target = tuple.destination();
@@ -304,15 +324,30 @@ fn frontend(ctx: &SockAddrContext, tuple: &Tuple) -> Option<&'static Frontend> {
 }
 
 /// An unconnected socket stays with its backend, as a flow would, while that serves.
-#[inline(always)]
-fn kept_backend(
-    ctx: &SockAddrContext,
-    frontend: &Frontend,
-    target: &Endpoint,
-) -> Option<&'static Endpoint> {
-    let last = UDP_SOCKETS.entry(&udp_key(ctx, target, SocketView::FORWARD))?;
-    (last.expires_at > kernel::now() && service::member(frontend.port, &last.peer).is_some())
+#[inline(never)]
+fn kept_backend(cookie: u64, frontend: &Frontend, target: &Endpoint) -> Option<&'static Endpoint> {
+    let last = UDP_SOCKETS.entry(&SocketKey::new(cookie, *target, SocketView::FORWARD))?;
+    (last.expires_at > kernel::now() && service::keeps(frontend, &last.peer, Client::Node))
         .then_some(&last.peer)
+}
+
+#[inline(never)]
+fn remember_udp(cookie: u64, frontend: &Endpoint, backend: &Endpoint, call: Call) {
+    remember(&SocketKey::new(cookie, *backend, SocketView::REVERSE), frontend);
+    if call == Call::Send {
+        remember(&SocketKey::new(cookie, *frontend, SocketView::FORWARD), backend);
+    } else {
+        UDP_CONNECTIONS.put(&cookie, &Connection { frontend: *frontend, backend: *backend });
+    }
+}
+
+/// From now on, answers from this peer are its own and not a Service's.
+#[inline(never)]
+fn forget_udp(cookie: u64, peer: &Endpoint) {
+    let key = SocketKey::new(cookie, *peer, SocketView::REVERSE);
+    if UDP_SOCKETS.entry(&key).is_some() {
+        UDP_SOCKETS.delete(&key);
+    }
 }
 
 #[inline(never)]

@@ -10,7 +10,7 @@ use crate::{
     flow::{
         events,
         flows::{self, Found},
-        hold, life, meter,
+        hold, life, meter, moves,
         open::{self},
         outcome::Outcome,
         ports,
@@ -93,14 +93,13 @@ enum Attempt {
 /// Picks a backend and translates the destination, or undoes a translated source.
 #[inline(always)]
 fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
-    let mut found = current_flow(headers, settings);
+    let mut found = current_flow(Side::INGRESS, headers, settings);
     let attempt = match &found {
         Some(Found { flow, direction: Direction::Request, now }) if headers.segment.opens() => {
             if flow.is_superseded_by(&headers.segment) || is_given_up(flow, *now) {
                 Some(Attempt::New)
             } else {
-                (settings.flags.contains(SettingsFlags::FAILOVER) && flow.is_unanswered())
-                    .then_some(Attempt::Retry)
+                (settings.fails_over() && flow.is_unanswered()).then_some(Attempt::Retry)
             }
         }
         Some(_) => None,
@@ -139,6 +138,13 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         }
         return untranslated(skb, headers);
     };
+    if headers.segment.opens() && settings.fails_over() && found.flow.is_unanswered() {
+        moves::note_handshake(found.flow, 0);
+    }
+    // The reset that `lbctl` has sent may have missed, so each end gets another for whatever it sends.
+    if found.flow.stack_only != 0 && stray::could_be(headers) && moves::is_evicted(found.flow) {
+        return reject::reject(skb, headers);
+    }
     if found.flow.protocol == Protocol::UDP {
         found.flow.count_turn(found.direction);
     }
@@ -167,7 +173,7 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     if let Some(number) = skb.note().asks() {
         passage::answer(skb, headers, number.into());
     }
-    let mut found = current_flow(headers, settings);
+    let mut found = current_flow(Side::EGRESS, headers, settings);
     if found.is_none() && !device::is_inside() {
         if skb.ingress_ifindex() == 0 {
             if turn::is_due(skb, headers, settings) {
@@ -207,16 +213,20 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
 /// The packet's flow. A UDP flow that has lost its backend ends with the client's next packet, or
 /// else once what was already on its way has had time to arrive.
 #[inline(always)]
-fn current_flow(headers: &Headers, settings: &Settings) -> Option<Found> {
+fn current_flow(side: Side, headers: &Headers, settings: &Settings) -> Option<Found> {
     let Found { flow, direction, now } = flows::find(&headers.tuple)?;
-    if flow.is_unchecked(settings.generation) && !is_still_served(flow, settings) {
+    let is_request = side == Side::INGRESS && direction == Direction::Request;
+    let may_move = is_request && flow.protocol == Protocol::UDP && flow.request.lease_until <= now;
+    if flow.is_unchecked(settings.generation) && !is_still_served(flow, settings)
+        || may_move && moves::must_move_udp(flow)
+    {
         if flow.stack_only == 0 {
             count(Counter::UdpHealed);
             // The answers that are on their way get half a second.
             flow.stack_only = 1;
             life::expire_at(flow, now, now + SECOND / 2);
         }
-        if headers.tuple.side == Side::INGRESS && direction == Direction::Request {
+        if is_request {
             flows::remove(flow);
             return None;
         }
@@ -228,14 +238,12 @@ global! {
     fn is_still_served[check_udp_flow](flow: &mut Flow, settings: &Settings) -> bool {
         // Read first: a change during the check must leave the flow due for another.
         let generation = settings.generation;
-        let port = if settings.flags.contains(SettingsFlags::DRAINING) {
-            Some(flow.port)
+        let served = if settings.flags.contains(SettingsFlags::DRAINING) {
+            service::member(flow.port, &flow.backend).is_some()
         } else {
-            service::find(&flow.frontend, flow.protocol, AddressFlags::NODE_PORTS_FROM_WIRE)
-                .map(|frontend| frontend.port)
-        };
-        let served = flow.port == PortId::NONE
-            || port.is_some_and(|port| service::member(port, &flow.backend).is_some());
+            let frontend = service::find(&flow.frontend, flow.protocol, AddressFlags::NODE_PORTS_FROM_WIRE);
+            frontend.is_some_and(|it| service::keeps(it, &flow.backend, flow.origin()))
+        } || flow.port == PortId::NONE;
         if served {
             flow.generation = generation;
         }

@@ -1,13 +1,18 @@
-//! Another backend for a SYN that had no answer.
+//! Another backend, for a SYN that had no answer or would have none.
 
 use core::ops::ControlFlow;
 
 use lb_common::{
-    Addr, Backend, BackendKey, Flow, Frontend, Locality, Membership, Route, SECOND, SetRef,
+    Addr, Backend, BackendKey, Domain, Endpoint, Frontend, Locality, Membership, Route, SECOND,
+    SetRef,
 };
 
-use super::service;
+use super::{
+    dark::{self, Caller},
+    service,
+};
 use crate::sys::{
+    global::global,
     kernel,
     maps::{BACKENDS, SUSPECTS, Table, View},
 };
@@ -19,11 +24,28 @@ const SAMPLE: u32 = 64;
 /// A prime, so that steps of this size meet every place of a smaller set once.
 const STRIDE: u64 = 104_729;
 
-/// The best backend so far.
-struct Choice<'a> {
-    failed: &'a Flow,
+/// Why a backend is passed over.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cause {
+    /// It is known to be dark.
+    Skipped,
+    /// It has left this connection's SYN unanswered.
+    Silent,
+    /// So has another before it.
+    SilentToo,
+}
+
+/// The search for a backend in the place of another.
+pub struct Choice {
+    pub caller: Caller,
+    failed: Endpoint,
+    domain: Domain,
+    cause: Cause,
+    is_preferred: bool,
+    /// The set that is being looked at, which `is_preferred` is about.
+    set: SetRef,
     seed: u32,
-    /// Its rank, above bits that break ties. Zero while there is none.
+    /// The rank of the best so far, above bits that break ties. Zero while there is none.
     score: u32,
     place: BackendKey,
 }
@@ -34,56 +56,92 @@ const fn mix(addr: &Addr, seed: u32) -> u32 {
     (word ^ word >> 15).wrapping_mul(0x85eb_ca6b)
 }
 
-impl Choice<'_> {
-    /// In order: one that answers, is in the preferred set, does not share the failed one's fate,
-    /// and is in this zone. After a second silence, sharing its fate outweighs being preferred.
-    #[inline(always)]
-    fn rank(&self, backend: &Backend, is_preferred: bool) -> u32 {
-        let answers = SUSPECTS.entry(&backend.endpoint).is_none_or(|until| *until <= kernel::now());
-        let is_apart = backend.domain != self.failed.domain;
-        let is_preferred = is_preferred && (is_apart || self.failed.failed_over == 0);
-        let is_near = matches!(backend.locality, Locality::SAME_NODE | Locality::SAME_ZONE);
-        u32::from(answers) << 3
-            | u32::from(is_preferred) << 2
-            | u32::from(is_apart) << 1
-            | u32::from(is_near)
+/// In order: one that is not dark, has answered lately, is in the preferred set, does not share
+/// the failed one's fate, is in this zone, and is in this region. After a second silence, sharing
+/// its fate outweighs being preferred. A first try takes no dark one, and spreads over the rest.
+#[inline(always)]
+fn rank(choice: &Choice, backend: &Backend) -> u32 {
+    let (is_lit, is_first) =
+        (dark::darkness(&choice.caller, &backend.endpoint) == 0, choice.cause == Cause::Skipped);
+    if backend.endpoint == choice.failed || is_first && !is_lit {
+        return 0;
     }
+    let answers = SUSPECTS.entry(&backend.endpoint).is_none_or(|until| *until <= kernel::now());
+    let is_apart = backend.domain != choice.domain;
+    let is_preferred = choice.is_preferred && (is_apart || choice.cause != Cause::SilentToo);
+    let is_near = matches!(backend.locality, Locality::SAME_NODE | Locality::SAME_ZONE);
+    let is_in_region = backend.membership.contains(Membership::IN_REGION);
+    let rank = if is_first && is_preferred {
+        u32::MAX
+    } else {
+        u32::from(is_lit) << 5
+            | u32::from(answers || is_first) << 4
+            | u32::from(is_preferred) << 3
+            | u32::from(is_apart && !is_first) << 2
+            | u32::from(is_near) << 1
+            | u32::from(is_in_region)
+    };
+    rank << 26 | mix(&backend.endpoint.addr, choice.seed) >> 6 | 1
+}
 
-    #[inline(always)]
-    fn consider(&mut self, set: SetRef, is_preferred: bool) {
-        kernel::repeat(set.len.min(SAMPLE), |step| {
-            let index =
-                (u64::from(self.seed) + u64::from(step) * STRIDE) % u64::from(set.len.max(1));
-            let place = BackendKey { set: set.id, index: index as u32 };
-            if let Some(backend) = BACKENDS.entry(&place)
-                && backend.endpoint != self.failed.backend
-            {
-                let lot = mix(&backend.endpoint.addr, self.seed) >> 4 | 1;
-                let score = self.rank(backend, is_preferred) << 28 | lot;
-                if score > self.score {
-                    (self.score, self.place) = (score, place);
-                }
-            }
-            ControlFlow::Continue(())
-        });
+#[inline(always)]
+fn consider(choice: &mut Choice, set: SetRef, is_preferred: bool) {
+    (choice.set, choice.is_preferred) = (set, is_preferred);
+    kernel::repeat(set.len.min(SAMPLE), move |step| {
+        weigh(choice, step.into());
+        ControlFlow::Continue(())
+    });
+}
+
+global! {
+    fn weigh[weigh_backend](choice: &mut Choice, step: u64) -> () {
+        let index = (u64::from(choice.seed) + step * STRIDE) % u64::from(choice.set.len.max(1));
+        let place = BackendKey { set: choice.set.id, index: index as u32 };
+        let score = BACKENDS.entry(&place).map_or(0, |backend| rank(choice, backend));
+        if score > choice.score {
+            (choice.score, choice.place) = (score, place);
+        }
     }
 }
 
-/// The backend to try instead of that of `failed`, if the route has another.
-#[inline(always)]
-pub fn pick(frontend: &Frontend, route: Route, failed: &Flow) -> Option<&'static Backend> {
-    SUSPECTS.put(&{ failed.backend }, &(kernel::now() + SUSPICION));
-    // Affinity does not hold outside the preferred set, so such a client always draws the same lots.
-    let is_sticky = frontend.affinity_seconds != 0;
-    let seed = if is_sticky { mix(&failed.client.addr, 0) } else { kernel::random() };
-    let mut choice = Choice { failed, seed, score: 0, place: BackendKey { set: 0, index: 0 } };
-    choice.consider(frontend.set(route), true);
-    if route.set == Membership::CLUSTER {
-        choice.consider(frontend.wider, false);
+impl Choice {
+    #[inline(always)]
+    pub const fn new(caller: Caller, failed: Endpoint, domain: Domain, cause: Cause) -> Self {
+        Self {
+            caller,
+            failed,
+            domain,
+            cause,
+            is_preferred: false,
+            set: SetRef { id: 0, len: 0 },
+            seed: 0,
+            score: 0,
+            place: BackendKey { set: 0, index: 0 },
+        }
     }
-    let backend = BACKENDS.entry(&choice.place)?;
-    if is_sticky {
-        service::stick(frontend, &failed.client.addr, backend);
+
+    /// The backend to try instead, if the route has another. `source` is the client's address.
+    #[inline(always)]
+    pub fn pick(
+        &mut self,
+        frontend: &Frontend,
+        route: Route,
+        source: &Addr,
+    ) -> Option<&'static Backend> {
+        if self.cause != Cause::Skipped {
+            SUSPECTS.put(&self.failed, &(kernel::now() + SUSPICION));
+        }
+        // Affinity does not hold outside the preferred set, so such a client always draws the same lots.
+        let is_sticky = frontend.affinity_seconds != 0;
+        self.seed = if is_sticky { mix(source, 0) } else { kernel::random() };
+        consider(self, frontend.set(route), true);
+        if route.set == Membership::CLUSTER && (self.cause != Cause::Skipped || self.score == 0) {
+            consider(self, frontend.wider, false);
+        }
+        let backend = BACKENDS.entry(&self.place)?;
+        if is_sticky {
+            service::stick(frontend, source, backend);
+        }
+        Some(backend)
     }
-    Some(backend)
 }

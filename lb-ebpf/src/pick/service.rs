@@ -95,6 +95,12 @@ pub fn member(port: PortId, endpoint: &Endpoint) -> Option<&'static Backend> {
     MEMBERS.entry(&MemberKey::new(port, *endpoint))
 }
 
+/// Whether a client's UDP may stay with this endpoint.
+#[inline(always)]
+pub fn keeps(frontend: &Frontend, endpoint: &Endpoint, client: Client) -> bool {
+    member(frontend.port, endpoint).is_some_and(|it| frontend.keeps(it, client))
+}
+
 /// Whether a set has this endpoint. It takes a lookup for each place.
 #[inline(always)]
 pub fn has(set: SetRef, endpoint: &Endpoint) -> bool {

@@ -15,7 +15,7 @@ use aya_ebpf::{
 use lb_common::{
     Account, Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter,
     Device, Endpoint, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Frontend,
-    FrontendKey, LastDrop, MemberKey, Name, Notice, Passage, Protocol, RangeKey, Rotation,
+    FrontendKey, LastDrop, MemberKey, Memo, Name, Notice, Passage, Protocol, RangeKey, Rotation,
     ServiceId, Settings, Shares, SocketKey, SocketPeer, Tally, Target, Traffic, Tuple,
 };
 
@@ -62,7 +62,9 @@ pub static BACKENDS: Growing<BackendKey, Backend> = ArrayOfMaps::new();
 pub static MEMBERS: Growing<MemberKey, Backend> = ArrayOfMaps::new();
 #[btf_map(name = "targets_in_use")]
 pub static TARGETS: Growing<FrontendKey, Target> = ArrayOfMaps::new();
-/// These three are the agent's alone.
+/// These four are the agent's alone.
+#[map(name = "memos")]
+static MEMOS: HashMap<u32, Memo> = hash();
 #[map(name = "zones")]
 static ZONES: HashMap<u32, Name> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map(name = "limits")]
@@ -186,6 +188,16 @@ pub unsafe trait Table: Sized {
                 .cast::<Self::Value>()
                 .as_mut()
         }
+    }
+
+    /// [`Self::entry`], which is first made with this value if there is none.
+    #[inline(always)]
+    fn entry_or(&self, key: &Self::Key, value: &Self::Value) -> Option<&'static mut Self::Value> {
+        self.entry(key).or_else(|| {
+            // Another CPU may have been quicker.
+            let _ = self.add(key, value);
+            self.entry(key)
+        })
     }
 
     #[inline(always)]

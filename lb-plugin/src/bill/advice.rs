@@ -24,14 +24,17 @@ pub enum Remedy {
     Reconnect,
     MoveReplicas,
     MendHints,
-    WriteHints,
+    /// The controller writes no hints for it.
+    Prefer,
+    /// The client's zone is drained.
+    Restore,
     ClientsChoose,
     LabelZones,
 }
 
 impl Remedy {
     const fn saves(self) -> bool {
-        !matches!(self, Self::ClientsChoose | Self::LabelZones)
+        !matches!(self, Self::ClientsChoose | Self::LabelZones | Self::Restore)
     }
 }
 
@@ -66,14 +69,21 @@ impl Adviser {
     /// The change for a stream, and what it saves on that one.
     pub fn advise(&self, stream: &Stream, rate: Rate) -> Option<Change> {
         let outlook = self.0.get(&stream.service);
+        let standing = outlook.and_then(|it| it.zones.get(stream.from.as_deref()?));
         let remedy = match stream.nearness {
             Nearness::Unknown => Remedy::LabelZones,
             Nearness::CrossZone if stream.is_direct => Remedy::ClientsChoose,
-            Nearness::CrossZone => match outlook?.zones.get(stream.from.as_deref()?)? {
+            Nearness::CrossZone
+                if stream.is_outdated && standing.is_none_or(|it| *it == Standing::Local) =>
+            {
+                Remedy::Reconnect
+            }
+            Nearness::CrossZone => match standing? {
                 Standing::Local => Remedy::Reconnect,
                 Standing::Capped => Remedy::MoveReplicas,
                 Standing::WithoutEndpoint => Remedy::AddReplica,
-                Standing::HandWritten => Remedy::WriteHints,
+                Standing::HandWritten => Remedy::Prefer,
+                Standing::Drained => Remedy::Restore,
                 Standing::Unasked => Remedy::PreferSameZone,
                 Standing::Unhinted => Remedy::MendHints,
             },
@@ -142,18 +152,21 @@ impl Change {
                 "a replica in zone {}, with PreferSameZone, saves {saving}",
                 self.zones.join(" and ")
             ),
-            Remedy::Reconnect => format!("older connections; reconnecting saves {saving}"),
+            Remedy::Reconnect => format!("older connections; rebalance saves {saving}"),
             Remedy::MoveReplicas => {
                 format!("the cap sends it; replicas {} save {saving}", self.spread())
             }
             Remedy::MendHints => {
                 format!("hints are not in force; mending them saves {saving}{hottest}{first}")
             }
-            Remedy::WriteHints => {
-                format!("no selector; zone hints in its slices save {saving}{hottest}{first}")
+            Remedy::Prefer => {
+                format!("no selector; zonelb/prefer=zone saves {saving}{hottest}{first}")
             }
+            Remedy::Restore => "the client's zone is drained".into(),
             Remedy::ClientsChoose => "clients choose the pod; no proxy can help".into(),
-            Remedy::LabelZones => "a zone is not known; label the node or the endpoint".into(),
+            Remedy::LabelZones => {
+                "a zone is not known; label the node, or run zone discover".into()
+            }
         }
     }
 
@@ -171,7 +184,13 @@ impl Change {
                 format!("Spread the replicas as the clients are spread: {}", self.spread())
             }
             Remedy::MendHints => "Find out why its zone hints are not in force".into(),
-            Remedy::WriteHints => "Put zone hints into its EndpointSlices".into(),
+            Remedy::Prefer => {
+                "Prefer the client's zone without hints, once zonelb is the proxy".into()
+            }
+            Remedy::Restore => format!(
+                "Zone {} is drained, and its clients use other zones until that ends",
+                self.zones.join(" and ")
+            ),
             Remedy::ClientsChoose => "Have the clients choose a pod in their own zone".into(),
             Remedy::LabelZones => "Give its endpoints and their nodes a zone".into(),
         }
@@ -189,6 +208,11 @@ impl Change {
             Remedy::ClientsChoose => format!(
                 "kubectl -n {namespace} get endpointslices -l kubernetes.io/service-name={name} -o yaml"
             ),
+            Remedy::Prefer => {
+                format!("kubectl -n {namespace} annotate service {name} zonelb/prefer=zone")
+            }
+            Remedy::Reconnect => format!("kubectl zonelb rebalance {namespace}/{name}"),
+            Remedy::Restore => "kubectl zonelb zone list".into(),
             _ => format!("kubectl zonelb explain {namespace}/{name} --demand measured"),
         }
     }
@@ -198,7 +222,8 @@ impl Change {
             (Remedy::ClientsChoose, _) => "No proxy can help, as clients connect to a pod's own address. Look for a rack or zone setting in the client.".into(),
             (Remedy::LabelZones, _) => "None. Until then, this traffic may or may not cross zones, and is not in the totals.".into(),
             (Remedy::AddReplica | Remedy::MoveReplicas, _) => format!("A zone's pods then carry all of its clients. For an even load, spread them {}.", self.spread()),
-            (Remedy::Reconnect, _) => "Each client has to connect again once.".into(),
+            (Remedy::Restore, _) => "Restore it only once its maintenance is over.".into(),
+            (Remedy::Reconnect, _) => "Each of them is reset, and its client has to connect again. zonelb can reset only those that it has opened.".into(),
             (_, Some(load)) if self.is_risky() => format!(
                 "The busiest pod would get {load:.1} times the mean load. First spread the replicas {}, or cap the load with the annotation {}.",
                 self.spread(),

@@ -66,7 +66,11 @@ impl Source {
 
     /// A node without an agent counts nothing, which must not pass for no traffic.
     fn note_bare_nodes(&self, measurement: &mut Measurement, names: &Names) {
-        if let Some(objects) = names.objects.as_ref().filter(|_| self.agents.addresses.is_empty()) {
+        if let Some(objects) = names
+            .objects
+            .as_ref()
+            .filter(|_| self.agents.addresses.is_empty() && !self.agents.direct)
+        {
             let answered = measurement.nodes.iter().filter_map(|it| it.node.as_deref());
             let asked: std::collections::HashSet<_> = answered
                 .chain(measurement.silent.iter().filter_map(|it| it.agent.split(' ').next()))

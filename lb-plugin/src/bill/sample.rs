@@ -39,6 +39,8 @@ pub struct ServiceRow {
     pub cross_zone_share: f64,
     pub monthly_cost: Option<f64>,
     pub headless: bool,
+    /// The part of the cross-zone rate that goes to a zone which new connections no longer get.
+    pub outdated_bytes_per_second: f64,
 }
 
 impl ServiceRow {
@@ -160,6 +162,19 @@ impl Sample {
             row.add(key.locality, *rate);
             total.add(key.locality, *rate);
         }
+        for (key, rate) in measurement
+            .nodes
+            .iter()
+            .flat_map(|node| node.zones.iter().filter(|it| node.outdated.contains(it.0)))
+        {
+            for row in services
+                .get_mut(&ObjectName::new(&key.namespace, &key.service))
+                .into_iter()
+                .chain([&mut total])
+            {
+                row.outdated_bytes_per_second += rate.bytes.round();
+            }
+        }
         let mut services: Vec<_> =
             services.into_iter().map(|(name, row)| row.finish(name.to_string(), price)).collect();
         services.sort_by(|a, b| {
@@ -234,6 +249,12 @@ impl Sample {
                 "{} may or may not cross zones, as the client's node or the endpoint has no zone.",
                 crate::output::rate(unknown)
             ));
+        }
+        for row in self.services.iter().filter(|it| it.outdated_bytes_per_second > 0.0).take(5) {
+            let (name, old) = (&row.service, row.outdated_bytes_per_second);
+            let share =
+                crate::output::percent((old / row.bytes_per_second.cross_zone.max(1.0)).min(1.0));
+            notes.push(format!("{name}: {share} of its cross-zone traffic, {}, is on older connections that `rebalance {name}` would move.", crate::output::rate(old)));
         }
         match self.observing {
             0 => {}

@@ -20,6 +20,8 @@ pub struct Stream {
     pub is_headless: bool,
     /// Whether the client addressed the backend itself.
     pub is_direct: bool,
+    /// Whether new connections would go to another zone.
+    pub is_outdated: bool,
     pub client: String,
     pub from: Option<String>,
     pub to: Option<String>,
@@ -67,6 +69,7 @@ pub fn streams(nodes: &[NodeRates], workloads: &Workloads) -> BTreeMap<Stream, R
                 service: ObjectName::new(&key.namespace, &key.service),
                 is_headless: key.headless,
                 is_direct: key.direct || key.headless,
+                is_outdated: node.outdated.contains(&Key { client: None, ..key.clone() }),
                 client,
                 from: node.zone.clone(),
                 to: key.zone_from(node.zone.as_deref()).map(Into::into),

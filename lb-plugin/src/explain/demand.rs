@@ -16,7 +16,7 @@ use crate::{
 
 const MEASURED_FOR: Duration = Duration::from_secs(5);
 const EVEN: &str = "every zone with worker nodes opens as many connections to the ClusterIP as any other, \
-                    spread evenly over those nodes, and all connections carry alike";
+                    spread evenly over those nodes, and all connections carry alike. A Service that has a demand goes by that instead";
 
 #[derive(Clone, Debug)]
 enum Given {

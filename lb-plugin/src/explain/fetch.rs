@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result};
 use kube::{Client, api::ListParams};
+use lb_core::atlas;
 use lb_kube::SERVICE_NAME_LABEL;
 use log::warn;
 use serde_json::Value;
@@ -39,7 +40,9 @@ pub fn read(target: &Target<'_>, readings: &mut [Wanted]) -> Result<Snapshot> {
 /// [`read`], for readings that have their namespaces.
 pub async fn first(client: &Client, readings: &[Wanted], own_namespace: &str) -> Result<Snapshot> {
     let mut reader = Reader { client, into: Snapshot::default() };
-    reader.read(readings, own_namespace).await.map(|()| reader.into)
+    reader.read(readings, own_namespace).await?;
+    reader.into.place_endpoints();
+    Ok(reader.into)
 }
 
 /// Every Service, or those of one namespace.
@@ -85,6 +88,20 @@ impl Reader<'_> {
             break;
         }
         self.into.has_every_slice = true;
+        for name in [atlas::ZONES, atlas::DEMAND] {
+            let outcome = self
+                .list(
+                    ObjectKind::ConfigMap,
+                    Some(atlas::NAMESPACE),
+                    ListParams::default().fields(&format!("metadata.name={name}")),
+                )
+                .await;
+            if is_forbidden(&outcome) {
+                self.into.faults.push(format!("The ConfigMap {}/{name} may not be read, so what it says is not taken into account.", atlas::NAMESPACE));
+            } else {
+                listed(ObjectKind::ConfigMap, outcome)?;
+            }
+        }
         match self.list(ObjectKind::Node, None, ListParams::default()).await {
             // The report says what that costs.
             outcome if is_forbidden(&outcome) => Ok(()),
@@ -109,6 +126,7 @@ impl Reader<'_> {
             ObjectKind::EndpointSlice => {
                 api::collection("apis/discovery.k8s.io/v1", namespace, "endpointslices")
             }
+            ObjectKind::ConfigMap => api::collection("api/v1", namespace, "configmaps"),
             ObjectKind::Node => api::collection("api/v1", None, "nodes"),
         };
         let add = |object: Value| {

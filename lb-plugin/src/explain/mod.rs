@@ -4,6 +4,7 @@
 mod changes;
 mod controller;
 mod demand;
+mod effect;
 mod fetch;
 mod files;
 mod findings;
@@ -34,7 +35,8 @@ use self::{
     wanted::Wanted,
 };
 pub(crate) use self::{
-    node::{FromNode, from_node},
+    effect::Effect,
+    node::{FromNode, from_node, resolve},
     outlook::{Objects, Outlook, Standing},
 };
 use crate::{api::Access, output::Format};
@@ -138,6 +140,7 @@ fn read(request: &Explain, caller: Caller) -> Result<(Snapshot, Wanted)> {
             files::EXPORT
         );
     }
+    snapshot.place_endpoints();
     let is_found = |wanted: &&Wanted| {
         !wanted.is_single() || snapshot.services.values().any(|it| wanted.has(it))
     };

@@ -4,10 +4,11 @@ use std::{collections::HashMap, net::SocketAddr};
 
 use anyhow::{Context, Result};
 use kube::Client;
-use lb_core::{force::InForce, select::Scope, story::Reason};
+use lb_core::{force::InForce, model::ObjectName, select::Scope, story::Reason};
 
 use super::{
-    Changes, demand::Demands, fetch, report::Explainer, routing::Clients, text, wanted::Wanted,
+    Changes, demand::Demands, fetch, report::Explainer, routing::Clients, snapshot::Snapshot, text,
+    wanted::Wanted,
 };
 
 pub struct FromNode {
@@ -27,13 +28,12 @@ impl FromNode {
     }
 }
 
-/// A name without a namespace is looked for in `namespace`.
-pub async fn from_node(
+/// Finds the Service that a word means. A name without a namespace is looked for in `namespace`.
+pub async fn resolve(
     client: &Client,
     service: &str,
     namespace: &str,
-    node: &str,
-) -> Result<FromNode> {
+) -> Result<(Snapshot, ObjectName)> {
     let mut readings = Wanted::readings(None, Some(service))?;
     for wanted in readings.iter_mut().filter(|it| it.cluster_ip.is_none()) {
         wanted.namespace.get_or_insert_with(|| namespace.into());
@@ -44,6 +44,18 @@ pub async fn from_node(
     let found = found.with_context(|| {
         format!("there is no Service {} in the cluster", readings.pop().unwrap_or_default())
     })?;
+    let name = found.name.clone();
+    Ok((snapshot, name))
+}
+
+pub async fn from_node(
+    client: &Client,
+    service: &str,
+    namespace: &str,
+    node: &str,
+) -> Result<FromNode> {
+    let (snapshot, name) = resolve(client, service, namespace).await?;
+    let found = &snapshot.services[&name];
     let mut places = snapshot.places();
     places.entry(node.into()).or_default();
     let (now, changed) = (Clients::new(&places, &[])?, Clients::new(&places, &[])?);

@@ -8,6 +8,7 @@ use lb_core::{
     demand::Demand,
     model::{Family, ObjectName, Policy, Preference, Slice},
     select::Scope,
+    steering::Steering,
 };
 
 use super::{
@@ -22,6 +23,7 @@ pub enum Standing {
     /// They do not.
     Local,
     Capped,
+    Drained,
     WithoutEndpoint,
     /// The controller does not write its slices.
     HandWritten,
@@ -38,7 +40,7 @@ pub struct Outlook {
 }
 
 /// The Services, their slices and the Nodes.
-pub struct Objects(Snapshot);
+pub struct Objects(pub(super) Snapshot);
 
 impl Objects {
     pub async fn read(client: &Client, namespace: Option<&str>) -> Result<Self> {
@@ -56,10 +58,11 @@ impl Objects {
         let places = self.0.places();
         let Ok(clients) = Clients::new(&places, &[]) else { return BTreeMap::new() };
         let outlook = |(name, demand): (ObjectName, Demand)| {
-            let slices = self.0.slices(&name).cloned().collect();
+            let (described, slices) =
+                (self.0.services.get(&name)?, self.0.slices(&name).cloned().collect());
             Some((
                 name.clone(),
-                Outlook::new(self.0.services.get(&name)?, slices, &clients, &demand)?,
+                Outlook::new(described, slices, &clients, &self.0.steering(described), &demand)?,
             ))
         };
         demands.filter_map(outlook).collect()
@@ -72,6 +75,7 @@ impl Outlook {
         described: &Described,
         mut slices: Vec<Slice>,
         clients: &Clients,
+        steering: &Steering,
         demand: &Demand,
     ) -> Option<Self> {
         let mut service = described.model.as_ref().ok()?.clone();
@@ -79,14 +83,20 @@ impl Outlook {
         service.internal_policy = Policy::Cluster;
         let ways = service.ports.iter().flat_map(|port| Family::ALL.map(|family| (port, family)));
         let routings = ways.map(|(port, family)| {
-            (port, family, Routing::new(&service, port, family, &slices, clients, Some(demand)))
+            (
+                port,
+                family,
+                Routing::new(&service, port, family, &slices, clients, steering, Some(demand)),
+            )
         });
         let (port, family, now) = routings.max_by_key(|it| it.2.endpoints.len())?;
         let ready: Vec<_> =
             now.endpoints.iter().map(|it| it.endpoint).filter(|it| it.ready).collect();
         let standing = |zone: &str| {
             let views = || now.views.iter().filter(|it| it.zone == Some(zone));
-            if views().any(|it| it.scope == Scope::Capped) {
+            if steering.atlas.drained().contains(zone) {
+                Standing::Drained
+            } else if views().any(|it| it.scope == Scope::Capped) {
                 Standing::Capped
             } else if !ready.iter().any(|it| it.zone.as_deref() == Some(zone)) {
                 Standing::WithoutEndpoint
@@ -112,7 +122,7 @@ impl Outlook {
             .map(|(zone, count)| (zone.into(), count))
             .collect();
         controller::write_hints(&mut slices, Preference::SameZone, &clients.auto);
-        let after = Routing::new(&service, port, family, &slices, clients, Some(demand));
+        let after = Routing::new(&service, port, family, &slices, clients, steering, Some(demand));
         Some(Self {
             zones,
             hottest_load: after.prediction.and_then(|it| it.hottest_load),

@@ -7,10 +7,12 @@ use std::{
 };
 
 use lb_core::{
+    demand::Demand,
     force::InForce,
     model::{Candidate, Family, Policy, Preference, Service, ServicePort, Slice},
     overload::Overload,
     select::Scope,
+    steering::{Steering, Tier},
 };
 use serde::Serialize;
 
@@ -43,6 +45,9 @@ pub struct Requested {
     pub internal_traffic_policy: Policy,
     pub external_traffic_policy: Policy,
     pub max_overload: Option<f64>,
+    pub prefer: Option<String>,
+    /// What the cap goes by: the annotation, or else the measured weights.
+    pub demand: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -118,6 +123,7 @@ impl Explainer<'_> {
                 format!("As if zone {it} were gone, with its endpoints and its clients.")
             }),
         );
+        notes.extend_from_slice(&self.snapshot.faults);
         if self.snapshot.nodes.is_empty() {
             notes.push(
                 "No Nodes were read, so only the nodes and zones that have endpoints are known."
@@ -125,6 +131,11 @@ impl Explainer<'_> {
             );
         }
         notes
+    }
+
+    /// Where the clients are taken to be: as the command line says, else as the cap takes them to be.
+    fn demand<'a>(&'a self, service: &'a Described) -> Option<&'a Demand> {
+        self.demands.of(&service.name).or(self.snapshot.steering(service).demand)
     }
 
     fn has_changes(&self) -> bool {
@@ -174,7 +185,7 @@ impl Explainer<'_> {
     pub fn explain(&self, described: &Described) -> Report {
         let mut report = Report {
             service: described.name.to_string(),
-            requested: requested(described),
+            requested: requested(described, &self.snapshot.steering(described)),
             tried: [
                 self.changes.what_if.map(|it| it.name().into()),
                 self.changes.max_overload.map(|it| format!("max-overload: {it}")),
@@ -197,8 +208,11 @@ impl Explainer<'_> {
         let ready = |slices: &[Slice]| {
             slices.iter().flat_map(|it| &it.endpoints).filter(|it| it.ready).count()
         };
-        let demand = self.demands.of(&described.name);
+        let now = self.snapshot.steering(described);
+        let (steering, demand) =
+            (Steering { cap: changed.max_overload, ..now }, self.demand(described));
         let subject = Subject {
+            steering,
             demand,
             described,
             service: &changed,
@@ -219,12 +233,20 @@ impl Explainer<'_> {
         let mut by_port = Vec::new();
         for family in families(described, &slices) {
             for port in &service.ports {
-                let routing =
-                    Routing::new(&changed, port, family, &changed_slices, &self.changed, demand);
+                let routing = Routing::new(
+                    &changed,
+                    port,
+                    family,
+                    &changed_slices,
+                    &self.changed,
+                    &steering,
+                    demand,
+                );
                 let at = format!("{}/{} over {}", port.port, port.protocol.name(), family.name());
                 by_port.push((at, subject.of_routing(&routing)));
-                let before =
-                    || Routing::new(service, port, family, &slices, &self.now, demand).prediction;
+                let before = || {
+                    Routing::new(service, port, family, &slices, &self.now, &now, demand).prediction
+                };
                 let before = self.has_changes().then(before).flatten();
                 report
                     .ports
@@ -272,8 +294,11 @@ impl Explainer<'_> {
                 |view: &View| view.backends.binary_search_by_key(&address, |it| it.0).is_ok();
             let used = views.iter().any(|view| is_in(view));
             let deciding = views.iter().filter(|view| is_in(view) == used);
-            let reasons: BTreeSet<_> =
-                deciding.map(|view| why(candidate, view, used, is_local)).collect();
+            let reasons: BTreeSet<_> = deciding
+                .map(|view| {
+                    why(candidate, view, used, is_local, &self.snapshot.steering(described))
+                })
+                .collect();
             EndpointRow {
                 address,
                 pod: self.snapshot.pod(&described.name, endpoint.ip).map(Into::into),
@@ -299,7 +324,7 @@ impl Explainer<'_> {
             endpoints: routing.endpoints.iter().map(endpoint_row).collect(),
             prediction: routing.prediction.clone(),
             before: None,
-            replicas_needed: self.demands.of(&described.name).map(|demand| {
+            replicas_needed: self.demand(described).map(|demand| {
                 let ready = routing.endpoints.iter().filter(|it| it.endpoint.ready).count();
                 demand
                     .replicas(ready)
@@ -311,7 +336,7 @@ impl Explainer<'_> {
     }
 }
 
-fn requested(described: &Described) -> Requested {
+fn requested(described: &Described, steering: &Steering) -> Requested {
     let service = described.model.as_ref().ok();
     let mode = described.annotation.as_ref().map(|(_, value)| value.clone());
     Requested {
@@ -325,6 +350,8 @@ fn requested(described: &Described) -> Requested {
         internal_traffic_policy: service.map(|it| it.internal_policy).unwrap_or_default(),
         external_traffic_policy: service.map(|it| it.external_policy).unwrap_or_default(),
         max_overload: service.and_then(|it| it.max_overload).map(Overload::times),
+        prefer: steering.tiers.map(ToString::to_string),
+        demand: steering.demand.map(ToString::to_string),
     }
 }
 
@@ -338,18 +365,40 @@ fn families(described: &Described, slices: &[Slice]) -> Vec<Family> {
 }
 
 /// Why the nodes of a view use an endpoint, or do not.
-fn why(candidate: &Candidate, view: &View, used: bool, is_local: bool) -> String {
+fn why(
+    candidate: &Candidate,
+    view: &View,
+    used: bool,
+    is_local: bool,
+    steering: &Steering,
+) -> String {
     let endpoint = candidate.endpoint;
     let (zones, nodes) = (endpoint.for_zones.join(", "), endpoint.for_nodes.join(", "));
     let is_draining = !endpoint.ready && endpoint.serving && endpoint.terminating;
     let is_for_zone = endpoint.for_zones.iter().any(|it| Some(&**it) == view.zone);
     let is_there = endpoint.node.as_deref().is_some_and(|it| view.nodes.contains(&it));
+    let tier = if let InForce::Steered(_, course) = view.in_force { course.tier } else { None };
     match view.scope {
         _ if is_draining && used => "terminating, and none is ready".into(),
         _ if is_local && used => "the policy is Local, and it is on the client's node".into(),
         _ if !endpoint.ready && !is_draining => "not ready".into(),
         _ if is_draining && (is_there || !is_local) => "terminating, and others are ready".into(),
         _ if is_local => "the policy is Local, and it is not on the client's node".into(),
+        _ if !used
+            && endpoint.zone.as_ref().is_some_and(|it| steering.atlas.drained().contains(it)) =>
+        {
+            "its zone is drained".into()
+        }
+        Scope::Capped if tier.is_some() => {
+            if used { "within the cap" } else { "others are nearer, or its zone has no room" }
+                .into()
+        }
+        _ if tier.is_some_and(|it| it != Tier::All) => if used {
+            "among the nearest, by zonelb/prefer"
+        } else {
+            "others are nearer, by zonelb/prefer"
+        }
+        .into(),
         Scope::SameNode => format!("hinted for node {nodes}"),
         Scope::Capped if used && !is_for_zone => {
             format!("takes the excess of zone {}", view.zone.unwrap_or_default())

@@ -13,7 +13,8 @@ use lb_core::{
     force::InForce,
     model::{Candidate, Family, Policy, Service, ServicePort, Slice, Viewpoint},
     overload::real,
-    select::{Scope, locality, select},
+    select::{Scope, locality, steer},
+    steering::Steering,
     text::printable,
 };
 use serde::Serialize;
@@ -142,6 +143,8 @@ pub struct Routing<'a> {
     pub views: Vec<View<'a>>,
     /// Of each endpoint that gets any, in multiples of the mean.
     pub loads: BTreeMap<SocketAddr, f64>,
+    /// The busiest endpoint's share of all connections.
+    pub busiest_share: f64,
     /// None if no node is known.
     pub prediction: Option<Prediction>,
 }
@@ -153,10 +156,11 @@ impl<'a> Routing<'a> {
         family: Family,
         slices: &'a [Slice],
         clients: &Clients<'a>,
+        steering: &Steering,
         demand: Option<&Demand>,
     ) -> Self {
-        let select = |here| select(port, family, slices, here, service.max_overload);
-        let anywhere = select(Viewpoint { name: "", zone: None });
+        let select = |here| steer(port, family, slices, here, steering);
+        let (anywhere, _) = select(Viewpoint { name: "", zone: None });
         let endpoints = anywhere.all.iter().map(|it| it.endpoint);
         let named: BTreeSet<&str> =
             endpoints.flat_map(|it| it.node.iter().chain(&it.for_nodes)).map(|it| &**it).collect();
@@ -174,7 +178,7 @@ impl<'a> Routing<'a> {
                     Viewpoint { name: group[0].name, zone },
                     group.iter().map(|it| it.share).sum::<f64>(),
                 );
-                let selection = select(here);
+                let (selection, course) = select(here);
                 let set = if is_local { &selection.local } else { &selection.cluster };
                 let share =
                     |place| if is_local { 1.0 / real(set.len()) } else { selection.share(place) };
@@ -186,7 +190,8 @@ impl<'a> Routing<'a> {
                 let view = View {
                     zone,
                     nodes: group.iter().map(|it| it.name).collect(),
-                    in_force: InForce::new(Some(selection.scope), is_local.then_some(set.len())),
+                    in_force: InForce::new(Some(selection.scope), is_local.then_some(set.len()))
+                        .on(course),
                     scope: selection.scope,
                     backends: set
                         .iter()
@@ -218,6 +223,7 @@ impl<'a> Routing<'a> {
             view.nodes.sort_unstable();
         }
 
+        let busiest_share = loads.values().copied().fold(0.0, f64::max);
         // With no zone, a node takes all that the Cluster policy can use.
         let mean = (1.0 - total.lost_share) / real(anywhere.cluster.len().max(1));
         for load in loads.values_mut().filter(|load| **load > 0.0) {
@@ -232,6 +238,6 @@ impl<'a> Routing<'a> {
             hottest_endpoint: hottest.map(|it| *it.0),
             hottest_load: hottest.map(|it| *it.1),
         });
-        Self { endpoints: anywhere.all, views, loads, prediction }
+        Self { endpoints: anywhere.all, views, loads, busiest_share, prediction }
     }
 }

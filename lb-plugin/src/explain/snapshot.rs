@@ -1,9 +1,17 @@
 //! The objects, reduced as the agent reduces them, with the few more fields that explain them.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::{BTreeMap, HashMap},
+    net::IpAddr,
+};
 
-use lb_core::model::{Family, ObjectName, Service, Slice};
-use lb_kube::{Kind, SKIP_LABELS, ZONE_LABEL};
+use lb_core::{
+    atlas::{self, Atlas, Entries},
+    demand::Demand,
+    model::{Family, ObjectName, Service, Slice},
+    steering::{self, Steering, Tiers},
+};
+use lb_kube::{Kind, SKIP_LABELS, ZONE_LABEL, zones};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
@@ -23,6 +31,8 @@ pub enum ObjectKind {
     Service,
     EndpointSlice,
     Node,
+    /// One of zonelb's two.
+    ConfigMap,
 }
 
 impl ObjectKind {
@@ -33,6 +43,13 @@ impl ObjectKind {
             ("Service", None) => Some(Self::Service),
             ("EndpointSlice", None | Some("discovery.k8s.io")) => Some(Self::EndpointSlice),
             ("Node", None) => Some(Self::Node),
+            ("ConfigMap", None)
+                if [atlas::ZONES, atlas::DEMAND]
+                    .iter()
+                    .any(|it| object["metadata"]["name"] == *it) =>
+            {
+                Some(Self::ConfigMap)
+            }
             _ => None,
         }
     }
@@ -69,6 +86,10 @@ pub struct Described {
     /// The topology annotation in force, and its value.
     pub annotation: Option<(&'static str, String)>,
     pub max_overload: Option<String>,
+    pub demand: Option<String>,
+    pub prefer: Option<String>,
+    /// Those two, where they can be read.
+    steering: (Option<Demand>, Option<Tiers>),
     pub has_topology_keys: bool,
     pub selector: BTreeMap<String, String>,
 }
@@ -91,6 +112,10 @@ pub struct Snapshot {
     pub nodes: BTreeMap<String, Place>,
     /// Whether a Service without slices really has none.
     pub has_every_slice: bool,
+    atlas: Atlas,
+    demands: HashMap<ObjectName, Demand>,
+    /// What could not be read of those two.
+    pub faults: Vec<String>,
 }
 
 fn typed<T: DeserializeOwned>(object: &Value) -> Result<T, Fault> {
@@ -124,6 +149,7 @@ impl Snapshot {
             ObjectKind::Service => Self::add_service,
             ObjectKind::EndpointSlice => Self::add_slice,
             ObjectKind::Node => Self::add_node,
+            ObjectKind::ConfigMap => Self::add_config,
         };
         let metadata = &object["metadata"];
         let Some(name) = text(&metadata["name"]) else {
@@ -187,6 +213,12 @@ impl Snapshot {
                 .into_iter()
                 .find_map(|key| Some((key, annotated(key)?))),
             max_overload: annotated(lb_core::overload::ANNOTATION),
+            demand: annotated(steering::DEMAND),
+            prefer: annotated(steering::PREFER),
+            steering: (
+                annotated(steering::DEMAND).and_then(|it| it.parse().ok()),
+                annotated(steering::PREFER).and_then(|it| it.parse().ok()),
+            ),
             has_topology_keys: items(&spec["topologyKeys"]).next().is_some(),
             selector: selector.unwrap_or_default(),
         };
@@ -227,6 +259,40 @@ impl Snapshot {
         };
         self.nodes.insert(name.name.to_string(), place);
         Ok(())
+    }
+
+    fn add_config(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
+        let (entries, faults) =
+            (reduce::<Entries>(name, object)?.unwrap_or_default(), &mut self.faults);
+        let mut keep =
+            |more: Vec<String>| faults.extend(more.into_iter().map(|it| format!("WARNING  {it}.")));
+        if *name.name == *atlas::ZONES {
+            let (atlas, more) = zones::read_atlas(&entries, jiff::Timestamp::now());
+            self.atlas = atlas;
+            keep(more);
+        } else {
+            let (demands, more) = zones::read_demands(&entries);
+            self.demands = demands;
+            keep(more);
+        }
+        Ok(())
+    }
+
+    /// Gives the endpoints without a zone that of their address, once all objects have been added.
+    pub fn place_endpoints(&mut self) {
+        for slice in self.slices.values_mut().flat_map(BTreeMap::values_mut) {
+            self.atlas.place(slice);
+        }
+    }
+
+    /// All that steers a Service, as an agent would have it.
+    pub fn steering<'a>(&'a self, service: &'a Described) -> Steering<'a> {
+        Steering {
+            cap: service.model.as_ref().ok().and_then(|it| it.max_overload),
+            demand: service.steering.0.as_ref().or(self.demands.get(&service.name)),
+            tiers: service.steering.1.as_ref(),
+            atlas: &self.atlas,
+        }
     }
 
     /// A Service's slices, in the order of their names.

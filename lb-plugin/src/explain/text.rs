@@ -43,6 +43,8 @@ fn requested(report: &Report) -> String {
         (it.external_traffic_policy == Policy::Local)
             .then(|| "externalTrafficPolicy: Local".into()),
         it.max_overload.map(|value| format!("max-overload: {value}")),
+        it.prefer.as_ref().map(|value| format!("prefer: {value}")),
+        it.demand.as_ref().map(|value| format!("demand: {value}")),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
     let written = if parts.is_empty() { "nothing".into() } else { parts.join(", ") };

@@ -1,7 +1,7 @@
 //! Turns the agents' totals into rates.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     ops::AddAssign,
     time::Duration,
 };
@@ -48,6 +48,8 @@ pub struct NodeRates {
     pub zones: HashMap<Key, Rate>,
     /// It has no row for the rest, which would jump when an agent forgets a client.
     pub clients: HashMap<Key, Rate>,
+    /// The rows of `zones` that got no new connections, from the first reading to the last.
+    pub outdated: HashSet<Key>,
 }
 
 #[expect(clippy::cast_precision_loss, reason = "a rate needs no more digits")]
@@ -77,6 +79,17 @@ impl NodeRates {
         let before = if after.seconds < before.seconds { &Ledger::default() } else { before };
         (self.node, self.zone, self.is_observing) =
             (after.node.clone(), after.zone.clone(), after.observing);
+        if self.seconds == 0.0 {
+            self.outdated = after
+                .outdated
+                .iter()
+                .filter(|it| {
+                    before.outdated.contains(it) || before.zones.iter().all(|old| old.key != **it)
+                })
+                .cloned()
+                .collect();
+        }
+        self.outdated.retain(|it| after.outdated.contains(it));
         self.seconds += after.seconds - before.seconds;
         add_growth(&mut self.services, &before.services, &after.services);
         add_growth(&mut self.zones, &before.zones, &after.zones);
@@ -183,6 +196,23 @@ impl<'a> Meter<'a> {
         let mut meter = Self { session, watched, read_at: Instant::now() };
         meter.read(true).await?;
         Ok(meter)
+    }
+
+    /// Goes on with these agents. What is known of any of them is kept.
+    pub async fn replace(&mut self, agents: Vec<Agent>) -> Result<()> {
+        let mut known: HashMap<_, _> =
+            self.watched.drain(..).map(|it| (it.agent.to_string(), it.last)).collect();
+        let is_any_new = agents.iter().any(|it| !known.contains_key(&it.to_string()));
+        self.watched = agents
+            .into_iter()
+            .map(|agent| Watched {
+                last: known.remove(&agent.to_string()).flatten(),
+                agent,
+                fault: None,
+                sums: None,
+            })
+            .collect();
+        if is_any_new { self.read(true).await } else { Ok(()) }
     }
 
     async fn read(&mut self, asks_silent: bool) -> Result<()> {

@@ -1,10 +1,11 @@
 //! The cluster's agents: finding them, and reading what they have counted.
 
+mod exec;
 mod meter;
 pub mod pods;
 mod read;
 
-use std::{collections::BTreeSet, fmt};
+use std::{collections::BTreeSet, fmt, net::SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -21,6 +22,9 @@ pub struct Agents {
     /// Read this agent's metrics port directly. Repeat it for each [default: every agent's pod, by port-forward]
     #[arg(long = "agent", value_name = "HOST:PORT", value_parser = address)]
     pub addresses: Vec<Authority>,
+    /// Read the agents' pods at their own addresses, as a pod in the cluster can. Their metrics must be open
+    #[arg(long, conflicts_with = "addresses")]
+    pub direct: bool,
 }
 
 fn address(text: &str) -> Result<Authority> {
@@ -58,6 +62,14 @@ impl Agents {
                 self.addresses.iter().filter(|it| seen.insert(it.as_str().to_lowercase()));
             return Ok(distinct.cloned().map(Agent::Direct).collect());
         };
-        Ok(pods::find(&session.client()?, None).await?.into_iter().map(Agent::Forwarded).collect())
+        let reach = |pod: AgentPod| {
+            let address = pod
+                .ip
+                .zip(pod.ports.first().copied())
+                .filter(|_| self.direct)
+                .and_then(|it| SocketAddr::from(it).to_string().parse().ok());
+            address.map_or(Agent::Forwarded(pod), Agent::Direct)
+        };
+        Ok(pods::find(&session.client()?, None).await?.into_iter().map(reach).collect())
     }
 }

@@ -1,6 +1,6 @@
 //! Finds the agents' pods.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{Container, Pod};
@@ -18,6 +18,7 @@ const USUAL_NAMESPACE: &str = "kube-system";
 pub struct AgentPod {
     pub name: ObjectName,
     pub node: String,
+    pub ip: Option<IpAddr>,
     pub container: String,
     /// Where its metrics may be, the likeliest first.
     pub ports: Vec<u16>,
@@ -45,6 +46,7 @@ impl AgentPod {
         ports.dedup();
         Some(Self {
             name: ObjectName::new(&pod.metadata.namespace?, &pod.metadata.name?),
+            ip: pod.status.and_then(|it| it.pod_ip?.parse().ok()),
             container: container.name.clone(),
             ports,
             pin_dir: flag(container, "--pin-dir").map(Into::into),

@@ -19,7 +19,7 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities:
     drop: [ALL]
-    add: [NET_ADMIN, SYS_ADMIN]
+    add: [NET_ADMIN, NET_RAW, SYS_ADMIN]
   seccompProfile:
     type: RuntimeDefault
   # The default profiles forbid writing under /sys/fs/bpf.

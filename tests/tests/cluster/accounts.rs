@@ -29,7 +29,9 @@ pub fn bytes(node: &Node, port: u16, service: &str, zone: &str) -> Result<f64> {
 }
 
 /// Sends a known volume there and back, which `count` must find, with at most a tenth for headers.
+/// Without offloads, a veth also reorders enough for TCP to send some of it twice.
 pub fn expect_counted(
+    cluster: &Cluster,
     from: &Host,
     transport: Transport,
     to: SocketAddr,
@@ -40,7 +42,7 @@ pub fn expect_counted(
     (0..times).try_for_each(|_| client.exchange(size as usize).map(drop))?;
     let ratio = (count()? - before) / f64::from(2 * size * times);
     ensure!(
-        (1.0..1.1).contains(&ratio),
+        (1.0..if cluster.network.offload { 1.1 } else { 1.5 }).contains(&ratio),
         "{transport:?} from {} to {to} counts {ratio:.3} times",
         from.name
     );
@@ -75,7 +77,7 @@ fn the_nodes_own_connections_count_for_the_service_that_they_address(
     for web in [cluster.service(&json!({}), &shared)?, cluster.service(&json!({}), &shared)?] {
         for (family, transport) in every_way() {
             for from in [&a1.host, &a1.client] {
-                expect_counted(from, transport, web.at(family), || {
+                expect_counted(cluster, from, transport, web.at(family), || {
                     bytes(a1, 10249, &web.name, "b")
                 })?;
             }
@@ -105,9 +107,9 @@ fn a_headless_service_counts_once_on_its_clients_node(cluster: &Cluster) -> Resu
         for (family, transport) in every_way() {
             let to = server.ips.at(family, SERVER_PORT);
             for from in [&a1.client, &a1.host, &b1.client] {
-                expect_counted(from, transport, to, everywhere)?;
+                expect_counted(cluster, from, transport, to, everywhere)?;
             }
-            expect_counted(&a1.client, transport, older.at(family), || {
+            expect_counted(cluster, &a1.client, transport, older.at(family), || {
                 bytes(a1, 10249, &older.name, "b")
             })?;
         }
@@ -140,7 +142,7 @@ fn a_slice_in_another_namespace_takes_no_pods_bytes(cluster: &Cluster) -> Result
     let _pod = Pod::create(api, "claimed", &server)?;
     let web = Service::create(api, &selecting("claimed", &json!({})))?;
     await_counted(a1, &a1.client, &server, &web.name, "b")?;
-    expect_counted(&a1.client, Tcp, server.ips.at(Family::V4, SERVER_PORT), || {
+    expect_counted(cluster, &a1.client, Tcp, server.ips.at(Family::V4, SERVER_PORT), || {
         bytes(a1, 10249, &web.name, "b")
     })?;
     api.delete("/api/v1/namespaces/claimant/services/claim")

@@ -4,6 +4,7 @@ use std::{
     fs,
     io::{Read, Write},
     net::TcpListener,
+    process::Command,
     thread,
 };
 
@@ -35,13 +36,19 @@ impl<'a> Opened<'a> {
         Ok(Self(cluster))
     }
 
-    /// Runs a command line, with flags for the cluster and each agent.
+    /// A command line, with flags for the cluster and each agent.
+    pub fn command(&self, line: &str) -> Command {
+        let (program, arguments) = line.split_once(' ').unwrap_or((line, ""));
+        let mut command = self.0.outside.command(program);
+        command.args(arguments.split(' ')).args(["--kubeconfig", KUBECONFIG]);
+        command.args(
+            self.0.nodes.iter().map(|it| format!("--agent={}", it.host.ips.at(Family::V4, 10249))),
+        );
+        command
+    }
+
     pub fn run(&self, line: &str) -> Result<String> {
-        let agents =
-            self.0.nodes.iter().map(|it| format!(" --agent={}", it.host.ips.at(Family::V4, 10249)));
-        self.0
-            .outside
-            .run(&format!("{line} --kubeconfig={KUBECONFIG}{}", agents.collect::<String>()))
+        output(&mut self.command(line))
     }
 }
 

@@ -135,9 +135,12 @@ fn a_backend_with_a_nic_of_its_own_answers_through_the_node(cluster: &Cluster) -
     second_nic(cluster, &pod, "multus", lan_ips(0, 62), "main")?;
     let web = cluster.service(&json!({ "type": "NodePort" }), &[(&pod).into()])?;
     for (family, transport) in every_way() {
-        let answer =
-            ask(&cluster.outside, transport, c1.host.ips.at(family, node_port(&web, transport)?))?;
-        assert_eq!(answer.client.ip(), pod_ips(4, 1).of(family));
+        let to = c1.host.ips.at(family, node_port(&web, transport)?);
+        ask(&cluster.outside, transport, to)?;
+        eventually("the agent has seen the link's address", || {
+            let source = ask(&cluster.outside, transport, to)?.client.ip();
+            (source == pod_ips(4, 1).of(family)).then_some(()).context(source)
+        })?;
     }
     Ok(())
 }

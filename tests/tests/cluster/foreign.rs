@@ -131,6 +131,7 @@ fn a_link_changes_sides_with_flows_open(cluster: &Cluster) -> Result<()> {
     await_hooks(c1, &pod, false)?;
     // The kernel drops what a device sends while a qdisc is added or removed.
     eventually("the pod has no qdisc of ours", || pod.run("tc qdisc add dev eth0 clsact"))?;
+    c1.host.run(&format!("tc qdisc replace dev {} clsact", pod.name))?;
     lb_tests::load::during(&ways.concat(), || {
         // One that got in front of ours would lose packets before any agent could act.
         let counter = Neighbour::on(&c1.host, &pod.name, ["count_and_pass"; 2], Some(2))?;

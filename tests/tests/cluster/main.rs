@@ -5,10 +5,12 @@ mod abandoned;
 mod accounts;
 mod affinity;
 mod agent;
+mod balance;
 mod bill;
 mod clients;
 mod cloud;
 mod configuration;
+mod dark;
 mod differential;
 mod explain;
 mod external;
@@ -38,6 +40,7 @@ mod topology;
 mod trace;
 mod uninstall;
 mod upgrade;
+mod zones;
 
 use std::{
     process::ExitCode,
@@ -231,6 +234,9 @@ const SCENARIOS: &[&[Scenario]] = &[
     trace::ALL,
     bill::ALL,
     topology::ALL,
+    zones::ALL,
+    dark::ALL,
+    balance::ALL,
     explain::ALL,
     upgrade::ALL,
     released::ALL,

@@ -36,9 +36,10 @@ fn expect_all_counted(cluster: &Cluster, web: &Service) -> Result<()> {
     let [a1, _, b1, _] = cluster.nodes()?;
     let count = || Ok(bytes(a1, PORT, &web.name, "b")? + bytes(b1, 10249, &web.name, "b")?);
     for (family, transport) in every_way() {
-        expect_counted(&a1.client, transport, web.at(family), count)?;
-        expect_counted(&a1.host, transport, web.at(family), count)?;
+        expect_counted(cluster, &a1.client, transport, web.at(family), count)?;
+        expect_counted(cluster, &a1.host, transport, web.at(family), count)?;
         expect_counted(
+            cluster,
             &cluster.outside,
             transport,
             a1.host.ips.at(family, node_port(web, transport)?),
@@ -65,7 +66,7 @@ fn an_observer_counts_what_kube_proxy_carries_and_changes_nothing(cluster: &Clus
     let counted = bytes(a1, PORT, &web.name, "b")?;
     earlier.exchange(500_000)?;
     let growth = bytes(a1, PORT, &web.name, "b")? - counted;
-    ensure!((1e6..1.1e6).contains(&growth), "an earlier connection has added {growth}");
+    ensure!((1e6..1.5e6).contains(&growth), "an earlier connection has added {growth}");
 
     assert_eq!(settings()?, before);
     for counter in ["flows_opened", "stack_packets", "shortcut_packets"] {

@@ -115,6 +115,7 @@ pub fn run(pin_dir: &Path, request: &Check, out: &mut impl Write) -> Result<bool
         findings.push(finding("hooks", network::hooks(pin_dir, &request.netns.dir, settings)));
         let maps = Maps::open(pin_dir)?;
         findings.push(finding("mode", mode(&maps, settings)));
+        findings.extend(steering(&maps).transpose().map(|it| finding("steering", it)));
         findings.push(finding("shortcut", shortcut(settings)));
         findings.push(finding("services", room::services(&maps)));
         findings.push(finding("flows", room::flows(&maps)));
@@ -215,6 +216,21 @@ fn mode(maps: &Maps, settings: &Settings) -> Result<Outcome> {
             "zonelb only observes: it counts, and another proxy gets the new connections",
         ),
         None => Outcome::ok("zonelb is the node's Service proxy"),
+    }
+}
+
+fn steering(maps: &Maps) -> Result<Option<Outcome>> {
+    let [ignored, drained] = [NoticeKind::IGNORED, NoticeKind::DRAINED].map(|kind| {
+        anyhow::Ok(list(maps.notices(kind)?.iter().map(lb_common::Notice::text), "; "))
+    });
+    match (ignored?, drained?) {
+        (ignored, _) if !ignored.is_empty() => {
+            Outcome::warning(ignored, "correct the ConfigMap").map(Some)
+        }
+        (_, drained) if !drained.is_empty() => {
+            Outcome::ok(format!("these zones are drained: {drained}")).map(Some)
+        }
+        _ => Ok(None),
     }
 }
 

@@ -6,10 +6,10 @@ use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
-use lb_plugin::output::{Format, percent, table};
+use lb_plugin::output::{Format, list, percent, table};
 use serde::Serialize;
 
-use self::rows::{FlowRow, FrontendRow, Names, TrafficRow};
+use self::rows::{FlowRow, FrontendRow, Names, SkipRow, TrafficRow};
 use crate::kernel::datapath::Maps;
 
 const OBSERVING: &str =
@@ -108,6 +108,14 @@ fn json(observing: bool, key: &str, rows: &impl Serialize) -> Result<String> {
     Ok(serde_json::to_string_pretty(&Whole { rows: [(key, rows)].into(), observing })?)
 }
 
+fn skipped(skips: &[SkipRow]) -> String {
+    let Some(first) = skips.first() else { return String::new() };
+    let whom = first.client.map_or("all clients".into(), |_| {
+        list(skips.iter().filter_map(|it| it.client).map(|it| it.to_string()), 3)
+    });
+    format!(", skipped by {whom} since {}", first.since)
+}
+
 fn frontend_table(frontends: &[FrontendRow]) -> String {
     let mut lines = Vec::new();
     for row in frontends {
@@ -123,8 +131,12 @@ fn frontend_table(frontends: &[FrontendRow]) -> String {
             } else {
                 String::new()
             };
-            line[6] =
-                format!("{} ({}{terminating}{share}{whom})", backend.address, backend.locality);
+            line[6] = format!(
+                "{} ({}{terminating}{share}{whom}{})",
+                backend.address,
+                backend.locality,
+                skipped(&backend.skipped)
+            );
             line
         }));
         if lines.len() == first {

@@ -3,15 +3,20 @@
 use std::{collections::HashMap, net::SocketAddr};
 
 use anyhow::Result;
+use jiff::Timestamp;
 use lb_common::{
-    Backend, BackendKey, Client, Flow, Frontend, FrontendFlags, FrontendKey, FrontendKind,
-    Locality, Membership, PortId, PortInfo, SECOND, SetRef, Tally,
+    Backend, Client, Flow, Frontend, FrontendFlags, FrontendKey, FrontendKind, Locality,
+    Membership, PortId, PortInfo, Protocol, SECOND, SetRef, Tally,
 };
-use lb_core::{force::InForce, model::ObjectName, tables::shares};
+use lb_core::{force::InForce, ledger, model::ObjectName, tables::shares};
 use lb_plugin::output::rounded;
 use serde::Serialize;
 
-use crate::kernel::datapath::{self, Maps, named};
+use crate::kernel::datapath::{
+    self, Maps,
+    dark::{Skip, Skips},
+    named,
+};
 
 /// The names of the Service ports that were asked for.
 pub struct Names {
@@ -58,6 +63,15 @@ pub struct BackendRow {
     pub terminating: bool,
     /// Of the new connections.
     pub share: f64,
+    pub skipped: Vec<SkipRow>,
+}
+
+#[derive(Serialize)]
+pub struct SkipRow {
+    /// None stands for every client.
+    pub client: Option<ledger::Client>,
+    pub since: String,
+    pub for_seconds: u64,
 }
 
 pub fn frontends(maps: &Maps, names: &Names) -> Result<Vec<FrontendRow>> {
@@ -70,12 +84,12 @@ pub fn frontends(maps: &Maps, names: &Names) -> Result<Vec<FrontendRow>> {
             .or_default()
             .push(format!("{}/{bits}", std::net::IpAddr::from(addr)));
     })?;
-    let mut rows = Vec::new();
+    let (skips, mut rows) = (Skips::read(maps)?, Vec::new());
     for (key, _) in maps.frontends.entries()? {
         // Read again, right before its sets: in a long dump the listed ones may have been freed.
         let Some(frontend) = maps.frontends.get(&key)? else { continue };
         let Some(info) = names.ports.get(&frontend.port) else { continue };
-        let mut row = frontend_row(maps, &key, &frontend, info)?;
+        let mut row = frontend_row(maps, &key, &frontend, info, &skips)?;
         if frontend.flags.contains(FrontendFlags::GUARDED) {
             row.source_ranges = ranges.get(&frontend.port).cloned().unwrap_or_default();
         }
@@ -90,9 +104,11 @@ fn frontend_row(
     key: &FrontendKey,
     frontend: &Frontend,
     info: &PortInfo,
+    skips: &Skips,
 ) -> Result<FrontendRow> {
     let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
-    let backends = read_set(maps, frontend.set(frontend.route(Client::Outside, false)))?;
+    let backends =
+        read_set(maps, frontend.set(frontend.route(Client::Outside, false)), skips, key.protocol)?;
     let short_circuits = is_local && frontend.kind != FrontendKind::CLUSTER_IP;
     Ok(FrontendRow {
         service: full_name(info),
@@ -106,21 +122,29 @@ fn frontend_row(
         source_ranges: Vec::new(),
         backends,
         in_cluster_backends: short_circuits
-            .then(|| read_set(maps, frontend.cluster))
+            .then(|| read_set(maps, frontend.cluster, skips, key.protocol))
             .transpose()?,
     })
 }
 
-fn read_set(maps: &Maps, set: SetRef) -> Result<Vec<BackendRow>> {
-    let mut backends = Vec::new();
-    for index in 0..set.len {
-        backends.extend(maps.backends.get(&BackendKey { set: set.id, index })?);
-    }
+fn read_set(
+    maps: &Maps,
+    set: SetRef,
+    skips: &Skips,
+    protocol: Protocol,
+) -> Result<Vec<BackendRow>> {
+    let backends = maps.set(set)?;
+    let skip_row = |Skip { client, age }: &Skip| SkipRow {
+        client: *client,
+        since: format!("{:.0}", Timestamp::now() - *age),
+        for_seconds: age.as_secs(),
+    };
     let row = |(backend, share): (&Backend, f64)| BackendRow {
         address: backend.endpoint.into(),
         locality: backend.locality.name(),
         terminating: backend.membership.contains(Membership::TERMINATING),
         share: rounded(share),
+        skipped: skips.of(backend.endpoint, protocol).iter().map(skip_row).collect(),
     };
     Ok(backends.iter().zip(shares(&backends)).map(row).collect())
 }

@@ -9,10 +9,11 @@ use anyhow::{Context, Result, bail};
 use aya::maps::{Map, MapData, PerCpuArray};
 use bytemuck::Pod;
 use lb_common::{
-    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter, Device,
-    Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey, Headless,
-    HealthCheck, LAYOUT_VERSION, MemberKey, Name, Passage, PortId, PortInfo, Protocol, RangeKey,
-    ServiceId, Settings, Shares, SocketKey, SocketPeer, Target, Tracer, Tuple,
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Client, Connection, Counter,
+    Device, Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey,
+    Headless, HealthCheck, LAYOUT_VERSION, MemberKey, Memo, Name, Pairing, Passage, PortId,
+    PortInfo, Protocol, RangeKey, ServiceId, SetRef, Settings, Shares, Silence, SocketKey,
+    SocketPeer, Standing, Target, Tracer, Tuple,
 };
 
 use super::{
@@ -199,6 +200,16 @@ maps! {
     zones: u32 => Name = 512,
     /// The connections that are counted and not translated.
     passages: Tuple => Passage = Passage::MOST,
+    /// What the ConfigMaps last said.
+    memos: u32 => Memo = 2 * Memo::PARTS,
+    /// Which backends are dark for the whole node.
+    standings: Endpoint => Standing = 2048,
+    /// The unanswered SYNs of pods and of the node.
+    silences: Pairing => Silence = 2048,
+    /// Those of other hosts.
+    outside_silences: Pairing => Silence = 2048,
+    /// The flows that `lbctl rebalance` has ended, and when they opened.
+    evicted: FlowId => u64 = 2048,
 }
 
 impl Maps {
@@ -333,11 +344,21 @@ impl Maps {
         }
     }
 
+    /// The backends of a set, or those that are left of one that is being freed.
+    pub(crate) fn set(&self, set: SetRef) -> Result<Vec<Backend>> {
+        (0..set.len)
+            .filter_map(|index| self.backends.get(&BackendKey { set: set.id, index }).transpose())
+            .collect()
+    }
+
     /// Whether `target` is a UDP frontend, and `backend` serves it.
     pub(crate) fn serves_udp(&self, target: Endpoint, backend: Endpoint) -> Result<bool> {
         let frontend = self.frontend(target, Protocol::UDP)?;
-        let member = frontend.map(|it| self.members.get(&MemberKey::new(it.port, backend)));
-        Ok(member.transpose()?.flatten().is_some())
+        let Some(frontend) = frontend else { return Ok(false) };
+        Ok(self
+            .members
+            .get(&MemberKey::new(frontend.port, backend))?
+            .is_some_and(|it| frontend.keeps(&it, Client::Node)))
     }
 
     /// Visits the flows of both tables, expired ones included.

@@ -3,11 +3,13 @@
 pub(crate) mod cgroup;
 mod clock;
 pub(crate) mod clsact;
+pub(crate) mod dark;
 pub(crate) mod drops;
 pub(crate) mod events;
 mod growth;
 mod hooks;
 mod maps;
+mod memos;
 mod name;
 pub(crate) mod named;
 mod notices;

@@ -1,8 +1,8 @@
 //! What the maps have counted, by name. `lbctl`, the metrics and the cluster's `top` all show it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use lb_common::{Account, Addr, Locality, Place, PortInfo, ServiceId, Tally, Target, Traffic};
 use lb_core::{
     ledger::{Client, Entry, Key, Ledger},
@@ -10,7 +10,7 @@ use lb_core::{
     tables::service_id,
 };
 
-use super::{Maps, now};
+use super::{Maps, dark::Skips, now};
 
 pub fn service_name(info: &PortInfo) -> ObjectName {
     ObjectName::new(info.namespace.as_str(), info.service.as_str())
@@ -38,6 +38,41 @@ pub fn services(
         })?;
     }
     Ok(all)
+}
+
+/// The Service that a user means.
+pub fn find(maps: &Maps, wanted: &str) -> Result<ServiceId> {
+    let mut services = services(maps, |_| true)?;
+    services.retain(|_, it| *wanted == *it.name.name || wanted == it.name.to_string());
+    match services.keys().collect::<Vec<_>>()[..] {
+        [id] => Ok(*id),
+        [] => bail!("this node knows no Service named {wanted:?}"),
+        _ => bail!("several namespaces have a Service named {wanted:?} (give NAMESPACE/NAME)"),
+    }
+}
+
+/// Those of the cross-zone `targets` that this node gives no new connections to.
+fn outdated<'a>(maps: &Maps, targets: impl Iterator<Item = &'a Target>) -> Result<HashSet<Target>> {
+    let mut outdated: HashSet<_> = targets.filter(|it| it.place.is_direct == 0).copied().collect();
+    let (services, mut sets): (HashSet<_>, _) =
+        (outdated.iter().map(|it| it.service).collect(), HashMap::new());
+    maps.frontends.for_each(|key, it| {
+        sets.extend(services.contains(&it.service).then_some((it.cluster.id, (*it, key.protocol))));
+    })?;
+    let skips = Skips::read(maps)?;
+    for (frontend, protocol) in sets.into_values() {
+        let mut backends = maps.set(frontend.cluster)?;
+        if backends.iter().any(|it| !skips.of(it.endpoint, protocol).is_empty()) {
+            backends.extend(maps.set(frontend.wider)?);
+        }
+        for backend in backends {
+            outdated.remove(&Target::new(
+                frontend.service,
+                Place::new(backend.locality, backend.domain),
+            ));
+        }
+    }
+    Ok(outdated)
 }
 
 /// The traffic of each Service that has had a connection.
@@ -91,7 +126,12 @@ pub fn ledger(maps: &Maps, with_clients: bool) -> Result<Ledger> {
     clients.extend(
         rest.into_iter().filter_map(|(target, tally)| entry(target, Some(Client::Rest), tally)),
     );
+    let outdated = if with_clients { outdated(maps, by_zone.keys())? } else { HashSet::new() };
     Ok(Ledger {
+        outdated: outdated
+            .into_iter()
+            .filter_map(|target| Some(entry(target, None, Tally::default())?.key))
+            .collect(),
         node: None,
         zone: zone(Maps::OWN_ZONE),
         observing: maps.read_settings()?.is_observing(),

@@ -9,6 +9,7 @@ pub mod links;
 mod name;
 pub mod node_ports;
 pub mod pods;
+pub mod reset;
 mod routes;
 pub mod sockets;
 pub mod sources;

@@ -8,10 +8,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_common::{Endpoint, FrontendKey, FrontendKind, Protocol, SocketKey, SocketView};
+use lb_common::{
+    Endpoint, FrontendKey, FrontendKind, Protocol, Side, SocketKey, SocketView, Tuple,
+};
 use log::info;
 use netlink_packet_sock_diag::{
-    AF_INET, AF_INET6, IPPROTO_UDP, SockDiagDestroy, SockDiagMessage,
+    AF_INET, AF_INET6, SockDiagDestroy, SockDiagMessage,
     inet::{ExtensionFlags, InetRequest, SocketId, StateFlags},
 };
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
@@ -35,6 +37,74 @@ pub fn netns_cookie() -> Result<u64> {
     Ok(cookie)
 }
 
+/// A connected socket of the node.
+pub struct Connected {
+    pub protocol: Protocol,
+    pub own: Endpoint,
+    pub peer: Endpoint,
+    family: u8,
+    id: SocketId,
+}
+
+fn request(family: u8, protocol: Protocol, socket_id: SocketId) -> SockDiagMessage {
+    SockDiagMessage::InetRequest(InetRequest {
+        family,
+        protocol: protocol.0,
+        extensions: ExtensionFlags::empty(),
+        states: StateFlags::ESTABLISHED,
+        socket_id,
+    })
+}
+
+pub fn connected(protocol: Protocol) -> Result<Vec<Connected>> {
+    let (netlink, mut all) = (Netlink::open(NETLINK_SOCK_DIAG)?, Vec::new());
+    for (family, any) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+        for reply in netlink
+            .dump(&request(family, protocol, any))
+            .context("cannot list the node's sockets")?
+        {
+            let SockDiagMessage::InetResponse(socket) = reply else { continue };
+            let id = socket.header.socket_id;
+            let peer =
+                SocketAddr::new(id.destination_address.to_canonical(), id.destination_port).into();
+            let own = SocketAddr::new(id.source_address.to_canonical(), id.source_port).into();
+            all.push(Connected { protocol, own, peer, family, id });
+        }
+    }
+    Ok(all)
+}
+
+impl Connected {
+    pub const fn tuple(&self) -> Tuple {
+        Tuple::new(&self.own, &self.peer, self.protocol, Side::EGRESS)
+    }
+
+    /// The frontend that a UDP socket connected to, if its peer is a backend of that.
+    pub fn named(&self, maps: &Maps) -> Result<Option<Endpoint>> {
+        // An earlier release has noted its connected sockets only among all the others.
+        let key =
+            SocketKey::new(u64::from_le_bytes(self.id.cookie), self.peer, SocketView::REVERSE);
+        Ok(match maps.udp_connections()?.get(&key.cookie)?.filter(|it| it.backend == key.peer) {
+            None => maps.udp_sockets.get(&key)?.map(|it| it.peer),
+            connection => connection.map(|it| it.frontend),
+        })
+    }
+
+    /// Its owner gets an error, and a TCP peer a reset.
+    pub fn abort(&self) -> Result<()> {
+        match Netlink::open(NETLINK_SOCK_DIAG)?.request(SockDiagDestroy::new(request(
+            self.family,
+            self.protocol,
+            self.id.clone(),
+        ))) {
+            Err(error) if !matches!(errno(&error), Some(libc::ENOENT | libc::ESTALE)) => {
+                Err(error.context("cannot abort a socket (is CONFIG_INET_DIAG_DESTROY set?)"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
 /// Aborts the connected UDP sockets whose backend has gone, and those that are connected straight
 /// to one of the frontends just `written`, which now has backends for them, unless
 /// kube-proxy is serving them.
@@ -43,40 +113,15 @@ pub fn abort_stale(
     written: &HashSet<FrontendKey>,
     inherited: &Inherited,
 ) -> Result<()> {
-    let (netlink, connections) = (Netlink::open(NETLINK_SOCK_DIAG)?, maps.udp_connections()?);
-    for (family, any) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-        let request = |socket_id| {
-            SockDiagMessage::InetRequest(InetRequest {
-                family,
-                protocol: IPPROTO_UDP,
-                extensions: ExtensionFlags::empty(),
-                states: StateFlags::ESTABLISHED,
-                socket_id,
-            })
-        };
-        for reply in netlink.dump(&request(any)).context("cannot list UDP sockets")? {
-            let SockDiagMessage::InetResponse(socket) = reply else { continue };
-            let id = socket.header.socket_id;
-            let peer = SocketAddr::new(id.destination_address.to_canonical(), id.destination_port);
-            let own = SocketAddr::new(id.source_address.to_canonical(), id.source_port);
-            // An earlier release has noted its connected sockets only among all the others.
-            let key =
-                SocketKey::new(u64::from_le_bytes(id.cookie), peer.into(), SocketView::REVERSE);
-            let named = match connections.get(&key.cookie)?.filter(|it| it.backend == key.peer) {
-                None => maps.udp_sockets.get(&key)?.map(|it| it.peer),
-                connection => connection.map(|it| it.frontend),
-            };
-            if inherited.has(own.into(), key.peer) || !is_stale(maps, named, key.peer, written)? {
-                continue;
-            }
+    for socket in connected(Protocol::UDP)? {
+        if !inherited.has(socket.own, socket.peer)
+            && is_stale(maps, socket.named(maps)?, socket.peer, written)?
+        {
             info!(
-                "aborting a UDP socket of the node that is connected to {peer}, so that it moves"
+                "aborting a UDP socket of the node that is connected to {}, so that it moves",
+                SocketAddr::from(socket.peer)
             );
-            if let Err(error) = netlink.request(SockDiagDestroy::new(request(id)))
-                && !matches!(errno(&error), Some(libc::ENOENT | libc::ESTALE))
-            {
-                return Err(error.context("cannot abort it (is CONFIG_INET_DIAG_DESTROY set?)"));
-            }
+            socket.abort()?;
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use lb_common::{Counter, Device, DeviceFlags, FrontendFlags, FrontendKind};
+use lb_common::{Counter, Device, DeviceFlags, FrontendFlags, FrontendKind, NoticeKind};
 use lb_core::model::Family;
 use prometheus::Registry;
 
@@ -18,6 +18,21 @@ pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
 
     let help = "1 while the agent only counts, and another proxy gets the new connections";
     gauge(to, "zonelb_observing", help)?.set(maps.read_settings()?.is_observing().into());
+    let drained = gauges(
+        to,
+        "zonelb_zone_drained",
+        "1 for each zone that this node sends no new connections to",
+        &["zone"],
+    )?;
+    maps.notices(NoticeKind::DRAINED)?
+        .iter()
+        .for_each(|it| drained.with_label_values(&[it.text()]).set(1));
+    let ignored = gauge(
+        to,
+        "zonelb_config_values_ignored",
+        "Values in zonelb's ConfigMaps that cannot be used",
+    )?;
+    ignored.set(maps.notices(NoticeKind::IGNORED)?.first().map_or(0, |it| it.among.into()));
     let capacity = gauges(to, "zonelb_table_capacity", "Entries allowed", &["table"])?;
     let sizes = maps.sizes();
     for (table, size) in [

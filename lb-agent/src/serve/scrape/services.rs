@@ -12,14 +12,54 @@ use lb_core::{
 use prometheus::Registry;
 
 use crate::{
-    kernel::datapath::{Maps, named},
+    kernel::datapath::{
+        Maps,
+        dark::Skips,
+        named::{self, Named},
+    },
     tasks::metrics::{counters, gauges},
 };
 
 pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
     read_traffic(maps, to)?;
     read_zones(maps, to)?;
+    read_skips(maps, to)?;
     read_scopes(maps, to)
+}
+
+fn read_skips(maps: &Maps, to: &Registry) -> Result<()> {
+    let help = "Backends that get no new connections, as they leave SYNs unanswered: from all of this node's clients, or from some";
+    let (skipped, skips) = (
+        gauges(to, "zonelb_service_skipped_backends", help, &["namespace", "service", "clients"])?,
+        Skips::read(maps)?,
+    );
+    if skips.is_empty() {
+        return Ok(());
+    }
+    let (mut sets, mut dark) = (HashMap::new(), HashMap::<_, HashMap<_, bool>>::new());
+    maps.frontends.for_each(|key, it| {
+        sets.extend([it.cluster, it.local].map(|set| (set.id, (set, it.service, key.protocol))));
+    })?;
+    for (set, service, protocol) in sets.into_values() {
+        for backend in maps.set(set)? {
+            if let Some(first) = skips.of(backend.endpoint, protocol).first() {
+                *dark.entry(service).or_default().entry(backend.endpoint.addr).or_default() |=
+                    first.client.is_none();
+            }
+        }
+    }
+    for (id, Named { name, .. }) in named::services(maps, |id| dark.contains_key(&id))? {
+        for is_for_all in dark[&id].values() {
+            skipped
+                .with_label_values(&[
+                    &*name.namespace,
+                    &name.name,
+                    if *is_for_all { "all" } else { "some" },
+                ])
+                .inc();
+        }
+    }
+    Ok(())
 }
 
 fn read_traffic(maps: &Maps, to: &Registry) -> Result<()> {

@@ -6,6 +6,7 @@ mod counts;
 mod healing;
 mod reporter;
 mod settings;
+mod zones;
 
 use std::{
     collections::BTreeSet,
@@ -23,9 +24,10 @@ use lb_core::{
     model::ObjectName,
     tables::Tables,
 };
+use lb_kube::Reading;
 use log::{info, warn};
 
-use self::{counts::Bookkeeper, healing::Healer};
+use self::{counts::Bookkeeper, healing::Healer, zones::Zones};
 pub use self::{
     reporter::Reporter,
     settings::{Options, PodSources},
@@ -41,6 +43,8 @@ const RETRY: Duration = Duration::from_secs(1);
 
 pub enum Input {
     Api(News),
+    /// Of the ConfigMap with this name.
+    Config(&'static str, Reading),
     Wired(Wired),
     Sighted(Sighting),
     /// The API server is there, and serves every watch.
@@ -55,6 +59,7 @@ pub struct Reconciler {
     bookkeeper: Option<Bookkeeper>,
     stance: Stance,
     cluster: Cluster,
+    zones: Zones,
     /// None until the first sync, and after a failed one.
     tables: Option<Tables<Arc<Maps>>>,
     settings: settings::Writer,
@@ -92,6 +97,7 @@ impl Reconciler {
             stance,
             maps,
             cluster: Cluster::new(node_name),
+            zones: Zones::default(),
             tables: None,
             settings,
             healer: Healer::default(),
@@ -107,8 +113,11 @@ impl Reconciler {
     pub fn run(mut self, inputs: &Receiver<Input>) -> Result<()> {
         let mut due: Option<Instant> = None;
         loop {
-            let wait =
-                due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            let wait = due
+                .into_iter()
+                .chain(zones::next_due(&self.cluster))
+                .min()
+                .map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
             let first = match inputs.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 first => first.ok(),
@@ -137,6 +146,9 @@ impl Reconciler {
                     self.claimed_at = None;
                 }
                 self.cluster.hear(update);
+            }
+            Input::Config(name, reading) => {
+                self.zones.hear(name, reading, &mut self.cluster, &self.maps);
             }
             Input::Heartbeat => {}
             Input::Successor => self.stance = Stance::Observer,
@@ -174,7 +186,9 @@ impl Reconciler {
             self.maps.set_notices(NoticeKind::STANCE, std::iter::empty::<&str>())?;
             self.reporter.health.send_modify(|health| health.stance = self.stance);
         }
-        if !self.cluster.is_complete() {
+        // A drain ends by the last whole picture, even while a list waits for the API server.
+        let is_timed = zones::end_drains(&mut self.cluster, &self.maps) && self.tables.is_some();
+        if !(self.cluster.is_complete() && self.zones.is_known() || is_timed) {
             return Ok(None);
         }
         let has_changed = self.settings.follow_node(&self.cluster)?;
@@ -247,6 +261,9 @@ impl Reconciler {
             info!("the tables are complete, with {} Services", self.cluster.service_count());
         }
         self.healer.heal(&self.maps, udp)?;
+        if touched.contains(&zones::api_service()) {
+            self.reporter.prefer(zones::near_api_servers(&self.cluster));
+        }
         if has_changes {
             self.keep_books(&touched, is_first);
         }

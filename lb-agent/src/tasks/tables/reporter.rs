@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use ipnet::IpNet;
 use jiff::Timestamp;
 use lb_common::{Settings, SettingsFlags};
 use lb_core::{
@@ -27,6 +28,7 @@ use crate::{
 
 pub struct Reporter {
     pub health: watch::Sender<Health>,
+    near_servers: watch::Sender<Vec<IpNet>>,
     metrics: Arc<Metrics>,
     /// When the causes of the changes that are waiting happened.
     causes: Vec<(Family, Timestamp)>,
@@ -35,8 +37,19 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub const fn new(health: watch::Sender<Health>, metrics: Arc<Metrics>) -> Self {
-        Self { health, metrics, causes: Vec::new(), gaps_of_links: Vec::new(), ipsec: None }
+    pub const fn new(
+        health: watch::Sender<Health>,
+        near_servers: watch::Sender<Vec<IpNet>>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        Self {
+            health,
+            near_servers,
+            metrics,
+            causes: Vec::new(),
+            gaps_of_links: Vec::new(),
+            ipsec: None,
+        }
     }
 
     /// Nobody needs waking for such a change: probes look when they are asked.
@@ -50,6 +63,13 @@ impl Reporter {
     /// `cluster` has not had the update yet.
     pub fn arrived(&mut self, update: &News, cluster: &Cluster) {
         self.causes.extend(self.metrics.proxy.arrived(update, cluster));
+    }
+
+    /// Says where the API servers are that the agent is to prefer.
+    pub fn prefer(&self, ranges: Vec<IpNet>) {
+        if *self.near_servers.borrow() != ranges {
+            self.near_servers.send_replace(ranges);
+        }
     }
 
     pub fn sync_begins(&self) {

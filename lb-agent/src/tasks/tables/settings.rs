@@ -108,7 +108,9 @@ impl Writer {
 
     /// Returns whether the Node has changed.
     pub fn follow_node(&mut self, cluster: &Cluster) -> Result<bool> {
-        let node = cluster.node().cloned().unwrap_or_default();
+        let mut node = cluster.node().cloned().unwrap_or_default();
+        node.eligible &=
+            !cluster.atlas().drain(node.zone.as_deref()).is_some_and(|it| it.fails_health_checks);
         if self.settled.as_ref() == Some(&node) {
             return Ok(false);
         }

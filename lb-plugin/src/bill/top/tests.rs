@@ -92,7 +92,7 @@ fn what_has_no_client_or_no_zone_is_shown_and_a_forgotten_client_adds_nothing() 
 CLIENT           SERVICE    ZONES         CROSS-ZONE      COST/MONTH  ADVICE
 10.0.0.2         shop/cart  a -> b        20.0 kB/s       1.05
 (other clients)  shop/cart  a -> b        10.0 kB/s       0.53
-(other clients)  shop/db    a -> unknown  up to 4.0 kB/s  unknown     a zone is not known; label the node or the endpoint
+(other clients)  shop/db    a -> unknown  up to 4.0 kB/s  unknown     a zone is not known; label the node, or run zone discover
 total                                     30.0 kB/s       1.58
 4.0 kB/s may or may not cross zones, as the client's node or the endpoint has no zone."
     );

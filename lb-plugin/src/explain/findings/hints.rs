@@ -203,7 +203,10 @@ impl Subject<'_> {
         let mut all = Vec::new();
         let unnamed =
             routing.views.iter().filter(|it| it.scope == Scope::Everywhere(Fallback::NoneForZone));
-        let zones: BTreeSet<_> = unnamed.filter_map(|it| it.zone).collect();
+        let zones: BTreeSet<_> = unnamed
+            .filter_map(|it| it.zone)
+            .filter(|it| !self.steering.atlas.drained().contains(*it))
+            .collect();
         if !zones.is_empty() {
             all.push(warning(
                 "no_hint_for_zone",

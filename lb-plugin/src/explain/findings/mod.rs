@@ -2,11 +2,13 @@
 
 mod hints;
 mod request;
+mod steering;
 mod traffic;
 
 use lb_core::{
     demand::Demand,
     model::{Service, SliceEndpoint},
+    steering::Steering,
 };
 use serde::Serialize;
 
@@ -125,6 +127,7 @@ pub struct Subject<'a> {
     pub service: &'a Service,
     pub snapshot: &'a Snapshot,
     pub clients: &'a Clients<'a>,
+    pub steering: Steering<'a>,
     pub demand: Option<&'a Demand>,
     /// The zones that are taken to be gone, if it has had a ready endpoint in any.
     pub lost_zones: &'a [String],
@@ -138,7 +141,8 @@ impl Subject<'_> {
             routing.endpoints.iter().map(|it| it.endpoint).filter(|it| it.ready).collect();
         [
             self.of_availability(routing),
-            self.of_hints(routing, &ready),
+            self.of_steering(routing),
+            if self.steering.tiers.is_some() { Vec::new() } else { self.of_hints(routing, &ready) },
             self.of_load(routing, &ready),
         ]
         .concat()

@@ -1,9 +1,6 @@
 //! What the Service's own fields say.
 
-use lb_core::{
-    model::{Policy, Preference},
-    overload::{ANNOTATION, Overload},
-};
+use lb_core::model::{Policy, Preference};
 
 use super::{Finding, Subject, info, warning};
 use crate::explain::snapshot::TOPOLOGY_ANNOTATIONS;
@@ -13,23 +10,15 @@ const ASK: &str = "Set spec.trafficDistribution to PreferSameZone. --what-if Pre
 impl Subject<'_> {
     pub fn of_request(&self) -> Vec<Finding> {
         let mut all = if self.is_as_written { self.of_preference() } else { Vec::new() };
-        if self.described.selector.is_empty() {
+        if self.described.selector.is_empty() && self.steering.tiers.is_none() {
             let kind = if self.service.preference == Preference::None { info } else { warning };
             all.push(kind(
                 "no_selector",
                 "It has no selector, so the controller writes no hints for it, whatever it asks for.",
-                "Add a selector, or have whoever writes its EndpointSlices put hints.forZones on every endpoint.",
+                "Set the annotation zonelb/prefer=zone, add a selector, or have whoever writes its EndpointSlices put hints.forZones on every endpoint.",
             ));
         }
-        if let Some(text) = &self.described.max_overload
-            && let Err(error) = text.parse::<Overload>()
-        {
-            all.push(warning(
-                "bad_max_overload",
-                format!("The annotation {ANNOTATION} is {text:?}, and is ignored: {error}."),
-                "Correct it, or remove it.",
-            ));
-        }
+        all.extend(self.of_annotations());
         all
     }
 
@@ -81,8 +70,9 @@ impl Subject<'_> {
                 ASK,
             ));
         }
-        let has_asked =
-            all.len() > usize::from(is_old) || self.service.internal_policy == Policy::Local;
+        let has_asked = all.len() > usize::from(is_old)
+            || self.service.internal_policy == Policy::Local
+            || self.steering.tiers.is_some();
         if preference == Preference::None && !has_asked {
             all.push(info(
                 "nothing_requested",

@@ -7,6 +7,7 @@ use lb_core::{
     model::{Policy, Preference, SliceEndpoint},
     overload::{ANNOTATION, real},
     select::served_zone,
+    steering::Tier,
 };
 use lb_kube::ZONE_LABEL;
 
@@ -85,11 +86,19 @@ impl Subject<'_> {
             return all;
         }
         if let Some(cap) = self.service.max_overload {
-            let is_usable = ready.iter().all(|it| served_zone(it).is_some());
+            let goes_by_zone =
+                self.steering.prefers(Tier::Zone) || self.steering.prefers(Tier::Region);
+            let is_usable = ready.iter().all(|it| {
+                if self.steering.tiers.is_some() {
+                    goes_by_zone && it.zone.is_some()
+                } else {
+                    served_zone(it).is_some()
+                }
+            });
             all.extend((!is_usable).then(|| {
                 warning(
                     "max_overload_unused",
-                    format!("{ANNOTATION} has no effect: it needs exactly one zone hint on every ready endpoint."),
+                    format!("{ANNOTATION} has no effect: it needs exactly one zone hint on every ready endpoint, or zonelb/prefer with zone or region and a zone for each."),
                     "Use trafficDistribution: PreferSameZone, with a zone label on every node.",
                 )
             }));

@@ -1,6 +1,8 @@
 //! Sends requests to one API server, and moves on to the next when that fails. A watch goes on from
 //! where it was, so a failover costs no list.
 
+mod near;
+
 use std::{
     net::IpAddr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -38,6 +40,9 @@ const SHORTEST_WATCH: Duration = Duration::from_secs(1);
 /// A server that could not be reached may answer with errors for this long after it is back.
 const WARM_UP: Duration = Duration::from_secs(30);
 
+/// So many watches come first, without which the agent cannot work.
+const VITAL: usize = 3;
+
 #[derive(Clone)]
 struct Connection {
     /// How many times we have moved on.
@@ -49,7 +54,7 @@ struct Connection {
     client: Client,
 }
 
-/// How it is with one of the three watches.
+/// How it is with one of the watches.
 #[derive(Clone, Copy)]
 struct Progress {
     /// Whether the current server has taken its last request.
@@ -60,7 +65,7 @@ struct Progress {
 }
 
 struct State {
-    watches: [Progress; 3],
+    watches: [Progress; 5],
     /// Until when each server is to be left alone.
     paused: Vec<Instant>,
     unreached_at: Option<Instant>,
@@ -83,6 +88,10 @@ pub struct Servers {
     is_back: Notify,
 }
 
+fn port_of(url: &Uri) -> u16 {
+    url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 })
+}
+
 /// The settings for a server. A name is resolved for each new connection, and its addresses are
 /// tried in order. One that is silent would use up all the time, so after a failure they take turns.
 async fn config_for(usual: &kube::Config, url: &Uri, round: usize) -> Result<kube::Config> {
@@ -92,8 +101,7 @@ async fn config_for(usual: &kube::Config, url: &Uri, round: usize) -> Result<kub
     if config.proxy_url.is_some() || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok() {
         return Ok(config);
     }
-    let port = url.port_u16().unwrap_or(if url.scheme_str() == Some("http") { 80 } else { 443 });
-    let found = timeout(HEARTBEAT_TIMEOUT, lookup_host((host, port))).await;
+    let found = timeout(HEARTBEAT_TIMEOUT, lookup_host((host, port_of(url)))).await;
     let mut addresses: Vec<_> = found.into_iter().flatten().flatten().collect();
     addresses.sort_unstable();
     if addresses.len() > 1 {
@@ -128,7 +136,7 @@ impl Servers {
         let progress =
             Progress { is_served: false, is_listing: true, heard_at: now, watched_at: None };
         let state =
-            State { watches: [progress; 3], paused: vec![now; urls.len()], unreached_at: None };
+            State { watches: [progress; 5], paused: vec![now; urls.len()], unreached_at: None };
         Ok(Arc::new(Self { config, urls, current, state: state.into(), is_back: Notify::new() }))
     }
 
@@ -138,7 +146,7 @@ impl Servers {
 
     /// Whether every watch is being served.
     pub fn is_watching(&self) -> bool {
-        self.state().watches.iter().all(|it| it.is_served && !it.is_listing)
+        self.state().watches[..VITAL].iter().all(|it| it.is_served && !it.is_listing)
     }
 
     pub(super) fn set_listing(&self, watch: usize, is_listing: bool) {
@@ -153,7 +161,22 @@ impl Servers {
         drop(timeout(delay, self.is_back.notified()).await);
     }
 
-    /// The client of one of the three watches.
+    /// [`Self::back_off`], for a watch that is not vital. While the others fail it leaves the
+    /// server to them, and it asks again as soon as they are served.
+    pub(super) async fn back_off_beside(&self, watch: usize, delay: Duration) {
+        let is_served = || self.state().watches[..VITAL].iter().any(|it| it.is_served);
+        self.set_listing(watch, false);
+        self.state().watches[watch].watched_at = None;
+        let until = Instant::now() + delay;
+        while is_served() && Instant::now() < until {
+            sleep(SHORTEST_WATCH / 2).await;
+        }
+        while !is_served() {
+            sleep(SHORTEST_WATCH / 2).await;
+        }
+    }
+
+    /// The client of one of the watches.
     pub(super) fn client(self: &Arc<Self>, watch: usize) -> Client {
         let servers = Arc::clone(self);
         Client::new(tower::service_fn(move |it| Arc::clone(&servers).send(watch, it)), "default")
@@ -209,13 +232,17 @@ impl Servers {
             let response = match outcome {
                 Ok(response) => response,
                 Err(error) => {
-                    self.state().unreached_at = Some(Instant::now());
-                    self.move_on(&connection, Fault::Refusal).await;
+                    if watch < VITAL {
+                        self.state().unreached_at = Some(Instant::now());
+                        self.move_on(&connection, Fault::Refusal).await;
+                    }
                     return Err(anyhow!("{}", describe(error)));
                 }
             };
             let (status, asked) = (response.status(), pause::asked_by(&response));
-            self.heed(&connection, status, asked).await;
+            if watch < VITAL || asked.is_some() {
+                self.heed(&connection, status, asked).await;
+            }
             if asked.is_none() || retries.next().is_none() {
                 break (connection, response);
             }
@@ -270,10 +297,15 @@ impl Servers {
         let others = (1..=count).map(|step| (from.server + step) % count);
         let server =
             others.min_by_key(|it| self.state().paused[*it].max(now)).unwrap_or(from.server);
+        self.move_to(server, from, fault).await;
+    }
+
+    async fn move_to(&self, server: usize, from: &Connection, fault: Fault) {
         if self.current.borrow().turn != from.turn {
             return;
         }
-        let config = config_for(&self.config, &self.urls[server], from.turn / count).await;
+        let config =
+            config_for(&self.config, &self.urls[server], from.turn / self.urls.len()).await;
         let client = match config.and_then(keepalive::client) {
             Ok(client) => client,
             Err(error) => return warn!("cannot read the credentials again: {error:#}"),

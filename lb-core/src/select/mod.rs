@@ -1,13 +1,17 @@
 //! Which endpoints get a Service port's new connections, and why: kube-proxy's rules as one pure
 //! function.
 
-use std::{cmp::Reverse, collections::BTreeMap, net::SocketAddr, sync::Arc};
+mod spill;
+
+use std::{cmp::Reverse, net::SocketAddr, sync::Arc};
 
 use lb_common::Locality;
 
+use self::spill::Spill;
 use crate::{
     model::{Candidate, Family, ServicePort, Slice, SliceEndpoint, Viewpoint},
     overload::{Overload, real},
+    steering::{Course, Detour, Steering, Tier, Tiers},
 };
 
 /// Why a port's new connections go where they do, under the Cluster policy.
@@ -131,6 +135,17 @@ pub fn select<'a>(
     here: Viewpoint<'_>,
     cap: Option<Overload>,
 ) -> Selection<'a> {
+    steer(port, family, slices, here, &Steering { cap, ..Steering::default() }).0
+}
+
+/// [`select`], with all that can steer it away from kube-proxy's choice.
+pub fn steer<'a>(
+    port: &ServicePort,
+    family: Family,
+    slices: impl IntoIterator<Item = &'a Slice>,
+    here: Viewpoint<'_>,
+    steering: &Steering<'_>,
+) -> (Selection<'a>, Course) {
     let all = candidates(port, family, slices, here);
     let ready = filter(&all, |endpoint| endpoint.ready);
     let draining = filter(&all, |endpoint| endpoint.serving && endpoint.terminating);
@@ -139,47 +154,60 @@ pub fn select<'a>(
     if local.is_empty() {
         local = filter(&draining, |endpoint| is_local(endpoint, here));
     }
-    let (cluster, scope) = match (ready.is_empty(), draining.is_empty()) {
-        (false, _) => follow_hints(ready, here),
-        (true, false) => (draining, Scope::Draining),
-        (true, true) => (Vec::new(), Scope::NoEndpoints),
+    let (is_ready, pool) = if ready.is_empty() { (false, draining) } else { (true, ready) };
+    let choose = |usable: &[Candidate<'a>]| {
+        let (near, scope, tier) = match steering.tiers {
+            _ if usable.is_empty() => (Vec::new(), Scope::NoEndpoints, None),
+            _ if !is_ready => (usable.to_vec(), Scope::Draining, None),
+            Some(tiers) => follow_tiers(usable, tiers, here, steering),
+            None => {
+                let (near, scope) = follow_hints(usable, here);
+                (near, scope, None)
+            }
+        };
+        let spill = Spill { steering, ready: &pool, usable, near: &near };
+        match (is_ready && steering.cap.is_some()).then(|| spill.shares(here)).flatten() {
+            Some((cluster, shares)) => (cluster, Some(shares), Scope::Capped, tier),
+            None => (near, None, scope, tier),
+        }
     };
-    let mut selection = Selection { cluster, shares: None, scope, local, all };
-    if let (Some(cap), Some(zone), Scope::SameNode | Scope::SameZone) = (cap, here.zone, scope)
-        && let Some((cluster, shares)) = spill(&selection, cap, zone)
-    {
-        (selection.cluster, selection.shares) = (cluster, Some(shares));
-        selection.scope = Scope::Capped;
+    let (mut choice, mut detour) = (choose(&pool), Detour::None);
+    if pool.iter().any(|it| steering.is_drained(it.endpoint, here)) {
+        let usable = filter(&pool, |endpoint| !steering.is_drained(endpoint, here));
+        if usable.is_empty() {
+            detour = Detour::Impossible;
+        } else {
+            let usual = std::mem::replace(&mut choice, choose(&usable));
+            detour = if usual.0 == choice.0 { Detour::None } else { Detour::Taken };
+        }
     }
-    selection
+    let (cluster, shares, scope, tier) = choice;
+    (Selection { cluster, shares, scope, local, all }, Course { tier, detour })
+}
+
+fn follow_tiers<'a>(
+    ready: &[Candidate<'a>],
+    tiers: &Tiers,
+    here: Viewpoint<'_>,
+    steering: &Steering<'_>,
+) -> (Vec<Candidate<'a>>, Scope, Option<Tier>) {
+    let within = |tier: &Tier| {
+        Some((filter(ready, |it| steering.is_within(*tier, it, here)), *tier))
+            .filter(|it| !it.0.is_empty())
+    };
+    let (near, tier) =
+        tiers.0.iter().find_map(within).unwrap_or_else(|| (ready.to_vec(), Tier::All));
+    let scope = match tier {
+        Tier::Node => Scope::SameNode,
+        Tier::Zone => Scope::SameZone,
+        Tier::Region | Tier::All => Scope::Everywhere(Fallback::NoHints),
+    };
+    (near, scope, Some(tier))
 }
 
 /// The zone that an endpoint takes the traffic of, if its hints name exactly one.
 pub fn served_zone(endpoint: &SliceEndpoint) -> Option<&str> {
     if let [zone] = &*endpoint.for_zones { Some(zone) } else { None }
-}
-
-/// The backends and their shares, if `zone` has more traffic than its endpoints may take.
-fn spill<'a>(
-    near: &Selection<'a>,
-    cap: Overload,
-    zone: &str,
-) -> Option<(Vec<Candidate<'a>>, Vec<f64>)> {
-    let ready = filter(&near.all, |endpoint| endpoint.ready);
-    let mut counts = BTreeMap::new();
-    for candidate in &ready {
-        *counts.entry(served_zone(candidate.endpoint)?).or_default() += 1;
-    }
-    let split = cap.split(&counts, zone)?;
-    let share = |candidate: Candidate<'a>| {
-        let is_near =
-            near.cluster.binary_search_by_key(&candidate.address, |it| it.address).is_ok();
-        let other = served_zone(candidate.endpoint).filter(|other| *other != zone);
-        let kept = if is_near { split[zone] / real(near.cluster.len()) } else { 0.0 };
-        let spilt = other.and_then(|other| Some(split.get(other)? / real(counts[other])));
-        Some((candidate, kept + spilt.unwrap_or(0.0))).filter(|(_, share)| *share > 0.0)
-    };
-    Some(ready.into_iter().filter_map(share).unzip())
 }
 
 /// Where an endpoint really is, whatever its hints say.
@@ -228,7 +256,7 @@ fn filter<'a>(from: &[Candidate<'a>], keep: impl Fn(&SliceEndpoint) -> bool) -> 
 }
 
 /// One tier of hints over the ready endpoints.
-enum Tier<'a> {
+enum Hinted<'a> {
     Unhinted,
     /// One endpoint without a hint turns the tier off.
     Incomplete,
@@ -236,29 +264,29 @@ enum Tier<'a> {
     Complete(Vec<Candidate<'a>>),
 }
 
-fn tier<'a>(
+fn hinted<'a>(
     ready: &[Candidate<'a>],
     hints: fn(&SliceEndpoint) -> &[Arc<str>],
     us: Option<&str>,
-) -> Tier<'a> {
+) -> Hinted<'a> {
     match ready.iter().filter(|candidate| !hints(candidate.endpoint).is_empty()).count() {
-        0 => Tier::Unhinted,
-        hinted if hinted < ready.len() => Tier::Incomplete,
-        _ => Tier::Complete(filter(ready, |it| hints(it).iter().any(|hint| Some(&**hint) == us))),
+        0 => Hinted::Unhinted,
+        hinted if hinted < ready.len() => Hinted::Incomplete,
+        _ => Hinted::Complete(filter(ready, |it| hints(it).iter().any(|hint| Some(&**hint) == us))),
     }
 }
 
-fn follow_hints<'a>(ready: Vec<Candidate<'a>>, here: Viewpoint<'_>) -> (Vec<Candidate<'a>>, Scope) {
-    let by_node = tier(&ready, |endpoint| &endpoint.for_nodes, Some(here.name));
-    let by_zone = tier(&ready, |endpoint| &endpoint.for_zones, here.zone);
+fn follow_hints<'a>(ready: &[Candidate<'a>], here: Viewpoint<'_>) -> (Vec<Candidate<'a>>, Scope) {
+    let by_node = hinted(ready, |endpoint| &endpoint.for_nodes, Some(here.name));
+    let by_zone = hinted(ready, |endpoint| &endpoint.for_zones, here.zone);
     let fallback = match (by_node, by_zone) {
-        (Tier::Complete(near), _) if !near.is_empty() => return (near, Scope::SameNode),
-        (_, Tier::Complete(near)) if !near.is_empty() => return (near, Scope::SameZone),
-        (_, Tier::Complete(_)) if here.zone.is_none() => Fallback::NodeWithoutZone,
-        (_, Tier::Complete(_)) => Fallback::NoneForZone,
-        (Tier::Incomplete, _) | (_, Tier::Incomplete) => Fallback::MissingHint,
-        (Tier::Complete(_), Tier::Unhinted) => Fallback::NoneForNode,
-        (Tier::Unhinted, Tier::Unhinted) => Fallback::NoHints,
+        (Hinted::Complete(near), _) if !near.is_empty() => return (near, Scope::SameNode),
+        (_, Hinted::Complete(near)) if !near.is_empty() => return (near, Scope::SameZone),
+        (_, Hinted::Complete(_)) if here.zone.is_none() => Fallback::NodeWithoutZone,
+        (_, Hinted::Complete(_)) => Fallback::NoneForZone,
+        (Hinted::Incomplete, _) | (_, Hinted::Incomplete) => Fallback::MissingHint,
+        (Hinted::Complete(_), Hinted::Unhinted) => Fallback::NoneForNode,
+        (Hinted::Unhinted, Hinted::Unhinted) => Fallback::NoHints,
     };
-    (ready, Scope::Everywhere(fallback))
+    (ready.to_vec(), Scope::Everywhere(fallback))
 }

@@ -1,0 +1,63 @@
+//! Which backends the programs skip, and for whom.
+
+use std::{collections::HashMap, time::Duration};
+
+use anyhow::Result;
+use lb_common::{Endpoint, Port, Protocol};
+use lb_core::ledger::Client;
+
+use super::{Maps, now};
+
+/// One client, or every client, skips a backend.
+#[derive(Clone, Copy)]
+pub struct Skip {
+    pub client: Option<Client>,
+    pub age: Duration,
+}
+
+pub struct Skips(HashMap<Endpoint, Vec<Skip>>);
+
+impl Skips {
+    pub fn read(maps: &Maps) -> Result<Self> {
+        let (now, mut all) = (now()?, HashMap::<_, Vec<_>>::new());
+        let mut add = |backend, client, since| {
+            if since != 0 {
+                all.entry(backend)
+                    .or_default()
+                    .push(Skip { client, age: Duration::from_nanos(now.saturating_sub(since)) });
+            }
+        };
+        if let Some(standings) =
+            maps.standings()?.filter(|_| maps.read_settings().is_ok_and(|it| it.fails_over()))
+        {
+            standings.for_each(|backend, it| add(*backend, None, it.skipped_since(now)))?;
+            for silences in [maps.silences()?, maps.outside_silences()?].into_iter().flatten() {
+                silences.for_each(|key, it| {
+                    let client = if key.client.is_unspecified() {
+                        Client::Node
+                    } else {
+                        Client::Pod(key.client.into())
+                    };
+                    add(key.backend, Some(client), it.skipped_since(now));
+                })?;
+            }
+        }
+        for skips in all.values_mut() {
+            skips.sort_by_key(|it| it.client);
+        }
+        Ok(Self(all))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The one for every client comes first.
+    pub fn of(&self, backend: Endpoint, protocol: Protocol) -> &[Skip] {
+        let port = if protocol == Protocol::TCP { backend.port } else { Port(0) };
+        self.0
+            .get(&Endpoint::new(backend.addr, port))
+            .filter(|_| protocol != Protocol::SCTP)
+            .map_or(&[], Vec::as_slice)
+    }
+}

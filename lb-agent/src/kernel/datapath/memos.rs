@@ -1,0 +1,32 @@
+//! Keeps the ConfigMaps' data for an agent that starts while they cannot be read.
+
+use anyhow::{Context, Result};
+use lb_common::Memo;
+use lb_core::atlas::Entries;
+
+use super::Maps;
+
+impl Maps {
+    /// Replaces the data that has this number.
+    pub(crate) fn memorise(&self, number: u32, entries: &Entries) -> Result<()> {
+        let (table, text) =
+            (self.memos()?.context("there is no table for it")?, serde_json::to_vec(entries)?);
+        let mut memos = table.entries()?;
+        memos.retain(|(key, _)| key / Memo::PARTS != number);
+        let keys = (0..Memo::PARTS).map(|part| number * Memo::PARTS + part);
+        table.replace_all(
+            &memos
+                .into_iter()
+                .chain(keys.zip(text.chunks(size_of::<Memo>()).map(Memo::new)))
+                .collect(),
+        )
+    }
+
+    /// Fails unless it was written whole.
+    pub(crate) fn recall(&self, number: u32) -> Result<Entries> {
+        let mut memos = self.memos()?.context("there is no table for it")?.entries()?;
+        memos.retain(|(key, _)| key / Memo::PARTS == number);
+        memos.sort_by_key(|(key, _)| *key);
+        Ok(serde_json::from_slice(&memos.iter().flat_map(|(_, it)| it.0).collect::<Vec<_>>())?)
+    }
+}

@@ -1,0 +1,143 @@
+//! What operators have said about the zones: their regions, their addresses and their drains.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+};
+
+use ipnet::IpNet;
+use jiff::Timestamp;
+
+use crate::model::Slice;
+
+/// Where the two ConfigMaps are.
+pub const NAMESPACE: &str = "kube-system";
+/// The ConfigMap that has a key for each zone.
+pub const ZONES: &str = "zonelb-zones";
+/// The one in which `lbctl balance` has a key for each capped Service.
+pub const DEMAND: &str = "zonelb-demand";
+
+/// A ConfigMap's data.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Entries(pub BTreeMap<String, String>);
+
+/// An order to send a zone no new connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Drain {
+    /// When it ends. The latest time that there is stands for never.
+    pub until: Timestamp,
+    /// Whether the zone's nodes fail `/healthz` meanwhile.
+    pub fails_health_checks: bool,
+}
+
+/// One zone.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Zone {
+    /// Its region.
+    pub region: Option<Box<str>>,
+    /// Its addresses.
+    pub ranges: Vec<IpNet>,
+    /// Its last drain, which may have ended.
+    pub drain: Option<Drain>,
+}
+
+/// All zones, at one time.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Atlas {
+    zones: BTreeMap<Arc<str>, Zone>,
+    ranges: BTreeMap<IpNet, Arc<str>>,
+    lengths: BTreeSet<u8>,
+    drained: BTreeSet<Arc<str>>,
+    drains_all: bool,
+}
+
+/// The atlas of a cluster where nothing has been said.
+pub static BLANK: Atlas = Atlas {
+    zones: BTreeMap::new(),
+    ranges: BTreeMap::new(),
+    lengths: BTreeSet::new(),
+    drained: BTreeSet::new(),
+    drains_all: false,
+};
+
+impl Atlas {
+    /// A range that two zones have goes to the first.
+    pub fn new(zones: BTreeMap<Arc<str>, Zone>, now: Timestamp) -> Self {
+        let ranges: BTreeMap<_, _> = zones
+            .iter()
+            .rev()
+            .flat_map(|(name, it)| it.ranges.iter().map(|range| (*range, Arc::clone(name))))
+            .collect();
+        let is_drained = |zone: &Zone| zone.drain.is_some_and(|it| it.until > now);
+        let drains_all = !zones.is_empty() && zones.values().all(is_drained);
+        let drained = zones
+            .iter()
+            .filter(|(_, it)| is_drained(it) && !drains_all)
+            .map(|(name, _)| Arc::clone(name))
+            .collect();
+        Self {
+            lengths: ranges.keys().map(IpNet::prefix_len).collect(),
+            zones,
+            ranges,
+            drained,
+            drains_all,
+        }
+    }
+
+    /// The same at another time.
+    #[must_use]
+    pub fn at(&self, now: Timestamp) -> Self {
+        Self::new(self.zones.clone(), now)
+    }
+
+    /// The zones that are listed.
+    pub const fn zones(&self) -> &BTreeMap<Arc<str>, Zone> {
+        &self.zones
+    }
+
+    /// The zones that get no new connections.
+    pub const fn drained(&self) -> &BTreeSet<Arc<str>> {
+        &self.drained
+    }
+
+    /// Whether every zone is said to be drained, so that none is.
+    pub const fn drains_all(&self) -> bool {
+        self.drains_all
+    }
+
+    /// A zone's drain, if it is in force.
+    pub fn drain(&self, zone: Option<&str>) -> Option<Drain> {
+        self.zones.get(zone.filter(|it| self.drained.contains(*it))?)?.drain
+    }
+
+    /// When this next ceases to be true.
+    pub fn next_change(&self) -> Option<Timestamp> {
+        let current =
+            self.zones.iter().filter(|(name, _)| self.drains_all || self.drained.contains(*name));
+        current.filter_map(|(_, it)| Some(it.drain?.until)).min().filter(|it| *it != Timestamp::MAX)
+    }
+
+    /// A zone's region.
+    pub fn region(&self, zone: Option<&str>) -> Option<&str> {
+        self.zones.get(zone?)?.region.as_deref()
+    }
+
+    /// The zone with the narrowest range that has this address.
+    pub fn zone_of(&self, ip: IpAddr) -> Option<&Arc<str>> {
+        self.lengths
+            .iter()
+            .rev()
+            .find_map(|length| self.ranges.get(&IpNet::new(ip, *length).ok()?.trunc()))
+    }
+
+    /// Gives each endpoint that has no zone that of its address, and returns the places of those.
+    pub fn place(&self, slice: &mut Slice) -> Vec<usize> {
+        let unplaced = slice.endpoints.iter_mut().enumerate().filter(|(_, it)| it.zone.is_none());
+        unplaced
+            .filter_map(|(place, it)| {
+                self.zone_of(it.ip).map(|zone| it.zone = Some(Arc::clone(zone))).map(|()| place)
+            })
+            .collect()
+    }
+}

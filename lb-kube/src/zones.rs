@@ -1,0 +1,156 @@
+//! The text of the two ConfigMaps. A value that cannot be read is left out alone.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Context, Result, bail};
+use ipnet::IpNet;
+use jiff::Timestamp;
+use lb_core::{
+    atlas::{self, Atlas, Drain, Entries, Zone},
+    demand::Demand,
+    model::ObjectName,
+    text::printable,
+};
+use serde_json::{Map, Value};
+
+use crate::lenient;
+
+/// A zone's region.
+pub const REGION: &str = "region";
+/// The ranges that were given by hand.
+pub const RANGES: &str = "ranges";
+/// The ranges of its Nodes and their pods, which each discovery replaces.
+pub const NODE_RANGES: &str = "nodeRanges";
+/// When its drain ends.
+pub const DRAINED_UNTIL: &str = "drainedUntil";
+/// In place of a time there.
+pub const RESTORED: &str = "restored";
+/// Whether its nodes fail `/healthz` while it is drained.
+pub const FAIL_HEALTH_CHECKS: &str = "failHealthChecks";
+
+/// The fields of one zone's entry.
+pub fn fields(text: &str) -> Result<Map<String, Value>> {
+    let fields: Option<_> = serde_saphyr::from_str(text).map_err(crate::connect::without_causes)?;
+    Ok(fields.unwrap_or_default())
+}
+
+/// An address or a range.
+pub fn range(text: &str) -> Result<IpNet> {
+    lenient::cidr(text)
+        .or_else(|| lenient::ip(text.trim()).map(Into::into))
+        .context("expected a range such as 10.1.0.0/16")
+}
+
+fn zone(
+    fields: &Map<String, Value>,
+    mut complain: impl FnMut(&str, &Value, anyhow::Error),
+) -> Zone {
+    let (mut zone, mut until, mut fails_health_checks) = (Zone::default(), None, false);
+    for (key, whole) in fields.iter().filter(|(_, value)| !value.is_null()) {
+        let items = whole.as_array().filter(|_| [RANGES, NODE_RANGES].contains(&&**key));
+        for value in items.map_or(std::slice::from_ref(whole), Vec::as_slice) {
+            let mut read = || {
+                match (&**key, value.as_str()) {
+                    (REGION, name) => zone.region = Some(name.context("expected a name")?.into()),
+                    (RANGES | NODE_RANGES, text) => {
+                        zone.ranges.push(range(text.unwrap_or_default())?);
+                    }
+                    (DRAINED_UNTIL, Some(RESTORED)) => until = Some(Timestamp::MAX),
+                    (DRAINED_UNTIL, text) => {
+                        until = Some(text.and_then(|it| it.parse().ok()).context(
+                            "expected a time such as 2030-01-31T18:00:00Z, or the word restored",
+                        )?);
+                    }
+                    (FAIL_HEALTH_CHECKS, _) => {
+                        fails_health_checks = value.as_bool().context("expected true or false")?;
+                    }
+                    _ => bail!("there is no such field"),
+                }
+                Ok(())
+            };
+            read().unwrap_or_else(|error| complain(key, value, error));
+        }
+    }
+    Zone { drain: until.map(|until| Drain { until, fails_health_checks }), ..zone }
+}
+
+fn fault(map: &str, what: &str, error: &anyhow::Error) -> String {
+    printable(&format!("ConfigMap {}/{map}: ignoring {what}: {error}", atlas::NAMESPACE))
+}
+
+/// The zones, and a line for each value that is ignored.
+pub fn read_atlas(entries: &Entries, now: Timestamp) -> (Atlas, Vec<String>) {
+    let (mut zones, mut faults) = (BTreeMap::new(), Vec::new());
+    for (name, text) in &entries.0 {
+        let fields = fields(text)
+            .inspect_err(|it| faults.push(fault(atlas::ZONES, &format!("zone {name}"), it)));
+        let complain = |key: &str, value: &Value, error| {
+            faults.push(fault(atlas::ZONES, &format!("{key} {value} of zone {name}"), &error));
+        };
+        zones.insert(name.as_str().into(), zone(&fields.unwrap_or_default(), complain));
+    }
+    let atlas = Atlas::new(zones, now);
+    if atlas.drains_all() {
+        faults.push(fault(atlas::ZONES, "the drains", &anyhow::anyhow!("every zone is drained")));
+    }
+    (atlas, faults)
+}
+
+/// A Service's key among the demands. A key may have no slash, and neither name may have a dot.
+pub fn demand_key(service: &ObjectName) -> String {
+    format!("{}.{}", service.namespace, service.name)
+}
+
+/// The measured demands, and a line for each that is ignored.
+pub fn read_demands(entries: &Entries) -> (HashMap<ObjectName, Demand>, Vec<String>) {
+    let (mut demands, mut faults) = (HashMap::new(), Vec::new());
+    for (key, text) in &entries.0 {
+        let name = key.split_once('.').context("expected the key NAMESPACE.NAME");
+        match name
+            .and_then(|(namespace, name)| Ok((ObjectName::new(namespace, name), text.parse()?)))
+        {
+            Ok((name, demand)) => _ = demands.insert(name, demand),
+            Err(error) => faults.push(fault(atlas::DEMAND, key, &error)),
+        }
+    }
+    (demands, faults)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(zones: &[(&str, &str)]) -> (Atlas, Vec<String>) {
+        let entries = zones.iter().map(|(name, text)| ((*name).into(), (*text).into()));
+        read_atlas(&Entries(entries.collect()), "2030-01-01T00:00:00Z".parse().unwrap())
+    }
+
+    #[test]
+    fn a_bad_value_is_named_and_spares_the_rest() {
+        let (atlas, faults) = read(&[
+            (
+                "a",
+                "\u{feff}region: r\r\nranges: [10.0.0.0/8, 10.300.0.0/16]\r\ndrainedUntil: soon\r\ncolour: red\r\n",
+            ),
+            ("b", "ranges: 10.2.0.0/16 # pods\ndrainedUntil: 2030-01-01T03:00:00+01:00"),
+            ("c", "{"),
+            ("d", ""),
+            ("e", "drainedUntil: 2029-12-31T00:00:00Z"),
+        ]);
+        assert_eq!(faults.len(), 4, "{faults:?}");
+        assert!(faults.iter().any(|it| it.contains(r#"drainedUntil "soon" of zone a"#)));
+        let zones = [[10, 1, 0, 1], [10, 2, 0, 1], [11, 0, 0, 1]]
+            .map(|ip| atlas.zone_of(ip.into()).map(|it| &**it));
+        assert_eq!((zones, atlas.region(Some("a"))), ([Some("a"), Some("b"), None], Some("r")));
+        assert_eq!(atlas.drained(), &["b".into()].into());
+        assert_eq!(atlas.next_change().unwrap().to_string(), "2030-01-01T02:00:00Z");
+    }
+
+    #[test]
+    fn a_state_that_drains_every_zone_drains_none_until_one_drain_has_ended() {
+        let (atlas, faults) =
+            read(&[("a", "drainedUntil: restored"), ("b", "drainedUntil: 2031-01-01T00:00:00Z")]);
+        assert!(atlas.drained().is_empty() && faults[0].contains("every zone is drained"));
+        assert_eq!(atlas.at(atlas.next_change().unwrap()).drained(), &["a".into()].into());
+    }
+}

@@ -1,0 +1,92 @@
+//! What draining a zone does to each Service port that has endpoints there.
+
+use std::collections::BTreeSet;
+
+use lb_core::{
+    atlas::Atlas,
+    model::{Family, Policy, SliceEndpoint},
+    steering::Steering,
+};
+
+use super::{
+    Objects,
+    routing::{Clients, Routing},
+};
+
+pub struct Effect {
+    pub service: String,
+    pub port: String,
+    pub ready: usize,
+    pub in_zone: usize,
+    /// The ready endpoints that are in no drained zone afterwards.
+    pub left: usize,
+    /// The load of the busiest endpoint afterwards, in multiples of that of the busiest before.
+    pub hottest_growth: f64,
+    /// The fields that have a Local policy.
+    pub local_policy: Option<&'static str>,
+    /// Whether no frontend has the Cluster policy.
+    pub is_wholly_local: bool,
+}
+
+impl Objects {
+    /// `after` has `zone` drained. Of two families, the first that has endpoints there stands for both.
+    pub fn effects(&self, after: &Atlas, zone: &str) -> Vec<Effect> {
+        let (snapshot, places, mut all) = (&self.0, self.0.places(), Vec::new());
+        let Ok(clients) = Clients::new(&places, &[]) else { return all };
+        for (described, service) in
+            snapshot.services.values().filter_map(|it| Some((it, it.model.as_ref().ok()?)))
+        {
+            let (slices, now): (Vec<_>, _) =
+                (snapshot.slices(&described.name).cloned().collect(), snapshot.steering(described));
+            let is_exposed = service.ports.iter().any(|it| it.node_port.is_some())
+                || !service.external_ips.is_empty()
+                || !service.ingress_ips.is_empty();
+            let policies =
+                [service.internal_policy, service.external_policy].map(|it| it == Policy::Local);
+            let (open, mut seen) = (
+                lb_core::model::Service { internal_policy: Policy::Cluster, ..service.clone() },
+                BTreeSet::new(),
+            );
+            for (number, port, family) in service
+                .ports
+                .iter()
+                .enumerate()
+                .flat_map(|(number, port)| Family::ALL.map(|it| (number, port, it)))
+            {
+                let route = |steering| {
+                    Routing::new(&open, port, family, &slices, &clients, steering, now.demand)
+                };
+                let before = route(&now);
+                let count = |is_counted: &dyn Fn(&SliceEndpoint) -> bool| {
+                    before
+                        .endpoints
+                        .iter()
+                        .filter(|it| it.endpoint.ready && is_counted(it.endpoint))
+                        .count()
+                };
+                let in_zone = count(&|it| it.zone.as_deref() == Some(zone));
+                if in_zone > 0 && seen.insert(number) {
+                    let steering = Steering { atlas: after, ..now };
+                    all.push(Effect {
+                        service: described.name.to_string(),
+                        port: format!("{}/{}", port.port, port.protocol.name()),
+                        ready: count(&|_| true),
+                        in_zone,
+                        left: count(&|it| {
+                            it.zone.as_ref().is_none_or(|zone| !after.drained().contains(zone))
+                        }),
+                        hottest_growth: route(&steering).busiest_share
+                            / before.busiest_share.max(f64::MIN_POSITIVE),
+                        local_policy: match policies {
+                            [true, _] => Some("internalTrafficPolicy"),
+                            [_, true] => Some("externalTrafficPolicy"),
+                            _ => None,
+                        },
+                        is_wholly_local: policies[0] && (policies[1] || !is_exposed),
+                    });
+                }
+            }
+        }
+        all
+    }
+}

@@ -1,0 +1,197 @@
+//! `rebalance` for a whole cluster, and what it shares with the one for a node.
+
+use std::{
+    fmt,
+    io::{Write, stdin},
+    net::SocketAddr,
+    str::FromStr,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use futures::{StreamExt, stream};
+use lb_core::text::{duration, printable};
+use log::warn;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    api::{self, Access},
+    explain,
+    fleet::pods,
+    output::Format,
+};
+
+const AT_ONCE: usize = 32;
+
+/// The time between two resets.
+#[derive(Clone, Copy, Debug)]
+pub struct Pace(pub Duration);
+
+impl FromStr for Pace {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (count, unit) = text.split_once('/').unwrap_or((text, "s"));
+        let seconds = [("s", 1.0), ("m", 60.0), ("min", 60.0)].into_iter().find(|it| it.0 == unit);
+        let pause = seconds
+            .zip(count.parse::<f64>().ok())
+            .and_then(|((_, seconds), count)| Duration::try_from_secs_f64(seconds / count).ok());
+        pause
+            .filter(|it| (1e-6..=30.0).contains(&it.as_secs_f64()))
+            .map(Self)
+            .context("expected a rate such as 5/s or 30/m, and at least 2/m")
+    }
+}
+
+/// Which connections to move, and how fast.
+#[derive(Clone, Debug, Args)]
+pub struct Rebalance {
+    /// The Service
+    #[arg(value_name = "[NAMESPACE/]NAME")]
+    pub service: String,
+    /// How many TCP connections to reset in a second
+    #[arg(long, default_value = "5/s")]
+    pub rate: Pace,
+    /// Reset only those that have been silent for this long [default: busy ones too]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    pub idle: Option<Duration>,
+    /// Only list them
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The format. JSON is one line for each connection
+    #[arg(short, long, default_value = "table")]
+    pub output: Format,
+    /// For a whole cluster, do not ask first
+    #[arg(short, long)]
+    yes: bool,
+    /// For a whole cluster, the namespace of a name that has none
+    #[arg(short, long)]
+    namespace: Option<String>,
+    #[command(flatten)]
+    access: Access,
+}
+
+/// One connection that is moved.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Moved {
+    /// The transport protocol.
+    pub protocol: String,
+    /// None for an unconnected socket of the node.
+    pub client: Option<SocketAddr>,
+    /// Where it has gone so far.
+    pub backend: SocketAddr,
+}
+
+impl fmt::Display for Moved {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let client = self.client.map_or("a socket of the node".into(), |it| it.to_string());
+        write!(f, "{} {client} -> {}", printable(&self.protocol), self.backend)
+    }
+}
+
+/// A sentence about so many TCP connections and UDP flows.
+pub fn summary([tcp, udp]: [usize; 2], is_dry: bool) -> String {
+    let (verb, plural) =
+        (if is_dry { ["Would reset", "move"] } else { ["Reset", "moved"] }, |count| {
+            if count == 1 { "" } else { "s" }
+        });
+    format!(
+        "{} {tcp} TCP connection{}, and {} {udp} UDP flow{}.",
+        verb[0],
+        plural(tcp),
+        verb[1],
+        plural(udp)
+    )
+}
+
+fn counts<'a>(all: impl Iterator<Item = &'a Moved>) -> [usize; 2] {
+    all.fold(
+        [0, 0],
+        |[tcp, udp], it| if it.protocol == "TCP" { [tcp + 1, udp] } else { [tcp, udp + 1] },
+    )
+}
+
+impl Rebalance {
+    /// Whether a flag names a cluster.
+    pub const fn is_for_cluster(&self) -> bool {
+        self.access.is_given()
+    }
+
+    fn arguments(&self, service: &str, is_dry: bool) -> Vec<String> {
+        let mut all = vec![
+            "rebalance".into(),
+            service.into(),
+            format!("--rate={}/s", 1.0 / self.rate.0.as_secs_f64()),
+        ];
+        all.extend(self.idle.map(|it| format!("--idle={}ms", it.as_millis())));
+        all.extend(is_dry.then(|| "--dry-run".into()));
+        all
+    }
+
+    fn print(&self, node: &str, moved: &[Moved], is_dry: bool, out: &mut impl Write) -> Result<()> {
+        match self.output {
+            Format::Json => {
+                writeln!(out, "{}", serde_json::json!({ "node": node, "connections": moved }))?;
+            }
+            Format::Table => {
+                writeln!(out, "{}: {}", printable(node), summary(counts(moved.iter()), is_dry))?;
+            }
+        }
+        Ok(out.flush()?)
+    }
+
+    /// Lists on every node, asks, and then takes the nodes one by one, so that the rate is the cluster's.
+    pub fn run_everywhere(&self, out: &mut impl Write) -> Result<()> {
+        api::block_on(async {
+            let session = self.access.open().await?;
+            let client = session.client()?;
+            let service = explain::resolve(
+                &client,
+                &self.service,
+                self.namespace.as_deref().unwrap_or(session.namespace()),
+            )
+            .await?
+            .1
+            .to_string();
+            let agents = pods::find(&client, None).await?;
+            let lists = agents.iter().map(async |agent| {
+                (agent, agent.lbctl::<Moved>(client.clone(), self.arguments(&service, true)).await)
+            });
+            let (mut found, mut failures) = (Vec::new(), 0);
+            let mut fail = |error: anyhow::Error| {
+                warn!("{error:#}");
+                failures += 1;
+            };
+            for (agent, list) in stream::iter(lists).buffered(AT_ONCE).collect::<Vec<_>>().await {
+                found.extend(
+                    list.map_err(&mut fail).ok().filter(|it| !it.is_empty()).map(|it| (agent, it)),
+                );
+            }
+            if self.dry_run {
+                found
+                    .iter()
+                    .try_for_each(|(agent, list)| self.print(&agent.node, list, true, out))?;
+            }
+            eprintln!("{service}: {}", summary(counts(found.iter().flat_map(|it| &it.1)), true));
+            if !self.dry_run && !found.is_empty() {
+                ensure!(self.yes || agrees()?, "nothing is changed (answer y, or pass --yes)");
+                for (agent, _) in found {
+                    match agent.lbctl(session.client()?, self.arguments(&service, false)).await {
+                        Ok(moved) => self.print(&agent.node, &moved, false, out)?,
+                        Err(error) => fail(error),
+                    }
+                }
+            }
+            ensure!(failures == 0, "{failures} of {} nodes were left as they are", agents.len());
+            Ok(())
+        })
+    }
+}
+
+fn agrees() -> Result<bool> {
+    eprint!("Clients will see a reset, and have to connect again. Go on? [y/N] ");
+    let mut answer = String::new();
+    stdin().read_line(&mut answer)?;
+    Ok(["y", "yes"].contains(&&*answer.trim().to_lowercase()))
+}

@@ -1,0 +1,242 @@
+//! `zone`: drains and restores zones, and records their regions and addresses.
+
+mod preview;
+mod state;
+
+use std::{collections::BTreeMap, io::Write, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Subcommand};
+use ipnet::IpNet;
+use jiff::Timestamp;
+use lb_core::{
+    atlas::Atlas,
+    text::{duration, printable},
+};
+use lb_kube::zones::{
+    self, DRAINED_UNTIL, FAIL_HEALTH_CHECKS, NODE_RANGES, RANGES, REGION, RESTORED,
+};
+use log::warn;
+use serde_json::{Value, json};
+
+use self::state::{Found, State};
+use crate::{
+    api::{self, Access},
+    explain::Objects,
+    output::{self, Format, list, table},
+};
+
+const ATTEMPTS: usize = 20;
+
+/// What to do with zones.
+#[derive(Clone, Debug, Args)]
+pub struct Zone {
+    #[command(subcommand)]
+    action: Action,
+    /// Show what would happen, and write nothing
+    #[arg(long, global = true)]
+    dry_run: bool,
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(Clone, Debug, Subcommand)]
+enum Action {
+    /// Send no new connections to the endpoints in a zone
+    Drain {
+        zone: String,
+        /// End the drain after this long [default: when it is restored]
+        #[arg(long = "for", value_name = "TIME", value_parser = length)]
+        time: Option<Duration>,
+        /// Also have the zone's nodes fail /healthz, so that load balancers leave them
+        #[arg(long)]
+        health_checks: bool,
+    },
+    /// End a drain
+    Restore { zone: String },
+    /// Show each zone's region, addresses and drain
+    List {
+        /// The format
+        #[arg(short, long, default_value = "table")]
+        output: Format,
+    },
+    /// Record a zone's region and addresses
+    Set {
+        #[arg(value_parser = label)]
+        zone: String,
+        /// Its region
+        #[arg(long, value_parser = label)]
+        region: Option<String>,
+        /// Its addresses. Repeat it for each range; they replace those that were set before
+        #[arg(long = "range", value_name = "CIDR", value_delimiter = ',', value_parser = zones::range)]
+        ranges: Vec<IpNet>,
+    },
+    /// Record each zone's region, and the addresses of its Nodes and their pods
+    Discover,
+}
+
+fn length(text: &str) -> Result<Duration> {
+    Some(duration(text)?).filter(|it| it.as_secs() > 0).context("expected a second or more")
+}
+
+fn label(text: &str) -> Result<String> {
+    let is_label = text.len() <= 63
+        && text.starts_with(|it: char| it.is_ascii_alphanumeric())
+        && text.chars().all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it));
+    ensure!(
+        is_label,
+        "expected what a label can hold: at most 63 letters, digits, dashes, underscores and dots"
+    );
+    Ok(text.into())
+}
+
+fn until(time: Timestamp) -> String {
+    if time == Timestamp::MAX { RESTORED.into() } else { time.to_string() }
+}
+
+fn listing(atlas: &Atlas, found: &BTreeMap<String, Found>, format: Format) -> Result<String> {
+    let nodes = |zone: &str| found.get(zone).map_or(0, |it| it.nodes);
+    if format == Format::Json {
+        let rows = atlas.zones().iter().map(|(name, zone)| {
+            let drain = atlas.drain(Some(name));
+            json!({
+                "zone": name, "region": zone.region, "nodes": nodes(name), "ranges": zone.ranges, "drained": drain.is_some(),
+                "drained_until": drain.map(|it| it.until).filter(|it| *it != Timestamp::MAX).map(until),
+                "fails_health_checks": drain.is_some_and(|it| it.fails_health_checks),
+            })
+        });
+        return output::json("zones", &rows.collect::<Vec<_>>());
+    }
+    let rows = atlas.zones().iter().map(|(name, zone)| {
+        let state = atlas.drain(Some(name)).map_or("in service".into(), |it| {
+            format!(
+                "drained until {}{}",
+                until(it.until),
+                if it.fails_health_checks { ", failing /healthz" } else { "" }
+            )
+        });
+        let ranges = list(zone.ranges.iter().map(ToString::to_string), 3);
+        [
+            name.to_string(),
+            zone.region.as_deref().unwrap_or("-").into(),
+            nodes(name).to_string(),
+            state,
+            ranges,
+        ]
+    });
+    Ok(table(["ZONE", "REGION", "NODES", "STATE", "RANGES"], rows))
+}
+
+impl Action {
+    /// Changes the state, and says what that comes to.
+    fn apply(&self, state: &mut State, found: &BTreeMap<String, Found>) -> Result<String> {
+        match self {
+            Self::Drain { zone, time, health_checks } => {
+                state.expect_known(zone)?;
+                let (atlas, _) = state.atlas();
+                // A zone without Nodes may be listed for its databases alone.
+                let serves =
+                    |other: &str| other != zone && (found.is_empty() || found.contains_key(other));
+                let is_drained = |it: &lb_core::atlas::Zone| {
+                    it.drain.is_some_and(|it| it.until > Timestamp::now())
+                };
+                ensure!(
+                    atlas.zones().iter().any(|(other, it)| serves(other) && !is_drained(it)),
+                    "zone {zone} is the last one in service (restore another first)"
+                );
+                let end = time
+                    .map(|it| Timestamp::now().checked_add(it)?.round(jiff::Unit::Second))
+                    .transpose()
+                    .context("that is too long")?;
+                let end = until(end.unwrap_or(Timestamp::MAX));
+                state.set(zone, DRAINED_UNTIL, &end.as_str().into())?;
+                state.set(zone, FAIL_HEALTH_CHECKS, &health_checks.then_some(true).into())?;
+                return Ok(format!("Zone {zone} is drained until {end}."));
+            }
+            Self::Restore { zone } => {
+                state.expect_known(zone)?;
+                [DRAINED_UNTIL, FAIL_HEALTH_CHECKS]
+                    .iter()
+                    .try_for_each(|field| state.set(zone, field, &Value::Null))?;
+                return Ok(format!("Zone {zone} is in service."));
+            }
+            Self::Set { zone, region, ranges } => {
+                ensure!(region.is_some() || !ranges.is_empty(), "give --region, --range or both");
+                for (other, it) in
+                    state.atlas().0.zones().iter().filter(|(other, _)| ***other != **zone)
+                {
+                    if let Some(range) = ranges.iter().find(|range| it.ranges.contains(range)) {
+                        bail!("the range {range} is already that of zone {}", printable(other));
+                    }
+                }
+                region.iter().try_for_each(|it| state.set(zone, REGION, &it.as_str().into()))?;
+                Some(ranges)
+                    .filter(|it| !it.is_empty())
+                    .iter()
+                    .try_for_each(|it| state.set(zone, RANGES, &json!(it)))?;
+            }
+            Self::Discover => {
+                ensure!(!found.is_empty(), "no Node has the label {}", lb_kube::ZONE_LABEL);
+                for zone in state.atlas().0.zones().keys() {
+                    let Found { regions, ranges, .. } =
+                        found.get(&**zone).cloned().unwrap_or_default();
+                    state.set(
+                        zone,
+                        NODE_RANGES,
+                        &if ranges.is_empty() {
+                            Value::Null
+                        } else {
+                            json!(IpNet::aggregate(&ranges))
+                        },
+                    )?;
+                    match &Vec::from_iter(regions)[..] {
+                        [] => {}
+                        [region] => state.set(zone, REGION, &region.as_str().into())?,
+                        several => warn!(
+                            "zone {zone} keeps its region, as its Nodes name several: {}",
+                            printable(&several.join(", "))
+                        ),
+                    }
+                }
+            }
+            Self::List { output } => return listing(&state.atlas().0, found, *output),
+        }
+        listing(&state.atlas().0, found, Format::Table)
+    }
+}
+
+/// Reads the state, changes it, and writes it unless somebody else has meanwhile.
+pub fn run(request: &Zone, out: &mut impl Write) -> Result<()> {
+    api::block_on(async {
+        let client = request.access.open().await?.client()?;
+        let found = state::survey(&client).await?;
+        for attempt in 0..ATTEMPTS {
+            let mut state = State::read(&client, &found).await?;
+            let (outcome, (atlas, faults)) =
+                (request.action.apply(&mut state, &found)?, state.atlas());
+            if attempt == 0 {
+                for fault in faults {
+                    warn!("{fault}");
+                }
+                if let Action::Drain { zone, .. } = &request.action {
+                    preview::write(
+                        &Objects::read(&client, None).await?.effects(&atlas, zone),
+                        zone,
+                        out,
+                    )?;
+                }
+            }
+            if matches!(request.action, Action::List { .. })
+                || !request.dry_run && state.write().await?
+            {
+                return Ok(writeln!(out, "{outcome}")?);
+            } else if request.dry_run {
+                return Ok(writeln!(
+                    out,
+                    "This is a dry run, and nothing is written. The outcome would be:\n{outcome}"
+                )?);
+            }
+        }
+        bail!("nothing is written, as others keep changing the zones")
+    })
+}

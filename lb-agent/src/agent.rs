@@ -171,6 +171,7 @@ impl Start {
         reporter: Reporter,
     ) -> Result<Reconciler> {
         let config = &self.config;
+        Maps::open(&config.pin_dir).map_or(Ok(()), |maps| maps.distrust_sieve())?;
         let unresized = datapath::resize(&config.pin_dir, config.sizes, |programs| {
             self.wiring(programs, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
         })?;

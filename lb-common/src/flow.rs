@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 
 pub use self::{
     life::{FlowState, Timeouts},
-    order::{InStack, PastXdp},
+    order::{InStack, PastXdp, Turns},
     room::{Share, Shares, Worth},
 };
 use crate::{
@@ -152,6 +152,10 @@ code! {
         WIRE = 2 "wire",
         /// Transmit on the pod's veth, behind earlier packets that may still be queued there.
         PEER_QUEUE = 3 "peer_queue",
+        /// Transmit on a device that has no link header.
+        BARE = 4 "bare",
+        /// The same, where the device takes its peer from the route.
+        ROUTED = 5 "routed",
     }
 }
 
@@ -312,7 +316,8 @@ impl Flow {
     }
 
     /// Whether [`Self::before`] is this tuple, on the tuple's side.
-    #[inline]
+    #[inline(always)]
+    #[expect(clippy::inline_always, reason = "every packet asks, and a BPF call is dear")]
     #[expect(clippy::needless_bitwise_bool, reason = "each branch doubles the verifier's work")]
     pub fn has_tuple(&self, tuple: &Tuple, direction: Direction) -> bool {
         let is_between = |src: (&Addr, Port), dst: (&Addr, Port)| {

@@ -17,6 +17,7 @@ mod notice;
 mod passage;
 mod rotation;
 mod service;
+mod sieve;
 mod traffic;
 
 pub use counter::Counter;
@@ -24,7 +25,7 @@ pub use dark::{Asker, Pairing, Silence, Standing};
 pub use event::{Chooser, Event, EventKind, Tracer};
 pub use flow::{
     Direction, Exit, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Hop, InStack,
-    Leg, PastXdp, Segment, Share, Shares, TcpFlags, Timeouts, Worth,
+    Leg, PastXdp, Segment, Share, Shares, TcpFlags, Timeouts, Turns, Worth,
 };
 pub use net::{Addr, Endpoint, Port, Protocol, Side, Tuple};
 pub use node::{
@@ -39,6 +40,7 @@ pub use service::{
     FrontendKey, FrontendKind, HealthCheck, Locality, Masquerade, MemberKey, Membership, Name,
     PortId, PortInfo, RangeKey, Route, SetRef,
 };
+pub use sieve::Sieve;
 pub use traffic::{Account, Headless, Place, ServiceId, Tally, Target, Traffic, Volume};
 
 /// Names the directory that maps are pinned in.

@@ -31,6 +31,10 @@ flags! {
         const DRAINING = 1 << 10;
         /// Another proxy gets every new connection. The programs count, and let their own flows run out.
         const OBSERVING = 1 << 11;
+        /// The shortcut is also for untranslated traffic to endpoints, and for devices without link headers.
+        const SHORTCUT_ALL = 1 << 12;
+        /// The [`Sieve`](crate::Sieve) is up to date.
+        const SIEVED = 1 << 13;
     }
 }
 
@@ -125,6 +129,10 @@ flags! {
         const BORROWS_V6 = 1 << 8;
         /// A routing rule goes by firewall marks, which the node may set for its own addresses.
         const MARKED_ROUTES = 1 << 9;
+        /// Its packets have no link header.
+        const BARE = 1 << 10;
+        /// It takes the other end of its tunnel from the route.
+        const NEEDS_ROUTE = 1 << 11;
     }
 }
 

@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{
     Account, Addr, Direction, InStack, Leg, Port, Protocol, SECOND, Segment, Side, TcpFlags, Tuple,
-    code,
+    Turns, code,
 };
 
 code! {
@@ -20,7 +20,7 @@ code! {
     }
 }
 
-/// Nothing depends on it but the counts, so it can be made in mid-stream, and can be done without.
+/// Nothing depends on it but the counts and the shortcut, so it can be made in mid-stream, and can be done without.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct Passage {
@@ -55,8 +55,10 @@ pub struct Passage {
     pub reset: u8,
     /// For each direction, the last packet that was handed to the stack.
     pub in_stack: [InStack; 2],
-    /// Zero.
-    pub spare: [u8; 2],
+    /// For UDP.
+    pub turns: Turns,
+    /// Nonzero once it has had a lease, so that conntrack may not have seen all of it.
+    pub has_gaps: u8,
 }
 
 #[inline]
@@ -103,13 +105,46 @@ impl Passage {
         }
     }
 
-    /// Whether a packet is counted at this hook, which is the one nearest to the client.
+    /// Whether this node counts one direction.
+    #[inline]
+    pub fn counts(&self, direction: Direction) -> bool {
+        self.role != Role::SERVER && (direction == Direction::Request || self.is_mutual == 0)
+    }
+
+    /// Whether a packet on the stack path is counted at this hook, which is the one nearest to the client.
     #[inline]
     pub fn counts_at(&self, side: Side, direction: Direction) -> bool {
-        let is_request = direction == Direction::Request;
-        self.role != Role::SERVER
-            && (is_request || self.is_mutual == 0)
-            && (side == Side::INGRESS) == (is_request == (self.role == Role::FORWARDER))
+        self.counts(direction)
+            && (side == Side::INGRESS)
+                == ((direction == Direction::Request) == (self.role == Role::FORWARDER))
+    }
+
+    /// Whether neither side has sent a FIN or a reset.
+    #[inline]
+    pub const fn is_open(&self) -> bool {
+        self.reset | self.request.finished | self.reply.finished == 0
+    }
+
+    /// Whether conntrack can do without its packets.
+    #[inline]
+    pub fn is_in_mid_stream(&self, protocol: Protocol) -> bool {
+        self.is_open() && (protocol == Protocol::UDP || self.request.confirmed != 0)
+    }
+
+    /// Takes note of an arriving packet, and returns whether its receiver has had all before it.
+    #[inline]
+    pub fn advance(&mut self, direction: Direction, segment: &Segment, protocol: Protocol) -> bool {
+        if protocol == Protocol::UDP {
+            self.turns.count(direction);
+            return self.turns.are_taken();
+        }
+        let leg = self.leg(direction);
+        let is_latest = leg.sent == 0 || segment.end.wrapping_sub(leg.sent).cast_signed() >= 0;
+        if is_latest {
+            leg.sent = segment.end;
+        }
+        leg.acked = segment.ack;
+        is_latest && self.leg(direction.opposite()).acked == segment.seq
     }
 
     /// Whether both sides have sent a FIN, or one a reset.
@@ -130,6 +165,8 @@ impl Passage {
         if segment.flags.contains(TcpFlags::RST) {
             self.reset = 1 + direction as u8;
         } else if direction == Direction::Reply || self.reply.confirmed != 0 {
+            // Its supposed sender carries on, so the reset was another's.
+            self.reset *= u8::from(self.reset != 1 + direction as u8);
             self.leg(direction).confirmed = 1;
         }
         if segment.flags.contains(TcpFlags::FIN) {
@@ -144,7 +181,7 @@ impl Passage {
             _ if is_crowded => 2,
             // `lbctl rebalance` knows the node's own connections only by these.
             Protocol::TCP if self.request.confirmed != 0 && self.role == Role::CLIENT => 24 * 3600,
-            Protocol::TCP if self.request.confirmed != 0 => 600,
+            Protocol::TCP if self.request.confirmed != 0 && self.role == Role::FORWARDER => 600,
             _ => 30,
         };
         now.saturating_sub(self.heard_at) > seconds * SECOND

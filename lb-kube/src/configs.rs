@@ -45,6 +45,7 @@ pub(crate) async fn watch(
     let api = Api::<Object<Entries>>::namespaced(servers.client(place), atlas::NAMESPACE);
     let (mut delays, mut patience, mut has_failed) = (DefaultBackoff::default(), PATIENCE, false);
     loop {
+        servers.await_service().await;
         let (mut events, mut listed) = (pin!(watcher(api.clone(), config.clone())), None);
         let is_forbidden = loop {
             match timeout(patience, events.next()).await {
@@ -60,9 +61,11 @@ pub(crate) async fn watch(
                 Ok(Some(Ok(Event::Delete(_)))) => report(Reading::Read(Entries::default())),
                 Ok(Some(Err(error))) => {
                     let code = match &error {
- watcher::Error::InitialListFailed(kube::Error::Api(status)) => Some(status.code),
- other => status(other).map(|it| it.code),
-};
+                        watcher::Error::InitialListFailed(kube::Error::Api(status)) => {
+                            Some(status.code)
+                        }
+                        other => status(other).map(|it| it.code),
+                    };
                     if code.is_some_and(|it| ![403, 410].contains(&it))
                         && !std::mem::replace(&mut has_failed, true)
                     {

@@ -10,6 +10,24 @@ kubeProxyConfigMap: ""
 # Only count traffic, beside kube-proxy. No packet, socket, sysctl or rule is changed.
 observe: false
 
+metrics:
+  # Serve the metrics on the node's addresses, and not only on loopback. They need no authentication.
+  open: false
+  # Zero stands for 10249, or for 10349 while the agents observe.
+  port: 0
+
+# A Deployment that runs `lbctl balance`, which tells the agents where each capped Service's clients are.
+# It reads the agents' metrics, so it opens them.
+balance:
+  enabled: false
+  interval: 30s
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
+
 # For a rollout node by node.
 nodeSelector: {}
 # More flags for lb-agent.

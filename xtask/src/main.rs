@@ -75,7 +75,11 @@ fn run(task: &Task) -> Result<()> {
         return in_sandbox();
     }
     match task {
-        Task::Setup => setup::cluster().and_then(|()| setup::containers()),
+        Task::Setup => {
+            setup::cluster()?;
+            setup::containers()?;
+            setup::helm().map(drop)
+        }
         Task::Manifests => manifests::write(),
         Task::Dist { architectures } => dist::build(architectures),
         Task::Vm(options) => {

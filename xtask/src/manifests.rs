@@ -36,7 +36,8 @@ pub fn write() -> Result<()> {
 
 pub fn check() -> Result<()> {
     let every_value = "apiServers={a:1,b:2},clusterCIDR={10.0.0.0/8},kubeProxyConfigMap=kube-proxy,\
-                       nodeSelector.a=b,extraArgs={--trace},imagePullSecrets[0].name=a,uninstall.enabled=true";
+                       nodeSelector.a=b,extraArgs={--trace},imagePullSecrets[0].name=a,uninstall.enabled=true,\
+                       balance.enabled=true,metrics.port=9100";
     helm(&format!("lint --strict ./chart --set {every_value}"))?;
     for (name, more) in RENDERED {
         let held = fs::read_to_string(format!("{ROOT}/manifests/{name}"))?;

@@ -69,6 +69,9 @@ pub struct Config {
     /// Where to answer /metrics and /proxyMode, or empty for nowhere [default: 127.0.0.1:10249, or with --observe port 10349]
     #[arg(long, value_name = "ADDRESS[:PORT]")]
     pub metrics_bind_address: Option<Listen<10249>>,
+    /// Like --metrics-bind-address, but it also wins over the file that --config names
+    #[arg(long, value_name = "ADDRESS[:PORT]")]
+    metrics_override: Option<Listen<10249>>,
     /// The process's oom_score_adj [default: unchanged]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i16).range(-1000..=1000))]
     pub oom_score_adj: Option<i16>,
@@ -151,8 +154,8 @@ pub struct Config {
     #[arg(long, value_name = "FIRST-LAST", help_heading = "Traffic")]
     pub snat_ports: Option<PortRange>,
 
-    /// Send established flows straight to their next hop
-    #[arg(long, default_value = "on", help_heading = "Speed")]
+    /// Which established connections are sent straight to their next hop
+    #[arg(long, default_value = "all", help_heading = "Speed")]
     pub fast_path: Switch,
     /// Forward between NICs in XDP. Attaching it can reset a link and cost its receive offloads
     #[arg(long, default_value = "keep", help_heading = "Speed")]
@@ -256,10 +259,12 @@ impl Config {
             IpAddr::V6(_) => std::net::Ipv6Addr::LOCALHOST.into(),
         };
         let mut address = self
-            .metrics_bind_address
+            .metrics_override
+            .or(self.metrics_bind_address)
             .map_or(Some((localhost, PROXY_PORT).into()), |given| given.0)?;
         // That port, and any in kube-proxy's own file, is kube-proxy's.
-        if self.observe && (address.port() == PROXY_PORT || self.file.is_some()) {
+        let is_from_file = self.file.is_some() && self.metrics_override.is_none();
+        if self.observe && (address.port() == PROXY_PORT || is_from_file) {
             address.set_port(OBSERVER_PORT);
         }
         Some(address)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lb_common::Timeouts;
+use lb_common::{SettingsFlags, Timeouts};
 
 use super::{Config, DetectLocal, Switch, TcChoice, XdpChoice};
 use crate::{
@@ -43,7 +43,7 @@ impl Config {
             xdp: match self.fast_path {
                 _ if self.observe && self.xdp != XdpChoice::Off => XdpChoice::Keep,
                 Switch::Off => XdpChoice::Off,
-                Switch::On => self.xdp,
+                Switch::On | Switch::All => self.xdp,
             },
             pods: PodNetwork { ranges: self.cluster_cidr.0.clone(), device },
             node_ports: NodePorts {
@@ -71,7 +71,11 @@ impl Config {
                 },
             },
             snat_ports: self.snat_ports,
-            has_fast_path: self.fast_path == Switch::On,
+            fast_path: match self.fast_path {
+                Switch::Off => SettingsFlags::empty(),
+                Switch::On => SettingsFlags::SHORTCUT_TCP | SettingsFlags::SHORTCUT_UDP,
+                Switch::All => tables::FAST_PATH,
+            },
             masquerades_all: self.masquerade_all,
             masquerade_mark: 1 << self.iptables_masquerade_bit,
             has_failover: self.failover_on_retry,

@@ -9,12 +9,15 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use hyper::Uri;
 
-/// On or off.
+/// Which connections may take the fast path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-#[expect(missing_docs, reason = "clap would print them, and they would say nothing")]
 pub enum Switch {
+    /// Those that this node translates, between Ethernet devices
     On,
+    /// None
     Off,
+    /// Any connection to a Service's endpoint, on the backend's node too, and through IPIP and WireGuard
+    All,
 }
 
 /// kube-proxy's ways of telling pod traffic.

@@ -24,7 +24,7 @@ pub fn run(reaper: &Reaper, maps: &Maps, sysctls: &Sysctls, metrics: &Metrics) -
     let report = |outcome: Result<()>| outcome.unwrap_or_else(|error| warn!("{error:#}"));
     let mut tidier = Tidier::default();
     loop {
-        report(tidier.tidy(maps));
+        report(tidier.tidy(maps, sysctls));
         report(sweep(reaper, maps, &mut keeper, sysctls, metrics));
         for _ in 0..TICKS_PER_SWEEP {
             report(crier.look(maps));

@@ -6,9 +6,12 @@ use std::{
 };
 
 use anyhow::Result;
-use lb_common::{Account, Passage, Tally};
+use lb_common::{Account, Passage, Protocol, Tally};
 
-use crate::kernel::datapath::{self, Maps};
+use crate::kernel::{
+    datapath::{self, Maps},
+    node::{Sysctls, conntrack},
+};
 
 const CLIENT_REVIEW: Duration = Duration::from_secs(30);
 /// A row is kept for this long while there is room, so that a report does not miss it.
@@ -23,18 +26,36 @@ pub struct Tidier {
 }
 
 impl Tidier {
-    pub fn tidy(&mut self, maps: &Maps) -> Result<()> {
+    pub fn tidy(&mut self, maps: &Maps, sysctls: &Sysctls) -> Result<()> {
         if self.reviewed_at.is_none_or(|at| at.elapsed() >= CLIENT_REVIEW) {
             self.review_clients(maps)?;
         }
         let Some(table) = maps.passages()? else { return Ok(()) };
         let (now, is_crowded) = (datapath::now()?, self.passages > Passage::MOST as usize / 2);
-        let (mut over, mut count) = (Vec::new(), 0);
+        let (patience, mut over, mut gapped, mut count) =
+            (conntrack::patience(sysctls), Vec::new(), Vec::new(), 0);
         table.for_each(|key, passage| {
             count += 1;
-            over.extend(passage.is_over(key.protocol, now, is_crowded).then_some(*key));
+            // A reset may have been forged, and have left the connection as it was.
+            let has_gaps = key.protocol == Protocol::TCP
+                && passage.has_gaps != 0
+                && passage.request.finished & passage.reply.finished == 0;
+            if passage.is_over(key.protocol, now, is_crowded)
+                || has_gaps && now > passage.heard_at + patience
+            {
+                over.push((*key, passage.heard_at));
+                gapped.extend(has_gaps.then_some(*key));
+            }
         })?;
-        over.iter().try_for_each(|key| table.delete(key))?;
+        // Conntrack may not have seen such a connection's last acknowledgement, and only its record tells.
+        if !gapped.is_empty() {
+            conntrack::keep(&gapped, sysctls)?;
+        }
+        for (key, heard_at) in &over {
+            if table.get(key)?.is_some_and(|it| it.heard_at == *heard_at) {
+                table.delete(key)?;
+            }
+        }
         self.passages = count - over.len();
         Ok(())
     }

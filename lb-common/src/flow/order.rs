@@ -74,21 +74,41 @@ impl PastXdp {
     }
 }
 
-// The parts of a UDP flow's `streak`.
+/// How the two sides of a UDP exchange have been taking turns. A flow keeps it as its `streak`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct Turns(u8);
+
 const LAST_WAS_REPLY: u8 = 0x80;
 const HAS_GONE_ON: u8 = 0x40;
 /// So many datagrams in a row have each followed one from the other side.
 const IN_TURN: u8 = 7;
 
+impl Turns {
+    /// Notes whose turn a datagram is.
+    #[inline]
+    pub const fn count(&mut self, direction: Direction) {
+        let side = if matches!(direction, Direction::Reply) { LAST_WAS_REPLY } else { 0 };
+        let (turns, has_changed) = (self.0 & IN_TURN, self.0 & LAST_WAS_REPLY != side);
+        let turns = if has_changed { turns + (turns < IN_TURN) as u8 } else { 0 };
+        self.0 = side | self.0 & HAS_GONE_ON | turns;
+    }
+
+    /// Whether each datagram has lately been answered before the next was sent.
+    #[inline]
+    pub const fn are_taken(self) -> bool {
+        self.0 & IN_TURN == IN_TURN
+    }
+}
+
 impl Flow {
     /// Notes whose turn a UDP datagram is. Unlike [`Self::observe`], this is done once for each.
     #[inline]
     pub const fn count_turn(&mut self, direction: Direction) {
-        let side = if matches!(direction, Direction::Reply) { LAST_WAS_REPLY } else { 0 };
-        let (turns, has_changed) = (self.streak & IN_TURN, self.streak & LAST_WAS_REPLY != side);
-        let turns = if has_changed { turns + (turns < IN_TURN) as u8 } else { 0 };
-        let goes_on = if side == 0 && self.reply.confirmed != 0 { HAS_GONE_ON } else { 0 };
-        self.streak = side | self.streak & HAS_GONE_ON | goes_on | turns;
+        let mut turns = Turns(self.streak);
+        turns.count(direction);
+        let goes_on = matches!(direction, Direction::Request) && self.reply.confirmed != 0;
+        self.streak = turns.0 | if goes_on { HAS_GONE_ON } else { 0 };
     }
 
     /// Whether this is UDP whose client has had an answer, and has sent nothing since the first.
@@ -104,7 +124,7 @@ impl Flow {
     #[inline]
     pub fn has_delivered_all_before(&mut self, direction: Direction, segment: &Segment) -> bool {
         if self.protocol == Protocol::UDP {
-            return self.streak & IN_TURN == IN_TURN;
+            return Turns(self.streak).are_taken();
         }
         self.leg(direction.opposite()).acked == segment.seq
             && self.leg(direction).sent == segment.end

@@ -1,4 +1,5 @@
-//! The two ends of the forwarding benchmark's wire. No agent ever loads them.
+//! The benchmarks' own programs: the two ends of a wire, and the least that any fast path could do.
+//! No agent ever loads them.
 
 #![no_std]
 #![no_main]
@@ -7,10 +8,10 @@
 use aya_ebpf::{
     Global,
     bindings::xdp_action::{XDP_DROP, XDP_PASS},
-    helpers::bpf_redirect,
-    macros::{map, xdp},
-    maps::Array,
-    programs::XdpContext,
+    helpers::{bpf_redirect, bpf_redirect_peer},
+    macros::{classifier, map, xdp},
+    maps::{Array, HashMap},
+    programs::{TcContext, XdpContext},
 };
 
 const DISCARD: u16 = 9;
@@ -46,6 +47,31 @@ fn sink(ctx: XdpContext) -> u32 {
         *received += 1;
     }
     XDP_DROP
+}
+
+/// For each IPv4 address: two MAC addresses, a device, and whether that leads to a pod.
+#[map(name = "hops")]
+static HOPS: HashMap<u32, [u32; 5]> = HashMap::with_max_entries(16, 0);
+
+/// Redirects by the destination alone, with no connections, translation or firewall.
+#[classifier]
+fn limit(ctx: TcContext) -> i32 {
+    const NEXT: i32 = -1;
+    let frame = ctx.data();
+    if frame + PORT_OFFSET > ctx.data_end() {
+        return NEXT;
+    }
+    // SAFETY: the bounds are checked above, and the kernel checks the target later.
+    let verdict = unsafe {
+        let is_ipv4 = *((frame + 12) as *const u16) == 0x0800_u16.to_be();
+        let destination = *((frame + 30) as *const u32);
+        let Some(&[a, b, c, device, is_pod]) = HOPS.get(destination).filter(|_| is_ipv4) else {
+            return NEXT;
+        };
+        *(frame as *mut [u32; 3]) = [a, b, c];
+        if is_pod == 0 { bpf_redirect(device, 0) } else { bpf_redirect_peer(device, 0) }
+    };
+    i32::try_from(verdict).unwrap_or(NEXT)
 }
 
 #[unsafe(link_section = "license")]

@@ -36,10 +36,11 @@ fn tracer(place: u32) -> Option<&'static mut Tracer> {
     TRACERS.entry(&place).filter(|it| it.until != 0 && it.until > kernel::now())
 }
 
-global! {
-    fn is_traced[check_tracers]() -> bool {
-        (0..Tracer::PLACES).any(|place| tracer(place).is_some())
-    }
+/// One that has been killed still counts here, and costs a call for each event.
+#[inline(always)]
+pub fn is_traced() -> bool {
+    let until = |place: u32| TRACERS.entry(&place).map_or(0, |it| it.until);
+    until(0) | until(1) | until(2) | until(3) != 0
 }
 
 #[inline(always)]
@@ -80,7 +81,9 @@ pub fn tell(kind: EventKind, request: &Tuple, describe: impl FnOnce(&mut Event))
 
 #[inline(always)]
 pub fn of_flow(kind: EventKind, flow: &Flow) {
-    tell_of_flow(kind.0.into(), flow.reset.into(), flow);
+    if is_traced() {
+        tell_of_flow(kind.0.into(), flow.reset.into(), flow);
+    }
 }
 
 #[inline(always)]

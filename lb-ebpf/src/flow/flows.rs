@@ -52,8 +52,10 @@ pub fn find(tuple: &Tuple) -> Option<Found> {
     hold::take(found.id());
     let flow = record(found.id())?;
     let now = kernel::now();
-    (atomic::read(&flow.expires_at) > now && is_meant(flow, tuple, bytemuck::cast(found)))
-        .then_some(Found { flow, direction: found.direction(), now })
+    (atomic::read(&flow.expires_at) > now
+        && flow.id == found.id()
+        && flow.has_tuple(tuple, found.direction()))
+    .then_some(Found { flow, direction: found.direction(), now })
 }
 
 global! {

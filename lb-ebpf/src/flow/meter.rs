@@ -57,11 +57,17 @@ global! {
     }
 }
 
+#[inline(always)]
+pub fn add_flow_bytes(flow: &mut Flow, direction: Direction, amount: u64) {
+    let volume = flow.volume();
+    let increase = volume.increase(amount as u32, kernel::random);
+    atomic::add(&mut volume.0, increase);
+    count_bytes(&flow.account(), direction, amount);
+}
+
 global! {
+    /// [`add_flow_bytes`], for callers that are short of stack.
     pub fn flow_bytes[count_flow_bytes](flow: &mut Flow, direction: Direction, amount: u64) -> () {
-        let volume = flow.volume();
-        let increase = volume.increase(amount as u32, kernel::random);
-        atomic::add(&mut volume.0, increase);
-        count_bytes(&flow.account(), direction, amount);
+        add_flow_bytes(flow, direction, amount);
     }
 }

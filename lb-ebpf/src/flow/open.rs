@@ -51,8 +51,18 @@ pub fn arriving(skb: Skb, tuple: &Tuple, settings: &Settings, old: Option<&mut F
     }
     match outcome {
         Outcome::Opened => publish(skb, Side::INGRESS, settings),
-        Outcome::NotOurs if draft_remapped(skb, tuple) => publish(skb, Side::INGRESS, settings),
-        Outcome::NotOurs | Outcome::Refused(_) => outcome,
+        Outcome::NotOurs => passing(skb, tuple, settings),
+        Outcome::Refused(_) => outcome,
+    }
+}
+
+/// Decides on an arriving packet that has no flow, and is not for a frontend.
+#[inline(always)]
+pub fn passing(skb: Skb, tuple: &Tuple, settings: &Settings) -> Outcome {
+    if draft_remapped(skb, tuple) {
+        publish(skb, Side::INGRESS, settings)
+    } else {
+        Outcome::NotOurs
     }
 }
 

@@ -1,9 +1,12 @@
 //! Which untranslated connections get a record, and what each is counted under.
 
-use aya_ebpf::{macros::map, maps::PerCpuArray};
+use aya_ebpf::{
+    macros::map,
+    maps::{Array, PerCpuArray},
+};
 use lb_common::{
-    AddressFlags, Chooser, DeviceFlags, Direction, Endpoint, EventKind, Passage, Place, Protocol,
-    Role, ServiceId, SettingsFlags, Side, TcpFlags, Tuple,
+    AddressFlags, Chooser, Device, DeviceFlags, Direction, Endpoint, EventKind, Passage, Place,
+    Protocol, Role, ServiceId, SettingsFlags, Side, TcpFlags, Tuple,
 };
 
 use super::{events, meter, sockets};
@@ -12,7 +15,8 @@ use crate::{
     pick::service,
     sys::{
         global::global,
-        maps::{self, Table},
+        kernel,
+        maps::{self, ADDRESSES, DEVICES, Table, View},
     },
 };
 
@@ -39,6 +43,78 @@ pub fn work() -> Option<&'static mut Work> {
 #[inline(always)]
 pub fn is_own(skb: Skb, side: Side) -> bool {
     side == Side::EGRESS && !device::is_inside() && skb.ingress_ifindex() == 0
+}
+
+/// A connection to a local backend gets a record after so many packets. A short one would not use it.
+const LATE: u16 = 15;
+/// So many a second, which leaves most of the table to the connections that are counted.
+const MOST_SERVED: u32 = 2048;
+
+/// A period of about a second, and how many such records have been made in it.
+#[map(name = "served")]
+static SERVED: Array<[u32; 2]> = Array::with_max_entries(1, 0);
+
+/// For each hash of a tuple: when its last packet came, and how many have come without a long pause.
+#[map(name = "tallies")]
+static TALLIES: Array<[u16; 4]> = Array::with_max_entries(1 << 14, 0);
+
+/// Whether a packet that has no flow could have a record, or get one. Where its client cannot be
+/// here, it does only if its connection is busy. A pause that ends this also ends any lease.
+#[inline(always)]
+pub fn is_worth_a_look(skb: Skb, headers: &Headers) -> bool {
+    let (tuple, ends, Some(device)) = (&headers.tuple, headers.ends, device::of(skb)) else {
+        return false;
+    };
+    let (is_pod, is_arriving) =
+        (device.flags.contains(DeviceFlags::POD), tuple.side == Side::INGRESS);
+    let is_outbound = is_arriving == is_pod || is_own(skb, tuple.side);
+    let is_far_end_served =
+        if is_outbound { ends.may_be_to_service() } else { ends.may_be_from_service() };
+    if is_far_end_served
+        || !is_pod && (ends.may_be_to_frontend() || ends.may_be_from_frontend())
+        || is_pod && is_arriving && ADDRESSES.entry(&{ tuple.dst }).is_some()
+        || !is_arriving
+            && (skb.note().passes().is_some() || headers.may_open() && events::is_traced())
+    {
+        return true;
+    }
+    let hash = (tuple.src.0[3] ^ tuple.dst.0[3] ^ u32::from(tuple.src_port.0 ^ tuple.dst_port.0))
+        .wrapping_mul(0x9e37_79b1)
+        >> 16;
+    let Some(tally) = TALLIES.entry(&(hash >> 2)).map(|it| &mut it[hash as usize % 4]) else {
+        return false;
+    };
+    let period = Passage::period(kernel::now()) as u16;
+    let period = period.wrapping_mul(LATE + 1);
+    let count =
+        if period.wrapping_sub(*tally & !LATE) <= 2 * (LATE + 1) { *tally & LATE } else { 0 };
+    let new = period | LATE.min(count + u16::from(is_arriving));
+    if *tally != new {
+        *tally = new;
+    }
+    count == LATE
+}
+
+global! {
+    /// Drafts a record for the sake of the shortcut, once the stack has passed another host's packet
+    /// to a pod here that is an endpoint.
+    pub fn serve[draft_served_passage](skb: Skb, headers: &Headers) -> bool {
+        let (tuple, is_pod) = (&headers.tuple, |it: &Device| it.flags.contains(DeviceFlags::POD));
+        let is_wanted = tuple.side == Side::EGRESS
+            && !device::is_inside()
+            && headers.segment.flags.difference(TcpFlags::ACK).is_empty()
+            && maps::settings().is_some_and(|it| it.flags.contains(SettingsFlags::SHORTCUT_ALL))
+            && device::of(skb).is_some_and(|it| it.flags.contains(DeviceFlags::POD | DeviceFlags::SHORTCUT))
+            && DEVICES.entry(&skb.ingress_ifindex()).is_some_and(|it| !is_pod(it))
+            && service::target(&tuple.destination(), tuple.protocol).or_else(|| service::portless_target(&tuple.dst)).is_some()
+            // Then each node has its own end's bytes to count.
+            && service::target(&tuple.source(), tuple.protocol).is_none();
+        let (true, Some([period, made]), Some(Work { request, draft, .. })) = (is_wanted, SERVED.entry(&0), work()) else { return false };
+        let now = Passage::period(kernel::now());
+        (*period, *made) = (now, if *period == now { made.saturating_add(1) } else { 1 });
+        (*request, *draft) = (*tuple, Passage::default());
+        *made <= MOST_SERVED
+    }
 }
 
 global! {

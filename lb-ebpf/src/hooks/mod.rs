@@ -9,5 +9,6 @@ pub mod shortcut;
 pub mod socket;
 pub mod stack;
 pub mod stray;
-pub mod turn;
+pub mod transit;
+mod turn;
 pub mod xdp;

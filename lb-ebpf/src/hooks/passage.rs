@@ -1,4 +1,4 @@
-//! Follows and counts the connections that this node does not translate. No packet is changed.
+//! Follows and counts the connections that this node does not translate.
 
 use aya_ebpf::{macros::map, maps::Array};
 use lb_common::{
@@ -6,6 +6,7 @@ use lb_common::{
     ServiceId, Side, TcpFlags, Tuple,
 };
 
+use super::transit;
 use crate::{
     flow::{
         events, meter,
@@ -13,7 +14,7 @@ use crate::{
     },
     packet::{
         parse::{Headers, Part},
-        skb::{Note, Skb},
+        skb::{Note, Skb, Verdict},
     },
     pick::{
         dark::{self, Caller},
@@ -40,21 +41,49 @@ struct Question {
     note: Note,
 }
 
+#[inline(always)]
+pub fn follow(skb: Skb, headers: &Headers) -> Verdict {
+    if !passages::is_worth_a_look(skb, headers) {
+        return Verdict::Next;
+    }
+    follow_known(skb, headers).unwrap_or_else(|| {
+        begin(skb, headers);
+        Verdict::Next
+    })
+}
+
 global! {
-    pub fn follow[follow_passage](skb: Skb, headers: &Headers) -> () {
-        let Some(work) = passages::work() else { return };
-        let is_swapped = write_key(&headers.tuple, &mut work.key);
-        let passage = if let Some(passage) = PASSAGES.entry(&work.key) {
-            passage
-        } else {
-            let Some(Work { draft, .. }) = passages::work().filter(|_| passages::begin(skb, headers)) else { return };
-            if draft.role != Role::SERVER && !passages::review(skb, work, draft) {
-                return;
-            }
-            add(draft);
-            PASSAGES.entry(&work.key).unwrap_or(draft)
-        };
+    /// None if the packet has no record.
+    fn follow_known[follow_passage](skb: Skb, headers: &Headers) -> Option<Verdict> {
+        let (key, is_swapped) = Passage::key(&headers.tuple);
+        let passage = PASSAGES.entry(&key)?;
         let direction = passage.direction(is_swapped);
+        if headers.tuple.side == Side::INGRESS && let Some(verdict) = transit::take(skb, headers, passage, direction) {
+            return Some(verdict);
+        }
+        go_on(skb, headers, passage, direction);
+        Some(Verdict::Next)
+    }
+}
+
+global! {
+    fn begin[begin_passage](skb: Skb, headers: &Headers) -> () {
+        let Some(work) = passages::work().filter(|_| passages::begin(skb, headers) || passages::serve(skb, headers)) else { return };
+        let Some(Work { draft, .. }) = passages::work() else { return };
+        if draft.role == Role::SERVER || passages::review(skb, work, draft) {
+            add(draft);
+            let is_swapped = write_key(&headers.tuple, &mut work.key);
+            let passage = PASSAGES.entry(&work.key).unwrap_or(draft);
+            let direction = passage.direction(is_swapped);
+            go_on(skb, headers, passage, direction);
+        }
+    }
+}
+
+global! {
+    /// For a packet that takes the stack path.
+    fn go_on[count_passage](skb: Skb, headers: &Headers, passage: &mut Passage, direction: Direction) -> () {
+        let Some(work) = passages::work() else { return };
         let is_handshake = passage.role == Role::CLIENT && headers.segment.flags.intersects(TcpFlags::SYN | TcpFlags::RST);
         if is_handshake && passage.account.target.place.is_direct == 0 {
             note_handshake(headers, direction);
@@ -63,6 +92,7 @@ global! {
         if passage.counts_at(headers.tuple.side, direction) {
             account(skb, headers, work, passage, direction);
         }
+        transit::watch(skb, headers, passage, direction);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The shortcut: replay, for a second at a time, what the stack did with a flow's last packet.
+//! The shortcut: replay, for a second at a time, what the stack did with a connection's last packet.
 
 use lb_common::{
     Counter, DeviceFlags, Direction, Flow, Hop, Leg, Protocol, SECOND, Settings, SettingsFlags,
@@ -10,7 +10,7 @@ use crate::{
     packet::{
         bytes::Packet,
         device,
-        parse::Headers,
+        parse::{ETHERNET, Headers},
         rewrite::rewrite,
         skb::{Skb, Verdict},
         trace::{note, refuse},
@@ -18,13 +18,12 @@ use crate::{
     sys::{
         atomic,
         global::global,
-        maps::{DEVICES, Table},
+        maps::{self, DEVICES, Table},
     },
 };
 
 /// How long the firewall, the routes and the neighbours go unasked.
 const LEASE: u64 = SECOND;
-
 /// Linux does not believe in a smaller path MTU.
 const FITS_ANY_PATH: usize = 552;
 
@@ -38,35 +37,40 @@ fn wire_size(headers: &Headers, gso_size: u32) -> usize {
     }
 }
 
-/// Whether the stack has lately passed a packet like this one, from the same device, and holds none
-/// that this one would overtake.
+/// Whether the stack has lately passed a packet like this one, from the same device. Conntrack has
+/// to see a connection's beginning and its end.
 #[inline(always)]
-pub fn covers(found: &mut Found, headers: &Headers, ifindex: u32, gso_size: u32) -> bool {
-    let flow = &mut *found.flow;
-    // Conntrack has to see a connection's beginning and its end.
-    let mid_stream = flow.stack_only == 0
-        && (flow.protocol == Protocol::UDP || flow.request.confirmed != 0)
-        && headers.segment.flags.difference(TcpFlags::ACK).is_empty();
-    let is_next = flow.in_stack[found.direction as usize].is_empty();
-    let leg = flow.leg(found.direction);
-    mid_stream
-        && is_next
-        && leg.lease_until > found.now
+pub fn is_leased(leg: &Leg, headers: &Headers, ifindex: u32, gso_size: u32, now: u64) -> bool {
+    leg.lease_until > now
+        && headers.segment.flags.difference(TcpFlags::ACK).is_empty()
         && leg.arrives_on == ifindex
         && wire_size(headers, gso_size) <= usize::from(leg.largest)
         && headers.ttl > 1
         && headers.is_plain()
 }
 
+/// Whether a flow's packet has a lease, and the stack holds none that it would overtake.
 #[inline(always)]
-pub fn is_open(skb: Skb, headers: &Headers, found: &mut Found) -> bool {
-    // The stack would take a priority tag off, and a redirect would not.
-    !device::is_inside()
-        && skb.vlan_present() == 0
-        && covers(found, headers, skb.ifindex(), skb.gso_size())
+pub fn covers(found: &mut Found, headers: &Headers, ifindex: u32, gso_size: u32) -> bool {
+    let flow = &mut *found.flow;
+    flow.stack_only == 0
+        && (flow.protocol == Protocol::UDP || flow.request.confirmed != 0)
+        && flow.in_stack[found.direction as usize].is_empty()
+        && is_leased(flow.leg(found.direction), headers, ifindex, gso_size, found.now)
 }
 
-/// Does the work of both hooks and of the stack between them.
+/// The stack would take a priority tag off, and a redirect would not.
+#[inline(always)]
+pub fn can_redirect(skb: Skb) -> bool {
+    !device::is_inside() && skb.vlan_present() == 0
+}
+
+#[inline(always)]
+pub fn is_open(skb: Skb, headers: &Headers, found: &mut Found) -> bool {
+    can_redirect(skb) && covers(found, headers, skb.ifindex(), skb.gso_size())
+}
+
+/// Does the work of both hooks and of the stack between them, but for the link layer.
 #[inline(always)]
 pub fn replay<P: Packet>(
     packet: &mut P,
@@ -74,34 +78,41 @@ pub fn replay<P: Packet>(
     flow: &mut Flow,
     direction: Direction,
 ) -> Option<()> {
-    meter::flow_bytes(flow, direction, headers.size());
     let to = flow.after(Side::EGRESS, direction);
-    let leg = flow.leg(direction);
-    rewrite(packet, headers, &to, headers.ttl - leg.ttl_cost)?;
-    packet.store(0, &leg.macs)
+    rewrite(packet, headers, &to, headers.ttl - flow.leg(direction).ttl_cost)
 }
 
 global! {
     pub fn take[take_shortcut](skb: Skb, headers: &Headers, flow: &mut Flow, direction: Direction) -> Verdict {
-        let mut skb = skb;
-        if replay(&mut skb, headers, flow, direction).is_none() {
+        meter::add_flow_bytes(flow, direction, headers.size());
+        if replay(&mut { skb }, headers, flow, direction).is_none() {
             return refuse(Counter::Failed, &headers.tuple);
         }
-        note(Counter::ShortcutPackets, &headers.tuple);
-        // The stack leaves a packet in the pod's queue, which handing one to the peer would jump.
-        if flow.leg(direction).hop == Hop::PEER_QUEUE
-            && flow.has_delivered_all_before(direction, &headers.segment)
-        {
+        if flow.leg(direction).hop == Hop::PEER_QUEUE && flow.has_delivered_all_before(direction, &headers.segment) {
             flow.leg(direction).hop = Hop::PEER;
         }
-        let leg = flow.leg(direction);
-        if leg.hop == Hop::PEER {
-            skb.hand_to_peer(leg.leaves_on)
-        } else {
-            skb.set_mark(leg.mark);
-            skb.transmit(leg.leaves_on)
-        }
+        send(skb, headers, flow.leg(direction))
     }
+}
+
+/// Sends a packet to its next hop. The stack leaves one in a pod's queue, which handing the next to
+/// the peer would jump, so the caller turns to that only once the pod has had them all.
+#[inline(always)]
+pub fn send(mut skb: Skb, headers: &Headers, leg: &Leg) -> Verdict {
+    note(Counter::ShortcutPackets, &headers.tuple);
+    let (hop, missing) = (leg.hop, if headers.l3 == ETHERNET { 0 } else { ETHERNET });
+    if hop != Hop::PEER {
+        skb.set_mark(leg.mark);
+    }
+    if hop == Hop::ROUTED {
+        return skb.transmit_by_route(leg.leaves_on, missing);
+    }
+    if hop != Hop::BARE
+        && (missing != 0 && skb.frame().is_none() || skb.store(0, &leg.macs).is_none())
+    {
+        return refuse(Counter::Failed, &headers.tuple);
+    }
+    if hop == Hop::PEER { skb.hand_to_peer(leg.leaves_on) } else { skb.transmit(leg.leaves_on) }
 }
 
 /// Remembers what was handed to the stack, for [`learn`] to compare with what comes out.
@@ -125,50 +136,54 @@ pub fn note_arrival(skb: Skb, headers: &Headers, leg: &mut Leg) {
 #[inline(always)]
 pub fn may_learn(
     headers: &Headers,
-    flow: &Flow,
+    request: &Leg,
     direction: Direction,
     settings: &Settings,
 ) -> bool {
-    let allowed = match flow.protocol {
+    let allowed = match headers.tuple.protocol {
         Protocol::UDP => settings.flags.contains(SettingsFlags::SHORTCUT_UDP),
         Protocol::TCP => {
             settings.flags.contains(SettingsFlags::SHORTCUT_TCP)
-                && (direction == Direction::Reply || flow.request.confirmed != 0)
+                && (direction == Direction::Reply || request.confirmed != 0)
         }
         _ => false,
     };
-    allowed && !device::is_inside() && flow.stack_only | flow.turned == 0 && headers.is_plain()
+    allowed && !device::is_inside() && headers.is_plain()
 }
 
 global! {
-    /// Notes where the stack has sent a packet. Only a lapsed lease is renewed, so that a busy flow
-    /// cannot keep its own lease alive past a change to the firewall.
-    pub fn learn[learn_shortcut](skb: Skb, headers: &Headers, flow: &mut Flow, direction: Direction, now: u64) -> () {
+    /// Notes where the stack has sent a packet, and returns whether that begins a lease. Only a lapsed
+    /// one is renewed, so that a busy flow cannot keep its own alive past a change to the firewall.
+    /// `answers_from` is the device that the other direction arrives on.
+    pub fn learn[learn_shortcut](skb: Skb, headers: &Headers, leg: &mut Leg, answers_from: u64, now: u64) -> bool {
         let ifindex = skb.ifindex();
         let size = wire_size(headers, skb.gso_size()).clamp(FITS_ANY_PATH, u16::MAX.into()) as u16;
-        let answers_from = flow.leg(direction.opposite()).arrives_on;
-        let leg = flow.leg(direction);
         if leg.lease_until > now {
             if leg.leaves_on == ifindex {
                 leg.largest = leg.largest.max(size);
             }
-            return;
+            return false;
         }
         let ttl_cost = leg.ttl.wrapping_sub(headers.ttl);
         if ttl_cost > 1 || leg.class != headers.class {
-            return;
+            return false;
         }
-        let (Some(from), Some(to)) = (DEVICES.entry(&{ leg.arrives_on }), DEVICES.entry(&ifindex)) else {
-            return;
+        let (Some(from), Some(to), Some(settings)) = (DEVICES.entry(&{ leg.arrives_on }), DEVICES.entry(&ifindex), maps::settings()) else {
+            return false;
         };
         // A flooded frame leaves through every port of a bridge, the bystanders' too.
-        let flooded = to.flags.contains(DeviceFlags::BRIDGE_PORT) && answers_from != ifindex;
-        if flooded || !(from.flags & to.flags).contains(DeviceFlags::SHORTCUT) {
-            return;
+        let flooded = to.flags.contains(DeviceFlags::BRIDGE_PORT) && answers_from != ifindex.into();
+        let is_in_scope = !(from.flags | to.flags).contains(DeviceFlags::BARE) || settings.flags.contains(SettingsFlags::SHORTCUT_ALL);
+        if flooded || !is_in_scope || !(from.flags & to.flags).contains(DeviceFlags::SHORTCUT) {
+            return false;
         }
-        let Some(macs) = skb.load(0) else { return };
+        let Some(macs) = skb.load(0) else { return false };
         leg.hop = if to.flags.contains(DeviceFlags::PEER) {
             Hop::PEER_QUEUE
+        } else if to.flags.contains(DeviceFlags::NEEDS_ROUTE) {
+            Hop::ROUTED
+        } else if to.flags.contains(DeviceFlags::BARE) {
+            Hop::BARE
         } else if to.flags.contains(DeviceFlags::XDP) {
             Hop::WIRE
         } else {
@@ -177,6 +192,6 @@ global! {
         (leg.leaves_on, leg.macs, leg.mark) = (ifindex, macs, skb.mark());
         (leg.largest, leg.ttl_cost) = (size, ttl_cost);
         atomic::publish(&mut leg.lease_until, now + LEASE);
-        flow.past_xdp[direction as usize].age();
+        true
     }
 }

@@ -196,89 +196,91 @@ fn protocol(ctx: &SockAddrContext) -> Option<Protocol> {
     matches!(protocol, Protocol::TCP | Protocol::UDP).then_some(protocol)
 }
 
-/// `connect` and `sendmsg`.
+/// `connect` and `sendmsg`. Its parts are calls, so that each takes its stack only while it runs.
 #[inline(always)]
 pub fn to_backend<H: Hook>(ctx: &SockAddrContext, call: Call) -> i32 {
     let (Some(settings), Some(protocol)) = (of_node(ctx), protocol(ctx)) else { return ALLOW };
-    let target = peer::<H>(ctx);
-    // The kernel has not chosen a source yet. Unless the socket is bound, take the node's.
-    let bound = H::bound(ctx);
-    let source = if bound.is_unspecified() { *settings.node_addr(&target.addr) } else { bound };
-    let source = Endpoint::new(source, own_port(ctx));
-    let tuple = Tuple::new(&source, &target, protocol, Side::EGRESS);
+    let (mut tuple, mut backend) = (Tuple::default(), Endpoint::default());
+    tuple.protocol = protocol;
+    read_tuple::<H>(ctx, settings, &mut tuple);
     let frontend = frontend(ctx, &tuple);
-    let is_kept = call == Call::Send && is_connected(ctx);
-    if settings.is_observing() && call == Call::Send {
-        note_for_proxy(&sockets::last_named(cookie(ctx)), frontend.map(|_| &target));
+    if call == Call::Send && settings.is_observing() {
+        note_for_proxy(cookie(ctx), &tuple, frontend.is_some());
     }
-    let Some(frontend) = frontend.filter(|_| is_kept || !settings.is_observing()) else {
-        if protocol == Protocol::UDP {
-            forget_udp(cookie(ctx), &target);
-        }
-        if call == Call::Connect
-            && let Some(connection) = connection(ctx, protocol)
-        {
-            *connection = Connection::default();
-        }
+    if call == Call::Send && frontend.is_some() && keep_connected::<H>(ctx, &tuple) {
+        return ALLOW;
+    }
+    let Some(frontend) = frontend.filter(|_| !settings.is_observing()) else {
+        leave_alone(ctx, &tuple, call);
         return ALLOW;
     };
-    if is_kept {
-        // It hears only from the backend that it is connected to.
-        let backend = Endpoint::new(H::connected(ctx), Port(read!(ctx, sk.dst_port)));
-        if stands_for(ctx, &backend).is_some_and(|named| *named == target) {
-            set_peer::<H>(ctx, &backend);
-            return ALLOW;
-        }
-    }
-    if settings.is_observing() {
-        return ALLOW;
-    }
-    let kept =
-        if protocol == Protocol::UDP { kept_backend(cookie(ctx), frontend, &target) } else { None };
-    let kept = kept.filter(|it| !(settings.fails_over() && is_dark(it)));
-    let backend = match kept {
-        Some(backend) => *backend,
-        None => match service::admit(frontend, Client::Node, &tuple.src, settings) {
-            Ok(route) => match service::pick(frontend, route, &tuple.src) {
-                Some(backend) => {
-                    let mut backend = *backend;
-                    if settings.fails_over() {
-                        avoid_dark(&tuple, frontend, &mut backend);
-                    }
-                    announce(&tuple, frontend, &backend);
-                    backend.endpoint
-                }
-                None => return refuse(Counter::Failed, &tuple),
-            },
+    if !(protocol == Protocol::UDP
+        && keep_backend(cookie(ctx), frontend, &tuple, settings, &mut backend))
+    {
+        match admit(frontend, &tuple, settings) {
+            Ok(()) if choose(&tuple, frontend, settings, &mut backend) => {}
+            Ok(()) => return refuse(Counter::Failed, &tuple),
             Err(Counter::NoEndpoints) => return refuse(Counter::NoEndpoints, &tuple),
             // The TC hooks drop it, and so the client waits, as it would under kube-proxy.
             Err(_) => return ALLOW,
-        },
-    };
-    if protocol == Protocol::UDP {
-        remember_udp(cookie(ctx), &target, &backend, call);
-    } else if let Some(connection) = maps::tcp_connection(socket(ctx), true) {
-        *connection = Connection { frontend: target, backend };
+        }
     }
+    remember_backend(ctx, &tuple, &backend, call);
     set_peer::<H>(ctx, &backend);
     ALLOW
 }
 
-global! {
-    fn is_dark[check_socket_backend](backend: &Endpoint) -> bool {
-        dark::is_dark_since(&Caller::node(Protocol::UDP), backend, 0)
+/// The kernel has not chosen a source yet. Unless the socket is bound, this takes the node's.
+#[inline(never)]
+fn read_tuple<H: Hook>(ctx: &SockAddrContext, settings: &Settings, tuple: &mut Tuple) {
+    let (target, bound) = (peer::<H>(ctx), H::bound(ctx));
+    let source = if bound.is_unspecified() { *settings.node_addr(&target.addr) } else { bound };
+    *tuple =
+        Tuple::new(&Endpoint::new(source, own_port(ctx)), &target, tuple.protocol, Side::EGRESS);
+}
+
+/// A connected socket hears only from the backend that it is connected to, and so sends there too.
+#[inline(never)]
+fn keep_connected<H: Hook>(ctx: &SockAddrContext, tuple: &Tuple) -> bool {
+    let backend = Endpoint::new(H::connected(ctx), Port(read!(ctx, sk.dst_port)));
+    let is_kept = is_connected(ctx)
+        && stands_for(ctx, &backend).is_some_and(|named| *named == tuple.destination());
+    if is_kept {
+        set_peer::<H>(ctx, &backend);
     }
+    is_kept
+}
+
+#[inline(never)]
+fn admit(frontend: &Frontend, tuple: &Tuple, settings: &Settings) -> Result<(), Counter> {
+    service::admit(frontend, Client::Node, &tuple.src, settings).map(drop)
+}
+
+#[inline(always)]
+fn choose(tuple: &Tuple, frontend: &Frontend, settings: &Settings, chosen: &mut Endpoint) -> bool {
+    let Some(backend) = service::pick(frontend, frontend.route(Client::Node, false), &tuple.src)
+    else {
+        return false;
+    };
+    if !(settings.fails_over() && avoid_dark(tuple, frontend, backend, chosen)) {
+        *chosen = backend.endpoint;
+        announce(tuple, frontend, backend);
+    }
+    true
 }
 
 global! {
-    fn avoid_dark[skip_socket_backend](tuple: &Tuple, frontend: &Frontend, backend: &mut Backend) -> () {
+    /// Returns whether it has chosen another backend.
+    fn avoid_dark[skip_socket_backend](tuple: &Tuple, frontend: &Frontend, backend: &Backend, chosen: &mut Endpoint) -> bool {
         let mut choice = Choice::new(Caller::node(tuple.protocol), backend.endpoint, backend.domain, Cause::Skipped);
-        if dark::is_skipped(&choice.caller, &backend.endpoint)
-            && let Some(other) = choice.pick(frontend, frontend.route(Client::Node, false), &tuple.src)
-        {
-            count(Counter::Skips);
-            *backend = *other;
+        if !dark::is_skipped(&choice.caller, &backend.endpoint) {
+            return false;
         }
+        let Some(other) = choice.pick(frontend, frontend.route(Client::Node, false), &tuple.src) else { return false };
+        count(Counter::Skips);
+        *chosen = other.endpoint;
+        announce(tuple, frontend, other);
+        true
     }
 }
 
@@ -299,11 +301,12 @@ global! {
 
 /// An unconnected socket's packet does not show what it addressed, once netfilter has translated it.
 #[inline(never)]
-fn note_for_proxy(key: &SocketKey, frontend: Option<&Endpoint>) {
-    match frontend {
-        Some(frontend) => remember(key, frontend),
-        None if UDP_SOCKETS.entry(key).is_some() => UDP_SOCKETS.delete(key),
-        None => {}
+fn note_for_proxy(cookie: u64, tuple: &Tuple, is_frontend: bool) {
+    let key = sockets::last_named(cookie);
+    if is_frontend {
+        remember(&key, &tuple.destination());
+    } else if UDP_SOCKETS.entry(&key).is_some() {
+        UDP_SOCKETS.delete(&key);
     }
 }
 
@@ -325,28 +328,52 @@ fn frontend(ctx: &SockAddrContext, tuple: &Tuple) -> Option<&'static Frontend> {
 
 /// An unconnected socket stays with its backend, as a flow would, while that serves.
 #[inline(never)]
-fn kept_backend(cookie: u64, frontend: &Frontend, target: &Endpoint) -> Option<&'static Endpoint> {
-    let last = UDP_SOCKETS.entry(&SocketKey::new(cookie, *target, SocketView::FORWARD))?;
-    (last.expires_at > kernel::now() && service::keeps(frontend, &last.peer, Client::Node))
-        .then_some(&last.peer)
+fn keep_backend(
+    cookie: u64,
+    frontend: &Frontend,
+    tuple: &Tuple,
+    settings: &Settings,
+    backend: &mut Endpoint,
+) -> bool {
+    let Some(last) =
+        UDP_SOCKETS.entry(&SocketKey::new(cookie, tuple.destination(), SocketView::FORWARD))
+    else {
+        return false;
+    };
+    *backend = last.peer;
+    last.expires_at > kernel::now()
+        && service::keeps(frontend, backend, Client::Node)
+        && !(settings.fails_over() && dark::is_dark_since(&Caller::node(Protocol::UDP), backend, 0))
 }
 
 #[inline(never)]
-fn remember_udp(cookie: u64, frontend: &Endpoint, backend: &Endpoint, call: Call) {
-    remember(&SocketKey::new(cookie, *backend, SocketView::REVERSE), frontend);
+fn remember_backend(ctx: &SockAddrContext, tuple: &Tuple, backend: &Endpoint, call: Call) {
+    let connection = Connection { frontend: tuple.destination(), backend: *backend };
+    if tuple.protocol == Protocol::UDP {
+        remember(&udp_key(ctx, backend, SocketView::REVERSE), &connection.frontend);
+    }
     if call == Call::Send {
-        remember(&SocketKey::new(cookie, *frontend, SocketView::FORWARD), backend);
-    } else {
-        UDP_CONNECTIONS.put(&cookie, &Connection { frontend: *frontend, backend: *backend });
+        remember(&udp_key(ctx, &connection.frontend, SocketView::FORWARD), backend);
+    } else if tuple.protocol == Protocol::UDP {
+        UDP_CONNECTIONS.put(&cookie(ctx), &connection);
+    } else if let Some(kept) = maps::tcp_connection(socket(ctx), true) {
+        *kept = connection;
     }
 }
 
 /// From now on, answers from this peer are its own and not a Service's.
 #[inline(never)]
-fn forget_udp(cookie: u64, peer: &Endpoint) {
-    let key = SocketKey::new(cookie, *peer, SocketView::REVERSE);
-    if UDP_SOCKETS.entry(&key).is_some() {
-        UDP_SOCKETS.delete(&key);
+fn leave_alone(ctx: &SockAddrContext, tuple: &Tuple, call: Call) {
+    if tuple.protocol == Protocol::UDP {
+        let key = udp_key(ctx, &tuple.destination(), SocketView::REVERSE);
+        if UDP_SOCKETS.entry(&key).is_some() {
+            UDP_SOCKETS.delete(&key);
+        }
+    }
+    if call == Call::Connect
+        && let Some(connection) = connection(ctx, tuple.protocol)
+    {
+        *connection = Connection::default();
     }
 }
 
@@ -371,7 +398,7 @@ fn refuse(reason: Counter, tuple: &Tuple) -> i32 {
 
 /// The frontend that a UDP socket named when it was given this backend. The table of all sockets
 /// forgets the longest silent ones, and that of the connected ones does not.
-#[inline(always)]
+#[inline(never)]
 fn stands_for(ctx: &SockAddrContext, backend: &Endpoint) -> Option<&'static Endpoint> {
     if let Some(known) = UDP_SOCKETS.entry(&udp_key(ctx, backend, SocketView::REVERSE)) {
         return Some(&known.peer);

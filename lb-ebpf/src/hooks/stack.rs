@@ -1,5 +1,6 @@
 //! The stack path: translate at the edges, and let the node's stack do everything between.
 
+use aya_ebpf::{macros::map, maps::PerCpuArray};
 use lb_common::{
     AddressFlags, Counter, Direction, EventKind, Exit, Flow, PortId, Protocol, SECOND, Settings,
     SettingsFlags, Side,
@@ -19,15 +20,20 @@ use crate::{
         device,
         parse::{Family, Headers, Part},
         rewrite::rewrite_any,
+        sieve::Ends,
         skb::{Note, Skb, Verdict},
         trace::{note, refuse},
     },
     pick::service,
     sys::{
         global::global,
-        maps::{self, count},
+        maps::{self, Table, count},
     },
 };
+
+/// On the stack they would take a fifth of it from every call.
+#[map(name = "headers")]
+static HEADERS: PerCpuArray<Headers> = PerCpuArray::with_max_entries(1, 0);
 
 #[inline(always)]
 pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
@@ -38,7 +44,21 @@ pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
     if device::is_switched_off() {
         return Verdict::Next;
     }
-    let verdict = dispatch(skb, side, l3);
+    // A VLAN's frame is looked at on its VLAN device.
+    let family = Family::of(skb.ether_type() as u16).filter(|_| !skb.is_in_vlan());
+    let (Some(family), Some(settings)) = (family, maps::settings()) else { return Verdict::Next };
+    let is_unmarked = side == Side::INGRESS || skb.mark() & settings.masquerade_mark == 0;
+    let ends = if settings.flags.contains(SettingsFlags::SIEVED) {
+        Ends::of(skb, family, l3)
+    } else {
+        Ends::ANY
+    };
+    if ends == Ends::FOREIGN && is_unmarked && skb.note().is_blank() {
+        return Verdict::Next;
+    }
+    let Some(headers) = HEADERS.entry(&0) else { return Verdict::Next };
+    *headers = Headers { ends, ..Headers::new(side, family, l3) };
+    let verdict = dispatch(skb, side, headers, settings);
     hold::release();
     if side == Side::EGRESS && verdict == Verdict::Next {
         skb.clear_note();
@@ -47,15 +67,10 @@ pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
 }
 
 #[inline(always)]
-fn dispatch(skb: Skb, side: Side, l3: usize) -> Verdict {
-    // A VLAN's frame is looked at on its VLAN device.
-    let (Some(family), false) = (Family::of(skb.ether_type() as u16), skb.is_in_vlan()) else {
+fn dispatch(skb: Skb, side: Side, headers: &mut Headers, settings: &Settings) -> Verdict {
+    if !parse(skb, headers) {
         return Verdict::Next;
-    };
-    let mut headers = Headers::new(side, family, l3);
-    let (true, Some(settings)) = (parse(skb, &mut headers), maps::settings()) else {
-        return Verdict::Next;
-    };
+    }
     // With or without a flow: netfilter may have masqueraded the packet, and left the mark on it.
     // Under kube-proxy the mark is that one's.
     if side == Side::EGRESS
@@ -66,21 +81,22 @@ fn dispatch(skb: Skb, side: Side, l3: usize) -> Verdict {
         skb.set_mark(skb.mark() & !settings.masquerade_mark);
     }
     if headers.part == Part::Later {
-        fragment::translate(skb, &headers)
+        fragment::translate(skb, headers)
     } else if headers.is_icmp() {
-        icmp::translate(skb, &headers)
+        icmp::translate(skb, headers)
     } else if side == Side::INGRESS {
-        ingress(skb, &headers, settings)
+        ingress(skb, headers, settings)
     } else {
-        egress(skb, &headers, settings)
+        egress(skb, headers, settings)
     }
 }
 
-global! {
-    fn parse[parse_packet](skb: Skb, headers: &mut Headers) -> bool {
-        headers.read_ip(&skb).is_some()
-            && (headers.part == Part::Later || headers.is_icmp() || headers.read_transport(&skb).is_some())
-    }
+#[inline(always)]
+fn parse(skb: Skb, headers: &mut Headers) -> bool {
+    headers.read_ip(&skb).is_some()
+        && (headers.part == Part::Later
+            || headers.is_icmp()
+            || headers.read_transport(&skb).is_some())
 }
 
 /// Why a packet needs a backend picked.
@@ -108,6 +124,9 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     if let Some(attempt) = attempt {
         let outcome = match (attempt, found.map(|old| old.flow)) {
             (Attempt::Retry, Some(old)) => open::retrying(skb, &headers.tuple, settings, old),
+            (_, None) if !headers.ends.may_be_to_frontend() => {
+                open::passing(skb, &headers.tuple, settings)
+            }
             (_, old) => open::arriving(skb, &headers.tuple, settings, old),
         };
         found = match outcome {
@@ -130,7 +149,8 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         if skb.note() == Note::TURNED {
             return Verdict::Drop;
         }
-        if stray::could_be(headers)
+        if headers.ends.may_be_to_frontend()
+            && stray::could_be(headers)
             && !settings.is_observing()
             && stray::arrives(skb, &headers.tuple, settings)
         {
@@ -142,7 +162,9 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         moves::note_handshake(found.flow, 0);
     }
     // The reset that `lbctl` has sent may have missed, so each end gets another for whatever it sends.
-    if found.flow.stack_only != 0 && stray::could_be(headers) && moves::is_evicted(found.flow) {
+    let has_had_reset =
+        found.flow.stack_only > found.flow.request.finished | found.flow.reply.finished;
+    if has_had_reset && stray::could_be(headers) && moves::is_evicted(found.flow) {
         return reject::reject(skb, headers);
     }
     if found.flow.protocol == Protocol::UDP {
@@ -183,7 +205,9 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
             return reject::reject(skb, headers);
         }
     }
-    if found.is_none() && headers.may_open() {
+    let may_clash =
+        headers.ends.may_be_from_frontend() || settings.is_snat_port(headers.tuple.src_port);
+    if found.is_none() && may_clash && headers.may_open() {
         found = match open::leaving(skb, &headers.tuple, settings) {
             Outcome::NotOurs => None,
             Outcome::Opened => flows::find(&headers.tuple),
@@ -204,8 +228,14 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         return refuse(Counter::FlowTableFull, &headers.tuple);
     }
     let exit = exit::of(skb, Side::EGRESS, flow, direction);
-    if exit == Exit::AHEAD && shortcut::may_learn(headers, flow, direction, settings) {
-        shortcut::learn(skb, headers, flow, direction, now);
+    if exit == Exit::AHEAD
+        && flow.stack_only | flow.turned == 0
+        && shortcut::may_learn(headers, &flow.request, direction, settings)
+    {
+        let answers_from = flow.leg(direction.opposite()).arrives_on.into();
+        if shortcut::learn(skb, headers, flow.leg(direction), answers_from, now) {
+            flow.past_xdp[direction as usize].age();
+        }
     }
     translate(skb, headers, flow, direction, exit)
 }
@@ -273,7 +303,10 @@ global! {
 #[inline(always)]
 fn untranslated(skb: Skb, headers: &Headers) -> Verdict {
     if skb.note().serial().is_none() {
-        passage::follow(skb, headers);
+        let verdict = passage::follow(skb, headers);
+        if verdict != Verdict::Next {
+            return verdict;
+        }
     } else if headers.may_open() {
         events::masqueraded(&headers.tuple);
     }

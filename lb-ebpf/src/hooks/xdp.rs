@@ -7,7 +7,7 @@ use super::shortcut::{covers, replay};
 use crate::{
     flow::{
         flows::{self, Found},
-        life,
+        life, meter,
     },
     packet::{
         bytes::Packet,
@@ -53,7 +53,11 @@ fn forward(mut frame: Frame, family: Family) -> Option<u32> {
         flow.count_turn(direction);
     }
     life::track(flow, direction, &{ headers.segment }, now);
-    if replay(&mut frame, &headers, flow, direction).is_none() {
+    meter::flow_bytes(flow, direction, headers.size());
+    if replay(&mut frame, &headers, flow, direction)
+        .and_then(|()| frame.store(0, &flow.leg(direction).macs))
+        .is_none()
+    {
         refuse(Counter::Failed, &key);
         return Some(XDP_DROP);
     }

@@ -7,5 +7,6 @@ pub mod frame;
 pub mod parse;
 pub mod rewrite;
 pub mod route;
+pub mod sieve;
 pub mod skb;
 pub mod trace;

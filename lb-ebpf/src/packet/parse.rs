@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use lb_common::{Addr, Port, Protocol, Segment, TcpFlags, Tuple};
 
-use super::bytes::Packet;
+use super::{bytes::Packet, sieve::Ends};
 
 /// The length of an Ethernet header.
 pub const ETHERNET: usize = 14;
@@ -135,6 +135,7 @@ pub struct Headers {
     pub ipv4_checksum: u16,
     pub family: Family,
     pub part: Part,
+    pub ends: Ends,
     pub ttl: u8,
     /// The traffic class, with its ECN bits.
     pub class: u8,
@@ -157,6 +158,7 @@ impl Headers {
             ipv4_checksum: 0,
             family,
             part: Part::Whole,
+            ends: Ends::ANY,
             ttl: 0,
             class: 0,
             l4_len: 0,

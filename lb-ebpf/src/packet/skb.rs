@@ -44,6 +44,19 @@ impl Output for Verdict {
     }
 }
 
+impl Output for Option<Verdict> {
+    #[inline(always)]
+    fn into_raw(self) -> i32 {
+        self.map_or(0, Verdict::into_raw)
+    }
+
+    #[inline(always)]
+    unsafe fn from_raw(raw: i32) -> Self {
+        // SAFETY: as the caller promises.
+        (raw != 0).then(|| unsafe { Verdict::from_raw(raw) })
+    }
+}
+
 /// The packet of a TC program.
 #[derive(Clone, Copy)]
 pub struct Skb(*mut __sk_buff);
@@ -75,6 +88,24 @@ impl Note {
     #[inline(always)]
     pub fn serial(self) -> Option<u8> {
         (self == Self::translated(self.0 as u8)).then_some(self.0 as u8)
+    }
+
+    /// It is not translated, and has this number within its connection. The top bit is always set.
+    #[inline(always)]
+    pub const fn passing(serial: u8) -> Self {
+        Self(0x7a80 | serial as u32)
+    }
+
+    /// The number of a [`Self::passing`] packet.
+    #[inline(always)]
+    pub fn passes(self) -> Option<u8> {
+        (self == Self::passing(self.0 as u8)).then_some(self.0 as u8)
+    }
+
+    /// Whether nobody has written one.
+    #[inline(always)]
+    pub const fn is_blank(self) -> bool {
+        self.0 == 0
     }
 
     /// How many numbers a [`Self::question`] can have.
@@ -234,6 +265,14 @@ impl Skb {
         Verdict::Redirect
     }
 
+    /// Puts an Ethernet header before a packet that has none, and leaves its addresses blank.
+    #[inline(always)]
+    pub fn frame(mut self) -> Option<()> {
+        // SAFETY: the context is valid, and no pointer into the packet is kept.
+        succeeded(unsafe { bpf_skb_change_head(self.0, 14, 0) })?;
+        self.store(12, &(self.ether_type() as u16))
+    }
+
     /// Has the device that the packet is on receive it.
     #[inline(always)]
     pub fn receive_again(self, note: Note) -> Verdict {
@@ -280,6 +319,13 @@ impl Skb {
         }
         let start = self.data() as usize + offset;
         (start + size_of::<T>() <= self.data_end() as usize).then_some(start as *mut T)
+    }
+
+    /// A value in place, if it is in the linear area.
+    #[inline(always)]
+    pub fn peek<T: Pod>(self, offset: usize) -> Option<&'static T> {
+        // SAFETY: `linear` has checked the bounds, and the verifier that no helper has moved the data since.
+        self.linear::<T>(offset).map(|at| unsafe { &*at })
     }
 
     /// [`Packet::load`], by the helper alone: for offsets that the verifier cannot follow.

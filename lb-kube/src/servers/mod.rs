@@ -86,6 +86,7 @@ pub struct Servers {
     current: watch::Sender<Connection>,
     state: Mutex<State>,
     is_back: Notify,
+    is_serving: Notify,
 }
 
 fn port_of(url: &Uri) -> u16 {
@@ -137,7 +138,14 @@ impl Servers {
             Progress { is_served: false, is_listing: true, heard_at: now, watched_at: None };
         let state =
             State { watches: [progress; 5], paused: vec![now; urls.len()], unreached_at: None };
-        Ok(Arc::new(Self { config, urls, current, state: state.into(), is_back: Notify::new() }))
+        Ok(Arc::new(Self {
+            config,
+            urls,
+            current,
+            state: state.into(),
+            is_back: Notify::new(),
+            is_serving: Notify::new(),
+        }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -164,15 +172,22 @@ impl Servers {
     /// [`Self::back_off`], for a watch that is not vital. While the others fail it leaves the
     /// server to them, and it asks again as soon as they are served.
     pub(super) async fn back_off_beside(&self, watch: usize, delay: Duration) {
-        let is_served = || self.state().watches[..VITAL].iter().any(|it| it.is_served);
         self.set_listing(watch, false);
         self.state().watches[watch].watched_at = None;
         let until = Instant::now() + delay;
-        while is_served() && Instant::now() < until {
-            sleep(SHORTEST_WATCH / 2).await;
+        while self.is_any_served() && Instant::now() < until {
+            sleep(SHORTEST_WATCH).await;
         }
-        while !is_served() {
-            sleep(SHORTEST_WATCH / 2).await;
+    }
+
+    fn is_any_served(&self) -> bool {
+        self.state().watches[..VITAL].iter().any(|it| it.is_served)
+    }
+
+    /// Returns once a server serves any vital watch.
+    pub(super) async fn await_service(&self) {
+        while !self.is_any_served() {
+            self.is_serving.notified().await;
         }
     }
 
@@ -252,6 +267,7 @@ impl Servers {
         let progress = &mut self.state().watches[watch];
         (progress.is_served, progress.watched_at) =
             (is_served, (is_served && is_watch).then(Instant::now));
+        self.is_serving.notify_waiters();
         let (servers, given_up) =
             (Arc::clone(&self), Arc::clone(&self).abandoned(watch, connection));
         let given_up =

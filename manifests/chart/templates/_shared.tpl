@@ -10,10 +10,18 @@ imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{- define "zonelb.container" -}}
+{{- define "zonelb.image" -}}
 image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{- define "zonelb.metricsPort" -}}
+{{ .Values.metrics.port | default (ternary 10349 10249 .Values.observe) }}
+{{- end }}
+
+{{- define "zonelb.container" -}}
+{{ include "zonelb.image" . }}
 securityContext:
   runAsUser: 0
   readOnlyRootFilesystem: true

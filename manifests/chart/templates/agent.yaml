@@ -42,9 +42,16 @@ spec:
             {{- if .Values.kubeProxyConfigMap }}
             - --config=/var/lib/kube-proxy/config.conf
             {{- end }}
+            {{- if or .Values.metrics.open .Values.balance.enabled }}
+            - --metrics-override=0.0.0.0:{{ include "zonelb.metricsPort" . }}
+            {{- else if .Values.metrics.port }}
+            - --metrics-override=127.0.0.1:{{ .Values.metrics.port }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ include "zonelb.metricsPort" . }}}
           env:
             - name: NODE_NAME
               valueFrom:

@@ -8,12 +8,16 @@ use std::{
 
 use aya::programs::{LinkOrder, TcAttachType, tc::TcAttachOptions};
 use lb_agent::datapath::{Programs, Sizes};
-use lb_tests::network::Pods;
+use lb_tests::network::{Pods, lan_ips};
 
 use crate::{neighbours::block, prelude::*};
 
 scenarios! {
     established_flows_leave_the_stack[Shortcut, Alone],
+    the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one[Shortcut, Alone],
+    a_device_without_an_ethernet_header_has_the_shortcut[Shortcut, AnyNetwork, Alone],
+    a_firewall_on_the_backends_node_stops_a_busy_flow,
+    conntrack_keeps_a_silent_connection_on_the_backends_node[AnyNetwork, Alone],
     node_port_traffic_is_forwarded_in_xdp[Xdp, Alone],
     the_shortcut_can_be_switched_off[Shortcut, AnyNetwork, Alone],
     a_new_firewall_rule_stops_a_busy_flow,
@@ -52,6 +56,77 @@ fn established_flows_leave_the_stack(cluster: &Cluster) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one(
+    cluster: &Cluster,
+) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let (server, bystander) = (a1.add_pod()?, a1.add_pod()?);
+    let web = cluster.service(&json!({}), &[(&server).into()])?;
+    let share = |node: &Node, transport, to| {
+        let client = Client::connect(&b1.client, transport, to)?;
+        anyhow::Ok(100 * counted(node, "shortcut_packets", &client)? / (2 * ROUNDS))
+    };
+    for (family, transport) in every_way() {
+        let direct = server.ips.at(family, SERVER_PORT);
+        for (node, to) in [(a1, web.at(family)), (a1, direct), (b1, direct)] {
+            let taken = share(node, transport, to)?;
+            ensure!(taken > 90, "{taken}% of {transport:?} to {to} on {}", node.host.name);
+        }
+        assert_eq!(share(a1, transport, bystander.ips.at(family, SERVER_PORT))?, 0);
+    }
+    cluster.restart_proxy(a1, &["--fast-path=on"])?;
+    for (family, transport) in every_way() {
+        assert_eq!(share(a1, transport, web.at(family))?, 0);
+        let own = Client::connect(&a1.client, transport, web.at(family))?;
+        ensure!(counted(a1, "shortcut_packets", &own)? > ROUNDS);
+    }
+    Ok(())
+}
+
+fn a_device_without_an_ethernet_header_has_the_shortcut(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    let (remote, own) = (Host::create("tunnelled", lan_ips(21, 2))?, lan_ips(21, 1));
+    lb_tests::network::tunnel((&a1.host, own), (&remote, remote.ips))?;
+    let web = cluster.service(&json!({ "type": "NodePort" }), &[(&a1.servers[0]).into()])?;
+    for (family, transport) in every_way() {
+        let to = own.at(family, node_port(&web, transport)?);
+        let client = eventually("the device is served", || busy_flow(&remote, transport, to))?;
+        let taken = counted(a1, "shortcut_packets", &client)?;
+        ensure!(taken > 2 * ROUNDS * 9 / 10, "{family:?} {transport:?}: {taken}");
+        client.exchange(if transport == Tcp { 1_000_000 } else { 1000 })?;
+    }
+    Ok(())
+}
+
+fn a_firewall_on_the_backends_node_stops_a_busy_flow(cluster: &Cluster) -> Result<()> {
+    let [_, a2, _, c1] = cluster.nodes()?;
+    let (pod, server) = (a2.add_pod()?, &c1.servers[0]);
+    let web = cluster.service(&json!({}), &[server.into()])?;
+    let direct = server.ips.at(Family::V6, SERVER_PORT);
+    for (transport, to) in [(Tcp, web.at(Family::V4)), (Udp, direct)] {
+        let client = busy_flow(&pod, transport, to)?;
+        (0..100).try_for_each(|_| client.ask().map(drop))?;
+        let lift = block(c1, &pod, server)?;
+        expect_stops(&client)?;
+        for _ in 0..5 {
+            assert_eq!(Fate::of(client.ask())?, Fate::Dropped);
+        }
+        c1.host.nft(&lift)?;
+    }
+    Ok(())
+}
+
+fn conntrack_keeps_a_silent_connection_on_the_backends_node(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let unacknowledged = |seconds| {
+        a1.host.sysctl(&[&format!("netfilter/nf_conntrack_tcp_timeout_unacknowledged={seconds}")])
+    };
+    unacknowledged(20)?;
+    let (_web, mut client, mut server) = connection(cluster, &b1.client, &a1.servers[0])?;
+    converse(&mut client, &mut server)?;
+    await_extension(a1, &server).and(unacknowledged(300))
 }
 
 fn node_port_traffic_is_forwarded_in_xdp(cluster: &Cluster) -> Result<()> {

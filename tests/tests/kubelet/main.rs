@@ -2,6 +2,7 @@
 
 mod node;
 mod plugin;
+mod steering;
 
 use std::{
     fs,
@@ -126,7 +127,7 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
 
     node::install_cni()?;
     let plain_pod = |name| run_pod(api, node, name, &json!({}));
-    let (client, _server) = (plain_pod("client")?, plain_pod("server")?);
+    let (client, server) = (plain_pod("client")?, plain_pod("server")?);
     let web = Service::named(api, "web", &selecting("server", &json!({})))?;
     let ways = FAMILIES.map(|family| [(&client, web.at(family)), (node, web.at(family))]).concat();
     for (from, to) in &ways {
@@ -142,6 +143,9 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
 
     explain_with_few_rights(switch)?;
     plugin::top_needs_port_forward_and_no_exec(switch, &client, web.at(Family::V4))?;
+
+    steering::the_agent_follows_the_zones()?;
+    steering::rebalance_runs_on_every_node(api, switch, &client, &server)?;
 
     // No UDP has been sent yet.
     let open = Client::connect(&client, Transport::Tcp, web.at(Family::V4))?;
@@ -167,6 +171,7 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     eventually("it has Services", || traffic::ask(&limited, Transport::Udp, web.at(Family::V4)))?;
     ensure!(node.run("tc qdisc show")?.contains("qdisc ingress"), "the pod is not limited");
     in_agent("lbctl check")?;
+    steering::the_balancer_writes_its_weights_and_nothing_else(&client, &web)?;
     plugin::why_names_each_cause(api, switch, node, &client)?;
     load::during(&ways, a_bad_rollout_stops)?;
 
@@ -208,7 +213,7 @@ fn install_upgrade_and_uninstall() -> Result<()> {
         control_plane::start(&format!("kube-scheduler {alone}"))?,
         control_plane::start(&format!(
             "kube-controller-manager {alone} --root-ca-file /run/certs/apiserver.crt --controllers \
-             daemonset,endpointslice,garbagecollector,root-ca-cert-publisher,serviceaccount"
+             daemonset,deployment,replicaset,endpointslice,garbagecollector,root-ca-cert-publisher,serviceaccount"
         ))?,
     ];
     operate(&api, &switch, &node).map_err(|error| {

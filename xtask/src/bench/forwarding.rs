@@ -31,6 +31,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::{
     FAR, IPTABLES, NFTABLES, XDP, ZONELB, node,
+    pair::mac_of,
     report::{Measure, Report, Samples},
 };
 
@@ -108,14 +109,12 @@ impl Wire {
         threads.start_poller(switch, port)?;
         let poller = threads.start_poller(&node.host, "eth0")?;
 
-        let link = node.host.run("ip -brief link show eth0")?;
-        let mac = link.split_whitespace().nth(2).context("no MAC address")?.split(':');
-        let mac: Vec<_> = mac.map(|byte| u8::from_str_radix(byte, 16)).collect::<Result<_, _>>()?;
+        let mac = mac_of(&node.host, "eth0")?;
         let frame = |flow| {
             let from = cluster.outside.ips.at(Family::V4, 10_000 + flow);
             let to = node.host.ips.at(Family::V4, node_port);
             let mut packet = Packet { payload: vec![0; 18], ..Packet::new(from, to, Body::Udp) };
-            packet.macs[0] = mac[..].try_into()?;
+            packet.macs[0] = mac;
             packet.bytes()
         };
         let frames = (0..FLOWS).map(frame).collect::<Result<_>>()?;
@@ -169,7 +168,7 @@ pub fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<
     }
     ensure!(node(cluster, XDP)?.counter("xdp_packets")? > 0, "XDP forwards nothing");
     let samples = Samples::interleaved(&contenders, rounds, |name| wires[name].sample())?;
-    for (subject, how, target) in [(ZONELB, "TC", 1.5), (XDP, "XDP", 3.0)] {
+    for (subject, how, target) in [(ZONELB, "TC", 2.6), (XDP, "XDP", 4.0)] {
         let name = format!("NodePort, 64-byte packets, {how}");
         let measure = Measure { name: &name, unit: "million per CPU s", less_is_better: false };
         report.compare(&measure, &samples, [subject, NFTABLES], Some(target));

@@ -1,4 +1,4 @@
-//! zonelb beside kube-proxy, each on a node of its own in one cluster. Rounds are interleaved, and a
+//! zonelb beside kube-proxy, each on nodes of its own in one cluster. Rounds are interleaved, and a
 //! result is the median of the ratios within rounds, so the machine's moods cancel out.
 
 mod chart;
@@ -6,7 +6,9 @@ mod churn;
 mod control;
 mod etcd;
 mod forwarding;
+mod idle;
 mod netperf;
+mod pair;
 mod report;
 
 use std::{
@@ -36,6 +38,9 @@ pub struct Options {
     /// Few rounds and a tenth of the Services: a check that it all runs, not a measurement
     #[arg(long)]
     quick: bool,
+    /// Of the traffic part, only the rows that have this in their name
+    #[arg(long, value_name = "TEXT", default_value = "")]
+    rows: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -48,6 +53,8 @@ enum Part {
     Forwarding,
     /// New flows without the agent, and the memory that they take
     Churn,
+    /// The agent's CPU time with 500 veths, and the time to delete them
+    Idle,
     /// Start-up, updates and memory at 5,000 Services
     Control,
     /// The same for zonelb alone at 50,000, and connection set-up there
@@ -65,7 +72,9 @@ const XDP: &str = "xdp";
 const NFTABLES: &str = "nftables";
 const IPTABLES: &str = "iptables";
 const NO_PROXY: &str = "none";
-/// Has the backends that are on another node.
+/// A program that only redirects, which no fast path can beat.
+const LIMIT: &str = "limit";
+/// Has the backends that are on another node, where that node's work is not measured.
 const FAR: &str = "far";
 
 fn node<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Node> {
@@ -139,20 +148,28 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
         (IPTABLES, Proxy::KubeProxy("iptables")),
         (NO_PROXY, Proxy::None),
         (FAR, Proxy::None),
+        (LIMIT, Proxy::None),
+        ("zonelb2", Proxy::Zonelb(&[])),
+        ("nft2", Proxy::KubeProxy("nftables")),
+        ("none2", Proxy::None),
+        ("limit2", Proxy::None),
     ];
     let specs = specs.map(|(name, proxy)| NodeSpec { name, zone: "a", proxy });
     let cluster = Cluster::start(Network::KIND, &specs, |step| eprintln!("... {step}"))?;
     cluster.stop_controller();
-    let (rounds, services) = if options.quick { (3, 500) } else { (21, 5000) };
+    let (rounds, services) = if options.quick { (3, 500) } else { (60, 5000) };
     let netperf = netperf::Netperf::start(&cluster)?;
     if options.has(Part::Traffic) {
-        netperf.compare(report, rounds)?;
+        netperf.compare(report, rounds, &options.rows)?;
     }
     if options.has(Part::Forwarding) {
-        forwarding::compare(&cluster, report, rounds.min(11))?;
+        forwarding::compare(&cluster, report, rounds.min(21))?;
     }
     if options.has(Part::Churn) {
         churn::measure(&cluster, report, Duration::from_secs(if options.quick { 2 } else { 20 }))?;
+    }
+    if options.has(Part::Idle) {
+        idle::measure(&cluster, report, Duration::from_secs(if options.quick { 2 } else { 60 }))?;
     }
     if options.has(Part::Control) || options.has(Part::Scale) {
         let mut load = control::Load::begin(&cluster, report)?;

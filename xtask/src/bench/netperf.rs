@@ -1,4 +1,4 @@
-//! netperf from a pod, with client and server on one CPU, so that the rate is the cost of the path.
+//! netperf with client and server on one CPU, so that the rate is the cost of the path.
 
 use std::{collections::HashMap, net::IpAddr};
 
@@ -14,86 +14,183 @@ use lb_tests::{
 use serde_json::json;
 
 use super::{
-    FAR, IPTABLES, NFTABLES, NO_PROXY, XDP, ZONELB, node,
+    LIMIT, NFTABLES, NO_PROXY, XDP, ZONELB, node,
+    pair::Pair,
     report::{Measure, Report, Samples},
 };
 
 const CONTROL_PORT: u16 = 12_865;
 const DATA_PORT: u16 = 12_866;
-const CONTENDERS: [&str; 4] = [ZONELB, NFTABLES, IPTABLES, NO_PROXY];
+/// netperf takes one number for both the port that it connects to and the one that it serves.
+const FIRST_NODE_PORT: u16 = 30_100;
+const CONTENDERS: [(&str, &str); 4] =
+    [(ZONELB, "zonelb2"), (NFTABLES, "nft2"), (NO_PROXY, "none2"), (LIMIT, "limit2")];
 
 #[derive(Clone, Copy)]
 struct Test {
     name: &'static str,
-    /// Transactions or bytes: about a fifth of a second's worth, as short runs pair up better.
+    /// Transactions or bytes: about a tenth of a second's worth, as short runs pair up better.
     amount: u32,
     unit: &'static str,
 }
 
-const TCP_RR: Test = Test { name: "TCP_RR", amount: 10_000, unit: "per s" };
-const UDP_RR: Test = Test { name: "UDP_RR", amount: 10_000, unit: "per s" };
-const TCP_STREAM: Test = Test { name: "TCP_STREAM", amount: 200_000_000, unit: "Mbit/s" };
-const TCP_CRR: Test = Test { name: "TCP_CRR", amount: 1500, unit: "per s" };
+const TCP_RR: Test = Test { name: "TCP_RR", amount: 3000, unit: "per s" };
+const UDP_RR: Test = Test { name: "UDP_RR", amount: 3000, unit: "per s" };
+const TCP_STREAM: Test = Test { name: "TCP_STREAM", amount: 100_000_000, unit: "Mbit/s" };
+const TCP_CRR: Test = Test { name: "TCP_CRR", amount: 600, unit: "per s" };
+
+/// From where to where. A contender without a proxy goes to the pod's own address.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Way {
+    Far,
+    Near,
+    Endpoint,
+    Bystander,
+    Tunnel,
+    NodePortNear,
+    NodePortFar,
+}
+
+/// A test, and the ratio to kube-proxy that it must reach, or zero for none.
+type Row = (Test, f64);
+
+const ROWS: [(Way, &str, &[Row]); 7] = [
+    (
+        Way::Far,
+        "ClusterIP on another node",
+        &[(TCP_RR, 1.2), (UDP_RR, 1.15), (TCP_STREAM, 1.18), (TCP_CRR, 1.0)],
+    ),
+    (
+        Way::Near,
+        "ClusterIP on the same node",
+        &[(TCP_RR, 1.2), (UDP_RR, 1.14), (TCP_STREAM, 1.25), (TCP_CRR, 1.0)],
+    ),
+    (Way::Endpoint, "An endpoint's own address", &[(TCP_RR, 1.18)]),
+    (Way::Bystander, "A pod that is no endpoint", &[(TCP_RR, 1.0), (TCP_CRR, 1.0)]),
+    (Way::Tunnel, "ClusterIP through VXLAN", &[(TCP_RR, 0.0), (TCP_STREAM, 0.0), (TCP_CRR, 0.0)]),
+    (Way::NodePortNear, "NodePort, backend on that node", &[(TCP_RR, 0.0), (TCP_STREAM, 0.0)]),
+    (Way::NodePortFar, "NodePort, backend on another", &[(TCP_RR, 0.0), (TCP_STREAM, 0.0)]),
+];
+
+#[derive(Clone)]
+struct Path {
+    from: Host,
+    to: IpAddr,
+    /// For control, and for data.
+    ports: [u16; 2],
+}
 
 pub struct Netperf<'a> {
     cluster: &'a Cluster,
-    /// For each node, a Service whose backend is there.
-    services: HashMap<&'a str, Service>,
-    _servers: Vec<Daemon>,
+    paths: HashMap<(&'static str, Way), Path>,
+    services: Vec<Service>,
+    servers: Vec<Daemon>,
+    pairs: Vec<Pair<'a>>,
 }
 
 impl<'a> Netperf<'a> {
+    fn serve(&mut self, pod: &Host) -> Result<()> {
+        self.servers.push(Daemon::start(&pod.name, pod.command("netserver").args(["-D", "-4"]))?);
+        eventually("netserver listens", || {
+            Client::connect(pod, Transport::Tcp, pod.ips.at(Family::V4, CONTROL_PORT))
+        })
+        .map(drop)
+    }
+
+    /// Returns its ClusterIP. With `node_ports`, data goes to the second of those.
+    fn expose(&mut self, pod: &Host, node_ports: Option<[u16; 2]>) -> Result<IpAddr> {
+        let data = node_ports.map_or(DATA_PORT, |it| it[1]);
+        let ports =
+            [("control", "TCP", CONTROL_PORT, 0), ("tcp", "TCP", data, 1), ("udp", "UDP", data, 1)];
+        let ports = json!(ports.map(|(name, protocol, port, place)| json!({ "name": name, "protocol": protocol, "port": port, "nodePort": node_ports.map(|it| it[place]) })));
+        let service = Service::create(
+            &self.cluster.api,
+            &json!({ "ports": ports, "type": node_ports.map_or("ClusterIP", |_| "NodePort") }),
+        )?;
+        service.set_slices("main", &ports, &[pod.into()])?;
+        let ip = service.ips.of(Family::V4);
+        self.services.push(service);
+        Ok(ip)
+    }
+
     pub fn start(cluster: &'a Cluster) -> Result<Self> {
-        let ports = json!([
-            { "name": "control", "protocol": "TCP", "port": CONTROL_PORT },
-            { "name": "tcp", "protocol": "TCP", "port": DATA_PORT },
-            { "name": "udp", "protocol": "UDP", "port": DATA_PORT },
-        ]);
-        let (mut services, mut servers) = (HashMap::new(), Vec::new());
-        for node in &cluster.nodes {
-            let pod = &node.servers[0];
-            servers.push(Daemon::start(&pod.name, pod.command("netserver").args(["-D", "-4"]))?);
-            let control = pod.ips.at(Family::V4, CONTROL_PORT);
-            eventually("netserver listens", || {
-                Client::connect(&node.client, Transport::Tcp, control)
-            })?;
-            let service = Service::create(&cluster.api, &json!({ "ports": ports }))?;
-            service.set_slices("main", &ports, &[pod.into()])?;
-            services.insert(node.host.name.as_str(), service);
-        }
-        cluster.settle()?;
-        Ok(Self { cluster, services, _servers: servers })
-    }
-
-    /// One run from a pod on `from` to the backend on `to`: by its Service, or else directly.
-    fn run(&self, test: Test, from: &str, to: &str, by_service: bool) -> Result<f64> {
-        let ips =
-            if by_service { self.services[to].ips } else { node(self.cluster, to)?.servers[0].ips };
-        netperf(&node(self.cluster, from)?.client, test, ips.of(Family::V4))
-    }
-
-    pub fn compare(&self, report: &mut Report, rounds: usize) -> Result<()> {
-        for (is_remote, targets) in
-            [(false, [1.15, 1.15, 1.15, 0.95]), (true, [1.05, 1.05, 0.95, 0.95])]
-        {
-            for (test, target) in [TCP_RR, UDP_RR, TCP_STREAM, TCP_CRR].into_iter().zip(targets) {
-                let samples = Samples::interleaved(&CONTENDERS, rounds, |name| {
-                    self.run(test, name, if is_remote { FAR } else { name }, name != NO_PROXY)
-                })?;
-                let name = format!(
-                    "{}, {}",
-                    test.name,
-                    if is_remote { "another node" } else { "same node" }
-                );
-                report.compare(&test.measure(&name), &samples, [ZONELB, NFTABLES], Some(target));
+        let mut this = Self {
+            cluster,
+            paths: HashMap::new(),
+            services: Vec::new(),
+            servers: Vec::new(),
+            pairs: Vec::new(),
+        };
+        let (usual, mut node_ports) =
+            ([CONTROL_PORT, DATA_PORT], (FIRST_NODE_PORT..).step_by(2).map(|it| [it, it + 1]));
+        for (name, other) in CONTENDERS {
+            let ([near, far], mut pair) = (
+                [node(cluster, name)?, node(cluster, other)?],
+                Pair::new([node(cluster, name)?, node(cluster, other)?])?,
+            );
+            let (has_proxy, address) =
+                ([ZONELB, NFTABLES].contains(&name), |pod: &Host| pod.ips.of(Family::V4));
+            for (way, from, pod) in [
+                (Way::Far, &near.client, &far.servers[0]),
+                (Way::Near, &near.client, &near.servers[0]),
+                (Way::Tunnel, &pair.tunnelled[0], &pair.tunnelled[1]),
+            ] {
+                this.serve(pod)?;
+                let to = if has_proxy { this.expose(pod, None)? } else { address(pod) };
+                this.paths.insert((name, way), Path { from: from.clone(), to, ports: usual });
             }
+            this.serve(&far.servers[1])?;
+            for (way, pod) in [Way::Endpoint, Way::Bystander].into_iter().zip(&far.servers) {
+                this.paths.insert(
+                    (name, way),
+                    Path { from: near.client.clone(), to: address(pod), ports: usual },
+                );
+            }
+            for ((way, node), ports) in [(Way::NodePortNear, near), (Way::NodePortFar, far)]
+                .into_iter()
+                .filter(|_| has_proxy)
+                .zip(&mut node_ports)
+            {
+                this.expose(&node.servers[0], Some(ports))?;
+                this.paths.insert(
+                    (name, way),
+                    Path { from: cluster.outside.clone(), to: address(&near.host), ports },
+                );
+            }
+            if name == LIMIT {
+                pair.attach_limit()?;
+            }
+            this.pairs.push(pair);
         }
-        for test in [TCP_RR, UDP_RR, TCP_STREAM] {
-            let samples = Samples::interleaved(&CONTENDERS, rounds, |name| {
-                self.run(test, name, name, false)
-            })?;
-            let name = format!("{}, not through a Service", test.name);
-            report.compare(&test.measure(&name), &samples, [ZONELB, NO_PROXY], Some(0.97));
+        let spare = node(cluster, XDP)?;
+        this.serve(&spare.servers[0])?;
+        let to = this.expose(&spare.servers[0], None)?;
+        this.paths.insert((XDP, Way::Near), Path { from: spare.client.clone(), to, ports: usual });
+        cluster.settle().map(|()| this)
+    }
+
+    /// Measures the rows that have `filter` in their name.
+    pub fn compare(&self, report: &mut Report, rounds: usize, filter: &str) -> Result<()> {
+        for (way, title, tests) in ROWS {
+            let contenders: Vec<_> = CONTENDERS
+                .iter()
+                .map(|it| it.0)
+                .filter(|it| self.paths.contains_key(&(*it, way)))
+                .collect();
+            for (test, target) in tests {
+                let name = format!("{title}, {}", test.name);
+                if name.contains(filter) {
+                    let samples = Samples::interleaved(&contenders, rounds, |it| {
+                        test.run(&self.paths[&(it, way)])
+                    })?;
+                    report.compare(
+                        &test.measure(&name),
+                        &samples,
+                        [ZONELB, NFTABLES],
+                        Some(*target).filter(|it| *it > 0.0),
+                    );
+                }
+            }
         }
         Ok(())
     }
@@ -106,8 +203,7 @@ impl<'a> Netperf<'a> {
         services: usize,
     ) -> Result<()> {
         let samples = Samples::interleaved(&["many", "10"], rounds, |size| {
-            let name = if size == "10" { XDP } else { ZONELB };
-            self.run(TCP_CRR, name, name, true)
+            TCP_CRR.run(&self.paths[&(if size == "10" { XDP } else { ZONELB }, Way::Near)])
         })?;
         let name = format!("TCP_CRR at {services} Services and at 10");
         report.compare(&TCP_CRR.measure(&name), &samples, ["many", "10"], Some(0.95));
@@ -119,14 +215,14 @@ impl Test {
     const fn measure(self, name: &str) -> Measure<'_> {
         Measure { name, unit: self.unit, less_is_better: false }
     }
-}
 
-/// CUBIC is named because a machine that defaults to BBR would mostly measure its pacing timers.
-fn netperf(client: &Host, test: Test, to: IpAddr) -> Result<f64> {
-    let Test { name, amount, .. } = test;
-    let cpu = std::thread::available_parallelism()?.get() - 1;
-    let printed = client.run(&format!(
-        "timeout 60 netperf -H {to} -t {name} -l -{amount} -T {cpu},{cpu} -P 0 -- -P ,{DATA_PORT} -R 1 -K cubic,cubic -o THROUGHPUT"
-    ))?;
-    printed.trim().parse().with_context(|| format!("netperf printed {printed:?}"))
+    /// CUBIC is named because a machine that defaults to BBR would mostly measure its pacing timers.
+    fn run(self, Path { from, to, ports: [control, data] }: &Path) -> Result<f64> {
+        let (Self { name, amount, .. }, cpu) =
+            (self, std::thread::available_parallelism()?.get() - 1);
+        let printed = from.run(&format!(
+            "timeout 60 netperf -H {to} -p {control} -t {name} -l -{amount} -T {cpu},{cpu} -P 0 -- -P ,{data} -R 1 -K cubic,cubic -o THROUGHPUT"
+        ))?;
+        printed.trim().parse().with_context(|| format!("netperf printed {printed:?}"))
+    }
 }

@@ -61,6 +61,8 @@ pub struct Comparison {
     pub against: &'static str,
     /// How many times better the subject is: the lower quartile, the median and the upper quartile.
     pub ratio: [f64; 3],
+    /// The median of the same ratio for each contender.
+    pub others: BTreeMap<&'static str, f64>,
     target: Option<f64>,
     samples: Samples,
 }
@@ -91,13 +93,20 @@ impl Report {
         [subject, against]: [&'static str; 2],
         target: Option<f64>,
     ) {
-        let pairs = samples.of(subject).iter().zip(samples.of(against));
-        let ratios: Vec<_> = pairs
-            .map(
-                |(ours, theirs)| if measure.less_is_better { theirs / ours } else { ours / theirs },
+        let ratio_of = |contender| {
+            let pairs = samples.of(contender).iter().zip(samples.of(against));
+            quartiles(
+                &pairs
+                    .map(
+                        |(ours, theirs)| {
+                            if measure.less_is_better { theirs / ours } else { ours / theirs }
+                        },
+                    )
+                    .collect::<Vec<_>>(),
             )
-            .collect();
-        let ratio = quartiles(&ratios);
+        };
+        let (ratio, others) =
+            (ratio_of(subject), samples.0.keys().map(|it| (*it, ratio_of(it)[1])).collect());
         eprintln!("... {}: {:.2}x {against}", measure.name, ratio[1]);
         let (unit, samples) = (measure.unit, samples.clone());
         self.comparisons.push(Comparison {
@@ -106,6 +115,7 @@ impl Report {
             subject,
             against,
             ratio,
+            others,
             target,
             samples,
         });
@@ -131,11 +141,9 @@ impl fmt::Display for Report {
             "Target",
         ]);
         for row in &self.comparisons {
-            let medians = row
-                .samples
-                .0
-                .keys()
-                .map(|name| format!("{name} {}", rounded(row.samples.median(name))));
+            let medians = row.samples.0.keys().map(|name| {
+                format!("{name} {} ({:.2}x)", rounded(row.samples.median(name)), row.others[name])
+            });
             let [low, median, high] = row.ratio;
             let verdict =
                 |target| format!("{target}: {}", if median >= target { "met" } else { "MISSED" });

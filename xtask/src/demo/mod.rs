@@ -93,6 +93,7 @@ pub fn run(keep: bool) -> Result<()> {
         a1.lbctl("dump --service same-zone")?
     );
     let _shop = demo.cap()?;
+    demo.drain()?;
     demo.failover()?;
     if keep { hold_open() } else { Ok(()) }
 }

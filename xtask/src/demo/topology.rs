@@ -1,15 +1,16 @@
-//! What kube-proxy does not have: explanations, the cap and failover.
+//! What kube-proxy does not have: explanations, the cap, zone drains and failover.
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use lb_tests::{
     cluster::KUBECONFIG,
+    eventually,
     host::Family,
     objects::{Pod, Service},
     traffic::{Fate, Transport, fate},
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Demo;
 
@@ -36,7 +37,7 @@ impl Demo<'_> {
             .chain(&more)
             .collect();
         let (shop, pods) =
-            self.deploy("shop", &json!({ "trafficDistribution": "PreferSameZone" }), &hosts)?;
+            self.deploy("shop", &same_zone(), &hosts)?;
         shop.patch(&json!({ "metadata": { "annotations": { "zonelb/max-overload": "1.2" } } }))?;
         self.show(
             "PreferSameZone with zonelb/max-overload: 1.2, and 1, 3 and 3 endpoints",
@@ -46,37 +47,53 @@ impl Demo<'_> {
         Ok((shop, pods))
     }
 
+    pub(super) fn drain(&self) -> Result<()> {
+        let (service, _pods) = self.deploy("cart", &same_zone(), &self.servers)?;
+        self.await_endpoints(&service, self.servers.len())?;
+        println!("\n== Maintenance ==\nZone b is taken out of service, and brought back.");
+        for (command, reason) in
+            [("zone drain b --for 2h", "zone_drain"), ("zone restore b", "zone_hints")]
+        {
+            self.plugin(command)?;
+            eventually("b1 has heard of it", || {
+                let frontend = self.cluster.nodes[2].dump("services --service cart")?[0].take();
+                (frontend["reason"] == reason).then_some(()).context("not yet")
+            })?;
+            self.show("PreferSameZone, after that", &service, self.servers.len())?;
+        }
+        Ok(())
+    }
+
     pub(super) fn failover(&self) -> Result<()> {
         let [a1, a2, b1, _] = self.cluster.nodes()?;
         let dark = a2.add_pod()?;
-        let (service, _pods) = self.deploy(
-            "dark",
-            &json!({ "trafficDistribution": "PreferSameZone" }),
-            &[&dark, &b1.servers[0]],
-        )?;
+        let (service, _pods) = self.deploy("dark", &same_zone(), &[&dark, &b1.servers[0]])?;
         self.await_endpoints(&service, 2)?;
         dark.nft(
             "table inet dark { chain in { type filter hook input priority 0; policy drop; }; }",
         )?;
         println!(
-            "\nZone a's only endpoint has gone dark, and Kubernetes still calls it ready. A pod on a1 connects:"
+            "\n== A dark zone ==\nZone a's only endpoint answers nothing, and Kubernetes still calls it ready. A pod on a1 connects:"
         );
-        for (how, flags) in
-            [("by default", &[][..]), ("with --failover-on-retry", &["--failover-on-retry"])]
-        {
-            self.cluster.restart_proxy(a1, flags)?;
-            let start = Instant::now();
-            let outcome = match fate(
-                &a1.client,
-                Transport::Tcp,
-                service.at(Family::V4),
-                Duration::from_secs(3),
-            )? {
+        let connect = |how: &str| {
+            let (start, to) = (Instant::now(), service.at(Family::V4));
+            let outcome = match fate(&a1.client, Transport::Tcp, to, Duration::from_secs(3))? {
                 Fate::Answered(answer) => format!("{} answers", answer.server),
                 _ => "no answer".into(),
             };
             println!("  {how}: {outcome} after {:.1} s", start.elapsed().as_secs_f64());
+            anyhow::Ok(())
+        };
+        connect("by default")?;
+        self.cluster.restart_proxy(a1, &["--failover-on-retry"])?;
+        for attempt in 1..=4 {
+            connect(&format!("with --failover-on-retry, connection {attempt}"))?;
         }
+        println!("\n$ lbctl dump --service dark   # on a1\n{}", a1.lbctl("dump --service dark")?);
         Ok(())
     }
+}
+
+fn same_zone() -> Value {
+    json!({ "trafficDistribution": "PreferSameZone" })
 }

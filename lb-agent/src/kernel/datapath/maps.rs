@@ -2,6 +2,7 @@
 
 use std::{
     path::{Path, PathBuf},
+    sync::Mutex,
     thread,
 };
 
@@ -12,7 +13,7 @@ use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Client, Connection, Counter,
     Device, Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey,
     Headless, HealthCheck, LAYOUT_VERSION, MemberKey, Memo, Name, Pairing, Passage, PortId,
-    PortInfo, Protocol, RangeKey, ServiceId, SetRef, Settings, Shares, Silence, SocketKey,
+    PortInfo, Protocol, RangeKey, ServiceId, SetRef, Settings, Shares, Sieve, Silence, SocketKey,
     SocketPeer, Standing, Target, Tracer, Tuple,
 };
 
@@ -20,7 +21,7 @@ use super::{
     Table, TrafficMap, events,
     growth::{self, Growth},
     name::MapName,
-    traffic,
+    sieve, traffic,
 };
 
 fn size(range: std::ops::RangeInclusive<i64>) -> clap::builder::RangedI64ValueParser<u32> {
@@ -77,12 +78,13 @@ macro_rules! maps {
         /// The maps under one pin directory. They work whether or not an agent is running.
         pub struct Maps {
             dir: PathBuf,
+            pub(super) sieve_copy: Mutex<Option<sieve::Known>>,
             $($(#[$doc])* pub $name: Table<$key, $value>,)*
         }
 
         impl Maps {
             fn open_in(dir: PathBuf) -> Result<Self> {
-                Ok(Self { $($name: Table::open(&dir, MapName(stringify!($name)))?,)* dir })
+                Ok(Self { $($name: Table::open(&dir, MapName(stringify!($name)))?,)* dir, sieve_copy: Mutex::default() })
             }
 
             $($(#[$later_doc])*
@@ -210,6 +212,8 @@ maps! {
     outside_silences: Pairing => Silence = 2048,
     /// The flows that `lbctl rebalance` has ended, and when they opened.
     evicted: FlowId => u64 = 2048,
+    /// The filter by which other traffic leaves the hooks.
+    sieve: u32 => u64 = Sieve::WORDS,
 }
 
 impl Maps {

@@ -17,6 +17,7 @@ pub(crate) mod pins;
 pub(crate) mod preflight;
 mod programs;
 mod resize;
+mod sieve;
 pub(crate) mod site;
 mod store;
 mod sweep;

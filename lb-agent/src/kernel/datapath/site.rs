@@ -46,6 +46,17 @@ pub fn has_tcx() -> bool {
     sys::attached(LOOPBACK, tcx(Side::INGRESS), 0).is_ok()
 }
 
+/// Tells whether anybody has made a BPF link, as nearly all who attach by TCX do.
+#[derive(Default)]
+pub struct NewLinks(u32);
+
+impl NewLinks {
+    /// Since the last call. It takes one system call if there are none.
+    pub fn are_there(&mut self) -> bool {
+        sys::newest_link(self.0).map_or(true, |newest| newest.inspect(|it| self.0 = *it).is_some())
+    }
+}
+
 /// The kernel's number for a side's TCX hook.
 pub(super) fn tcx(side: Side) -> u32 {
     if side == Side::INGRESS { 46 } else { 47 }

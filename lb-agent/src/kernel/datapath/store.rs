@@ -1,7 +1,7 @@
 //! The maps, as the store of the Service tables.
 
 use anyhow::Result;
-use lb_common::PortId;
+use lb_common::{PortId, Sieve};
 use lb_core::tables::{Capacity, Entry, Key, SharedStore};
 
 use super::Maps;
@@ -28,10 +28,16 @@ impl SharedStore for Maps {
     fn put(&self, entry: Entry) -> Result<()> {
         match entry {
             Entry::Port(id, info) => self.ports.put(&id, &info),
-            Entry::Backend(key, backend) => self.backends.put(&key, &backend),
-            Entry::Member(key, member) => self.members.put(&key, &member),
+            Entry::Backend(key, backend) => self
+                .admit(Sieve::for_endpoint(&backend.endpoint))
+                .and_then(|()| self.backends.put(&key, &backend)),
+            Entry::Member(key, member) => self
+                .admit(Sieve::for_endpoint(&key.endpoint))
+                .and_then(|()| self.members.put(&key, &member)),
             Entry::Range(key) => self.ranges.put(&key, &1),
-            Entry::Frontend(key, frontend) => self.frontends.put(&key, &frontend),
+            Entry::Frontend(key, frontend) => self
+                .admit(Sieve::for_frontend(&key.endpoint()))
+                .and_then(|()| self.frontends.put(&key, &frontend)),
         }
     }
 

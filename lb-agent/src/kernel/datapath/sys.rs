@@ -22,6 +22,7 @@ const OBJ_GET_INFO: i32 = 15;
 const PROG_QUERY: i32 = 16;
 const LINK_CREATE: i32 = 28;
 const LINK_UPDATE: i32 = 29;
+const LINK_NEXT_ID: i32 = 31;
 const LINK_DETACH: i32 = 34;
 
 /// Returns `None` for something that is not there, or the end of a map.
@@ -188,4 +189,14 @@ pub fn swap_program(pin: &Path, program: BorrowedFd<'_>) -> io::Result<bool> {
         Err(error) if error.raw_os_error() == Some(libc::ENOLINK) => Ok(false),
         result => result.map(|updated| updated.is_some()),
     }
+}
+
+/// The id of the newest BPF link of any owner, if there is one that is newer than `after`.
+pub fn newest_link(after: u32) -> io::Result<Option<u32>> {
+    let mut ids = [after, 0, 0];
+    // SAFETY: the block is an id, room for the next, and flags.
+    while unsafe { bpf(LINK_NEXT_ID, &mut ids) }?.is_some() {
+        ids[0] = ids[1];
+    }
+    Ok(Some(ids[0]).filter(|it| *it != after))
 }

@@ -57,8 +57,8 @@ pub fn devices(network: &Network, pods: &PodNetwork, primary: &[IpAddr]) -> Devi
             && link.addresses.iter().all(|address| is_pod_gateway(address, pods))
             && bridge.is_none_or(|bridge| !is_uplink(bridge, primary));
         let has_stacked = carriers.contains(index);
-        let is_plain = framing == Framing::Ethernet
-            && link.needs_no_route
+        let needs_route = link.kind_name == "ipip";
+        let is_plain = (link.needs_no_route || needs_route)
             && !link.is_shaped
             && bridge.is_none_or(|it| !it.is_shaped && it.filters == Filters::default());
 
@@ -71,6 +71,8 @@ pub fn devices(network: &Network, pods: &PodNetwork, primary: &[IpAddr]) -> Devi
         // A pod's link may be about to join a bridge, and the pod may send before we hear of that.
         flags.set(DeviceFlags::SHARED, bridge.is_some() || has_stacked || is_pod);
         flags.set(DeviceFlags::SHORTCUT, is_plain && !has_stacked);
+        flags.set(DeviceFlags::BARE, framing == Framing::Ip);
+        flags.set(DeviceFlags::NEEDS_ROUTE, needs_route);
         flags.set(DeviceFlags::MARKED_ROUTES, network.routing.goes_by_marks);
         device.peer_netns = link.parent_netns.filter(|_| is_pod).unwrap_or(-1);
         device.mac_tail = link.mac_tail;

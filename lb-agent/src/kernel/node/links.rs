@@ -156,10 +156,18 @@ pub enum Announcement {
     PodLink(u32, Box<Link>),
     /// Any other change to the links, or news that was lost.
     Links,
+    /// A route has come or gone, which alone would say this.
+    Route {
+        is_new: bool,
+        routing: Routing,
+    },
     Other,
 }
 
 pub fn announced(bytes: &[u8]) -> Announcement {
+    if let Some((is_new, routing)) = routes::announced(bytes) {
+        return Announcement::Route { is_new, routing };
+    }
     let Ok(NetlinkPayload::InnerMessage(message)) =
         NetlinkMessage::<LinkRaw>::deserialize(bytes).map(|it| it.payload)
     else {
@@ -206,7 +214,8 @@ fn link(message: &LinkRaw) -> (u32, Link) {
         mac_tail: bytemuck::pod_read_unaligned(&mac[2..]),
         is_up: message.word(8) & libc::IFF_UP.cast_unsigned() != 0,
         needs_no_route: match kind_name.as_str() {
-            "" | "veth" | "netkit" | "tun" | "bond" | "team" | "vlan" => true,
+            "" | "netkit" => framing == Some(Framing::Ethernet),
+            "veth" | "tun" | "bond" | "team" | "vlan" | "wireguard" => true,
             "vxlan" => data.array(&[VXLAN_EXTERNAL]).is_none_or(|[is_on]| is_on == 0),
             "geneve" => data.value(&[GENEVE_EXTERNAL]).is_none(),
             _ => false,

@@ -5,6 +5,7 @@ use std::{collections::HashMap, net::IpAddr};
 use anyhow::{Context, Result};
 use ipnet::IpNet;
 use lb_core::model::Family;
+use netlink_packet_core::{NetlinkMessage, NetlinkPayload};
 
 use crate::kernel::netlink::{Attributes, Netlink, Raw, attribute};
 
@@ -31,40 +32,53 @@ pub fn read(netlink: &Netlink) -> Result<Routing> {
     let mut routing = Routing::default();
     let routes = netlink.dump(&RouteRaw::new(libc::RTM_GETROUTE, &[]));
     for route in routes.context("cannot list the routes")? {
-        let [family, prefix_len, _, _, table, _, _, kind, ..] = route.header;
-        let Some(family) =
-            [(INET, Family::V4), (INET6, Family::V6)].iter().find(|it| it.0 == family)
-        else {
-            continue;
-        };
-        let to = route.attributes().ip(&[libc::RTA_DST]).unwrap_or(family.1.unspecified());
-        match kind {
-            // Other tables are reached only by rules, as a transparent proxy's is.
-            libc::RTN_LOCAL if [libc::RT_TABLE_LOCAL, libc::RT_TABLE_MAIN].contains(&table) => {
-                routing.local.extend(IpNet::new(to, prefix_len));
-            }
-            libc::RTN_UNICAST if !matches!(to, IpAddr::V6(to) if to.is_unicast_link_local()) => {
-                add_hop(
-                    &mut routing,
-                    route.attributes().number(&[libc::RTA_OIF]),
-                    route.attributes(),
-                );
-                let mut hops = route.attributes().value(&[libc::RTA_MULTIPATH]).unwrap_or_default();
-                while let Some([low, high, _, _, device @ ..]) = hops.first_chunk::<NEXT_HOP>() {
-                    let len = usize::from(u16::from_ne_bytes([*low, *high])).max(NEXT_HOP);
-                    let attributes = Attributes(hops.get(NEXT_HOP..len).unwrap_or_default());
-                    add_hop(&mut routing, Some(u32::from_ne_bytes(*device)), attributes);
-                    hops = hops.get(len.next_multiple_of(4)..).unwrap_or_default();
-                }
-            }
-            _ => {}
-        }
+        add_route(&mut routing, &route);
     }
     // A kernel without routing rules refuses the question.
     let rules = netlink.dump(&RouteRaw::new(libc::RTM_GETRULE, &[])).unwrap_or_default();
     routing.goes_by_marks =
         rules.iter().any(|it| it.attributes().value(&[RULE_MARK_MASK]).is_some());
     Ok(routing)
+}
+
+/// Whether the kernel has announced a new route and not a deleted one, and what that alone would say.
+pub fn announced(bytes: &[u8]) -> Option<(bool, Routing)> {
+    let NetlinkPayload::InnerMessage(route) =
+        NetlinkMessage::<RouteRaw>::deserialize(bytes).ok()?.payload
+    else {
+        return None;
+    };
+    [libc::RTM_NEWROUTE, libc::RTM_DELROUTE].contains(&route.kind).then(|| {
+        let mut routing = Routing::default();
+        add_route(&mut routing, &route);
+        (route.kind == libc::RTM_NEWROUTE, routing)
+    })
+}
+
+fn add_route(routing: &mut Routing, route: &RouteRaw) {
+    let [family, prefix_len, _, _, table, _, _, kind, ..] = route.header;
+    let Some(family) = [(INET, Family::V4), (INET6, Family::V6)].iter().find(|it| it.0 == family)
+    else {
+        return;
+    };
+    let to = route.attributes().ip(&[libc::RTA_DST]).unwrap_or(family.1.unspecified());
+    match kind {
+        // Other tables are reached only by rules, as a transparent proxy's is.
+        libc::RTN_LOCAL if [libc::RT_TABLE_LOCAL, libc::RT_TABLE_MAIN].contains(&table) => {
+            routing.local.extend(IpNet::new(to, prefix_len));
+        }
+        libc::RTN_UNICAST if !matches!(to, IpAddr::V6(to) if to.is_unicast_link_local()) => {
+            add_hop(routing, route.attributes().number(&[libc::RTA_OIF]), route.attributes());
+            let mut hops = route.attributes().value(&[libc::RTA_MULTIPATH]).unwrap_or_default();
+            while let Some([low, high, _, _, device @ ..]) = hops.first_chunk::<NEXT_HOP>() {
+                let len = usize::from(u16::from_ne_bytes([*low, *high])).max(NEXT_HOP);
+                let attributes = Attributes(hops.get(NEXT_HOP..len).unwrap_or_default());
+                add_hop(routing, Some(u32::from_ne_bytes(*device)), attributes);
+                hops = hops.get(len.next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
+        _ => {}
+    }
 }
 
 fn add_hop(routing: &mut Routing, device: Option<u32>, hop: Attributes<'_>) {

@@ -13,50 +13,85 @@ use std::{
 
 use anyhow::Result;
 use log::warn;
+use nix::time::{ClockId, clock_gettime};
 
+use self::wakes::Urgency;
 pub use self::{
     wakes::{Wake, subscribe},
     wiring::{Options, Wired, Wiring},
     xdp::XdpChoice,
 };
+use crate::kernel::datapath::site::NewLinks;
 
 /// The kernel announces neither another owner's TCX program nor a device's XDP features.
 const POLL: Duration = Duration::from_millis(500);
 /// After this long without a whole look, new devices and addresses may be going unserved.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// With many devices, looking for no known reason takes no more than one part in this many of the time.
+const SHARE: u32 = 1000;
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// Others set a new device up for this long, and not all of it is announced.
+const SETTLING: Duration = Duration::from_secs(7);
+
+fn cpu_time() -> Duration {
+    clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map(Duration::from).unwrap_or_default()
+}
+
 /// Looks whenever there is a reason to, and reports each change.
 pub fn follow(mut wiring: Wiring, wakes: &Receiver<Wake>, report: impl Fn(Wired)) -> Result<()> {
-    let (mut stale, mut last, mut failing_since) = (true, None::<Wired>, None);
-    let mut next_poll = Instant::now();
+    let (mut urgency, mut last, mut failing_since) = (Urgency::Now, None::<Wired>, None);
+    let (mut links, mut pause) = (NewLinks::default(), Duration::ZERO);
+    let [mut next_poll, mut looked_at, mut stirred_at] = [Instant::now(); 3];
     loop {
         let is_poll = next_poll <= Instant::now();
         if is_poll {
             next_poll = Instant::now() + POLL;
         }
-        let wired = match wiring.look(stale, is_poll) {
-            Ok(wired) => {
-                (stale, failing_since) = (wired.unattached > 0, None);
-                Some(wired)
+        if urgency == Urgency::Now
+            || is_poll
+                && (links.are_there()
+                    || stirred_at.elapsed() < SETTLING
+                    || looked_at.elapsed() >= pause)
+        {
+            let (before, rescan) = (cpu_time(), urgency != Urgency::Never);
+            let wired = match wiring.look(rescan, is_poll) {
+                Ok(wired) => {
+                    (urgency, failing_since) =
+                        (if wired.unattached > 0 { Urgency::Later } else { Urgency::Never }, None);
+                    Some(wired)
+                }
+                Err(error) => {
+                    warn!("{error:#}; retrying");
+                    urgency = Urgency::Later;
+                    let is_blind =
+                        failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
+                    last.clone().map(|last| Wired { is_blind, ..last })
+                }
+            };
+            let earned = (cpu_time().saturating_sub(before) * SHARE).min(LONGEST_PAUSE);
+            (looked_at, pause) = (
+                Instant::now(),
+                if urgency == Urgency::Never {
+                    earned.saturating_sub(2 * POLL)
+                } else {
+                    Duration::ZERO
+                },
+            );
+            if wired != last {
+                last.clone_from(&wired);
+                wired.into_iter().for_each(&report);
             }
-            Err(error) => {
-                warn!("{error:#}; retrying");
-                stale = true;
-                let is_blind = failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
-                last.clone().map(|last| Wired { is_blind, ..last })
-            }
-        };
-        if wired != last {
-            last.clone_from(&wired);
-            wired.into_iter().for_each(&report);
         }
         let first = match wakes.recv_timeout(next_poll.saturating_duration_since(Instant::now())) {
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
             first => first.ok(),
         };
         for wake in first.into_iter().chain(wakes.try_iter()) {
-            stale = true;
-            wiring.hear(wake);
+            urgency = urgency.max(wiring.hear(wake));
+        }
+        if urgency == Urgency::Now {
+            stirred_at = Instant::now();
         }
     }
 }

@@ -13,8 +13,17 @@ pub enum Wake {
     Primary(Vec<IpAddr>),
 }
 
-/// Subscribes to the kernel's announcements, and returns the loop that passes them on. Each
-/// leads to a scan, so losing some to an overflow only costs time.
+/// When the links have to be scanned again.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    Never,
+    /// With the next look.
+    Later,
+    Now,
+}
+
+/// Subscribes to the kernel's announcements, and returns the loop that passes them on. An overflow
+/// leads to a scan, so it only costs time.
 pub fn subscribe(wake: Sender<Wake>) -> Result<impl FnOnce() -> Result<()>> {
     let mut socket = Socket::new(NETLINK_ROUTE).context("cannot open a netlink socket")?;
     socket.bind_auto()?;

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{
     placement::Placer,
     survey::{News, Survey},
-    wakes::Wake,
+    wakes::{Urgency, Wake},
     xdp::{Xdp, XdpChoice},
 };
 use crate::kernel::{
@@ -70,8 +70,8 @@ impl Wiring {
         Ok(Attached { outdated: self.placer.outdated() })
     }
 
-    /// Does what cannot wait for the next look.
-    pub(super) fn hear(&mut self, wake: Wake) {
+    /// Does what cannot wait for the next look, and says when that is due.
+    pub(super) fn hear(&mut self, wake: Wake) -> Urgency {
         match wake {
             Wake::Primary(primary) => self.survey.primary = primary,
             Wake::Kernel(Announcement::PodLink(index, link)) => {
@@ -86,8 +86,22 @@ impl Wiring {
                 }
             }
             Wake::Kernel(Announcement::Links) => self.may_have_guests = true,
-            Wake::Kernel(Announcement::Other) => {}
+            Wake::Kernel(Announcement::Route { is_new, routing }) if routing.local.is_empty() => {
+                // A routing daemon changes many routes, and hardly ever what they say of a link.
+                let known = &self.survey.network.routing.through;
+                let is_news = routing
+                    .through
+                    .iter()
+                    .any(|(link, has_gateway)| known.get(link) < Some(has_gateway));
+                return match (is_new, is_news) {
+                    (true, true) => Urgency::Now,
+                    (true, false) => Urgency::Never,
+                    (false, _) => Urgency::Later,
+                };
+            }
+            Wake::Kernel(Announcement::Route { .. } | Announcement::Other) => {}
         }
+        Urgency::Now
     }
 
     pub(super) fn look(&mut self, rescan: bool, is_poll: bool) -> Result<Wired> {

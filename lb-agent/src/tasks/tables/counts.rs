@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use lb_common::{FrontendKey, Headless, Name, ServiceId, Target};
+use lb_common::{FrontendKey, Headless, Name, ServiceId, Sieve, Target};
 use lb_core::{cluster::Cluster, model::ObjectName, tables::service_id, targets::Targets};
 
 use crate::kernel::datapath::{Maps, Table, TrafficMap};
@@ -32,7 +32,12 @@ impl Bookkeeper {
     }
 
     /// The first time, `touched` must have every Service.
-    pub fn update(&mut self, cluster: &Cluster, touched: &BTreeSet<ObjectName>) -> Result<()> {
+    pub fn update(
+        &mut self,
+        maps: &Maps,
+        cluster: &Cluster,
+        touched: &BTreeSet<ObjectName>,
+    ) -> Result<()> {
         let mut gone = Vec::new();
         for name in touched {
             let (id, listed) = (service_id(name), cluster.listed(name));
@@ -49,7 +54,13 @@ impl Bookkeeper {
                 self.headless.delete(&id)?;
             }
             for (key, target) in self.targets.update(cluster, name) {
-                target.map_or_else(|| self.table.delete(&key), |it| self.table.put(&key, &it))?;
+                target.map_or_else(
+                    || self.table.delete(&key),
+                    |it| {
+                        maps.admit(Sieve::for_endpoint(&key.endpoint()))
+                            .and_then(|()| self.table.put(&key, &it))
+                    },
+                )?;
             }
         }
         if self.written.is_none() {

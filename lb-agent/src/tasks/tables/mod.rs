@@ -30,7 +30,7 @@ use log::{info, warn};
 use self::{counts::Bookkeeper, healing::Healer, zones::Zones};
 pub use self::{
     reporter::Reporter,
-    settings::{Options, PodSources},
+    settings::{FAST_PATH, Options, PodSources},
 };
 use super::{
     devices::{Wake, Wired},
@@ -266,6 +266,9 @@ impl Reconciler {
         }
         if has_changes {
             self.keep_books(&touched, is_first);
+            let refreshed = self.maps.refresh_sieve();
+            self.settings.wanted.flags.set(SettingsFlags::SIEVED, refreshed.is_ok());
+            self.settings.write().and(refreshed)?;
         }
         self.reporter.sync_ends(tables, has_changes.then(|| start.elapsed()), is_first);
         Ok(())
@@ -283,7 +286,9 @@ impl Reconciler {
             if is_first {
                 self.bookkeeper = Some(Bookkeeper::new(&self.maps)?);
             }
-            self.bookkeeper.as_mut().map_or(Ok(()), |it| it.update(&self.cluster, touched))
+            self.bookkeeper
+                .as_mut()
+                .map_or(Ok(()), |it| it.update(&self.maps, &self.cluster, touched))
         };
         if let Err(error) = update() {
             warn!(

@@ -21,13 +21,18 @@ use crate::kernel::{
     },
 };
 
+pub const FAST_PATH: SettingsFlags = SettingsFlags::SHORTCUT_TCP
+    .union(SettingsFlags::SHORTCUT_UDP)
+    .union(SettingsFlags::SHORTCUT_ALL);
+
 #[derive(Clone)]
 pub struct Options {
     pub sysctls: Sysctls,
     pub conntrack: Tuning,
     /// None stands for those that the node has least use for.
     pub snat_ports: Option<PortRange>,
-    pub has_fast_path: bool,
+    /// Some of [`FAST_PATH`].
+    pub fast_path: SettingsFlags,
     pub masquerades_all: bool,
     pub masquerade_mark: u32,
     pub has_failover: bool,
@@ -66,7 +71,7 @@ impl Writer {
         wanted.netns_cookie = sockets::netns_cookie()?;
         let ports = options.snat_ports.map_or_else(|| sysctls.free_ports(), Ok)?;
         (wanted.snat_first, wanted.snat_count) = (ports.first, ports.last - ports.first + 1);
-        let fast_tcp = options.has_fast_path
+        let fast_tcp = options.fast_path.contains(SettingsFlags::SHORTCUT_TCP)
             && !is_observer
             && conntrack::accept_gaps(sysctls)
                 .inspect_err(|error| warn!("TCP stays on the stack path: {error:#}"))
@@ -76,7 +81,7 @@ impl Writer {
         wanted.flags.remove(SettingsFlags::SOLE_PROXY);
         wanted.flags.set(SettingsFlags::MASQUERADE_ALL, options.masquerades_all);
         wanted.flags.set(SettingsFlags::FAILOVER, options.has_failover);
-        wanted.flags.set(SettingsFlags::SHORTCUT_UDP, options.has_fast_path);
+        wanted.flags = (wanted.flags - FAST_PATH) | options.fast_path;
         wanted.flags.set(SettingsFlags::SHORTCUT_TCP, fast_tcp);
         let mut writer = Self { options, maps, wanted, settled: None };
         if is_observer {
@@ -87,10 +92,7 @@ impl Writer {
 
     /// Leaves new connections to another proxy, whose conntrack has to see every packet of ours.
     pub fn observe(&mut self) {
-        let unwanted = SettingsFlags::SHORTCUT_TCP
-            | SettingsFlags::SHORTCUT_UDP
-            | SettingsFlags::FAILOVER
-            | SettingsFlags::SOLE_PROXY;
+        let unwanted = FAST_PATH | SettingsFlags::FAILOVER | SettingsFlags::SOLE_PROXY;
         self.wanted.flags = (self.wanted.flags - unwanted) | SettingsFlags::OBSERVING;
     }
 

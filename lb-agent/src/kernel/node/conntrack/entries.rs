@@ -25,6 +25,7 @@ const STATUS_MASK: u16 = 26;
 const FILTER_ON_ORIGINAL: u16 = 1;
 const BY_PROTOCOL: u32 = 1 << 3;
 
+const ESTABLISHED: u8 = 3;
 const TIME_WAIT: u8 = 7;
 const CLOSE: u8 = 8;
 
@@ -69,6 +70,21 @@ impl Conntrack {
     pub fn extend(&self, protocol: Protocol, original: Direction, seconds: u32) -> Result<()> {
         let attributes = vec![original.to_attribute(protocol), Attribute::CtaTimeout(seconds)];
         self.ask(original, ConntrackMessage::New(attributes)).map(drop)
+    }
+
+    /// [`Self::extend`], for a TCP connection that conntrack still takes to be established.
+    pub fn extend_established(&self, either: Direction, seconds: u32) -> Result<()> {
+        let family = if either.from.addr.is_v4() { Family::IPv4 } else { Family::IPv6 };
+        match self.0.request(request(
+            family,
+            ConntrackMessage::Get(vec![either.to_attribute(Protocol::TCP)]),
+        )) {
+            Err(error) if errno(&error) != Some(libc::ENOENT) => Err(error),
+            Ok(entries) if entries.iter().any(|it| tcp_state(it) == Some(ESTABLISHED)) => {
+                self.extend(Protocol::TCP, either, seconds)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The kernel does the choosing, as the whole table may run to a million entries.
@@ -127,21 +143,30 @@ impl Direction {
     }
 }
 
+fn tcp_state(entry: &NetfilterMessage) -> Option<u8> {
+    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = &entry.inner else {
+        return None;
+    };
+    attributes.iter().find_map(|attribute| {
+        let Attribute::CtaProtoInfo(info) = attribute else { return None };
+        let [ProtoInfo::TCP(tcp)] = &info[..] else { return None };
+        if let [ProtoInfoTCP::State(state), ..] = tcp[..] { Some(state) } else { None }
+    })
+}
+
 fn translated(entry: &NetfilterMessage) -> Option<Translated> {
     let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = &entry.inner else {
         return None;
     };
-    let (mut original, mut reply, mut is_stream, mut has_ended) = (None, None, false, false);
+    let (mut original, mut reply, mut is_stream) = (None, None, false);
     for attribute in attributes {
         match attribute {
             Attribute::CtaTupleOrig(tuple) => original = Direction::of(tuple),
             Attribute::CtaTupleReply(tuple) => reply = Direction::of(tuple),
             Attribute::CtaStatus(status) => is_stream = status.contains(Status::Assured),
-            Attribute::CtaProtoInfo(info) => {
-                has_ended = matches!(&info[..], [ProtoInfo::TCP(tcp)] if matches!(tcp[..], [ProtoInfoTCP::State(TIME_WAIT..=CLOSE), ..]));
-            }
             _ => {}
         }
     }
+    let has_ended = matches!(tcp_state(entry), Some(TIME_WAIT..=CLOSE));
     Some(Translated { original: original?, backend: reply?.from, is_stream, has_ended })
 }

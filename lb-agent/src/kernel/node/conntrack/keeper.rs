@@ -1,7 +1,7 @@
 //! Keeps conntrack's picture true of TCP connections that take the shortcut.
 
 use anyhow::{Context, Result};
-use lb_common::{Flow, FlowState, Protocol, SECOND};
+use lb_common::{Flow, FlowState, Protocol, SECOND, Tuple};
 
 use super::entries::{Conntrack, Direction};
 use crate::kernel::node::Sysctls;
@@ -21,13 +21,29 @@ pub struct Keeper {
     silent: Vec<Flow>,
 }
 
+/// How long a connection may be silent before its entry is extended.
+pub fn patience(sysctls: &Sysctls) -> u64 {
+    sysctls.number("netfilter/nf_conntrack_tcp_timeout_unacknowledged").unwrap_or(300) * SECOND / 4
+}
+
+/// Extends the entries of untranslated connections, each named by either of its tuples.
+pub fn keep(tuples: &[Tuple], sysctls: &Sysctls) -> Result<()> {
+    let seconds = sysctls
+        .number("netfilter/nf_conntrack_tcp_timeout_established")
+        .unwrap_or(86_400)
+        .try_into()?;
+    let conntrack = Conntrack::open()?;
+    let keep = |it: &Tuple| {
+        conntrack.extend_established(Direction { from: it.source(), to: it.destination() }, seconds)
+    };
+    tuples.iter().try_for_each(keep).context("cannot keep an idle connection in conntrack")
+}
+
 impl Keeper {
     /// Begins a round of [`Self::consider`].
     pub fn begin(&mut self, now: u64, sysctls: &Sysctls) {
-        let seconds =
-            sysctls.number("netfilter/nf_conntrack_tcp_timeout_unacknowledged").unwrap_or(300);
         self.now = now;
-        self.until = now.saturating_sub(seconds * SECOND / 4).max(self.done_until);
+        self.until = now.saturating_sub(patience(sysctls)).max(self.done_until);
     }
 
     pub fn consider(&mut self, flow: &Flow) {

@@ -6,5 +6,5 @@ mod keeper;
 mod settings;
 
 pub use inherited::{Inherited, count_inherited, has_inherited_tcp};
-pub use keeper::Keeper;
+pub use keeper::{Keeper, keep, patience};
 pub use settings::{Tuning, accept_gaps, tune};

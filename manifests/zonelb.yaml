@@ -31,6 +31,32 @@ subjects:
     name: zonelb
     namespace: kube-system
 ---
+# The zones and the measured demand are always in kube-system, wherever the agents run.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: zonelb
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [zonelb-zones, zonelb-demand]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: zonelb
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: zonelb
+subjects:
+  - kind: ServiceAccount
+    name: zonelb
+    namespace: kube-system
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -42,6 +68,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: zonelb
+  minReadySeconds: 0
   # The old pod has to go first: one agent at a time holds a node's datapath.
   updateStrategy:
     type: RollingUpdate
@@ -57,7 +84,7 @@ spec:
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
-      priorityClassName: system-node-critical
+      priorityClassName: "system-node-critical"
       tolerations:
         - operator: Exists
       nodeSelector:
@@ -72,7 +99,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              add: [NET_ADMIN, SYS_ADMIN]
+              add: [NET_ADMIN, NET_RAW, SYS_ADMIN]
             seccompProfile:
               type: RuntimeDefault
             # The default profiles forbid writing under /sys/fs/bpf.
@@ -84,6 +111,8 @@ spec:
             - --cgroup-root=/host/cgroup
             - --proc-sys-net=/host/net
             - --readyz-bind-address=127.0.0.1:10356
+          ports:
+            - {name: metrics, containerPort: 10249}
           env:
             - name: NODE_NAME
               valueFrom:

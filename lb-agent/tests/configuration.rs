@@ -35,7 +35,9 @@ fn kubeadms_file_gives_kube_proxys_defaults_and_no_warning() -> Result<()> {
 
 #[test]
 fn the_metrics_override_works_with_the_file_and_without() -> Result<()> {
-    for flags in [&["--metrics-override=0.0.0.0:9100"][..], &["--metrics-override=:9100", "--observe"]] {
+    for flags in
+        [&["--metrics-override=0.0.0.0:9100"][..], &["--metrics-override=:9100", "--observe"]]
+    {
         for loaded in [load(KUBEADM, flags)?, Config::load(["lb-agent"].iter().chain(flags))?] {
             assert_eq!(loaded.config.metrics_address(), Some("0.0.0.0:9100".parse()?));
             assert_eq!(loaded.unused, [""; 0]);

@@ -22,11 +22,11 @@ pub struct Access {
 }
 
 impl Access {
-    pub const fn is_given(&self) -> bool {
+    pub(crate) const fn is_given(&self) -> bool {
         self.kubeconfig.is_some() || self.context.is_some()
     }
 
-    pub async fn open(&self) -> Result<Session> {
+    pub(crate) async fn open(&self) -> Result<Session> {
         Session::open(self.kubeconfig.as_deref(), self.context.clone()).await
     }
 }

@@ -4,6 +4,7 @@
 mod api;
 mod balance;
 pub mod bill;
+pub mod deployment;
 pub mod explain;
 mod fleet;
 pub mod kubectl;
@@ -12,3 +13,5 @@ pub mod program;
 pub mod rebalance;
 mod why;
 mod zone;
+
+pub use api::Access;

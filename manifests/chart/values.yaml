@@ -16,6 +16,22 @@ metrics:
   # Zero stands for 10249, or for 10349 while the agents observe.
   port: 0
 
+# These two need the Prometheus operator. The PodMonitor opens the metrics.
+podMonitor:
+  enabled: false
+  interval: 30s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  # The release's namespace unless set.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+
 # A Deployment that runs `lbctl balance`, which tells the agents where each capped Service's clients are.
 # It reads the agents' metrics, so it opens them.
 balance:
@@ -30,13 +46,23 @@ balance:
 
 # For a rollout node by node.
 nodeSelector: {}
-# More flags for lb-agent.
+affinity: {}
+# A node without the agent has no Services, so it tolerates every taint.
+tolerations:
+  - operator: Exists
+priorityClassName: system-node-critical
+podLabels: {}
+podAnnotations: {}
+# More flags for lb-agent, and more entries for its container's env.
 extraArgs: []
+extraEnv: []
 
 image:
   repository: localhost/zonelb
   # The chart's appVersion unless set.
   tag: ""
+  # Such as sha256:0123... It takes the place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -47,8 +73,14 @@ resources:
     memory: 192Mi
 
 maxUnavailable: 10%
+# How long a new pod must have been ready before a rollout goes on.
+minReadySeconds: 0
 # The loopback port on which the agent answers its pod's probes. kube-proxy does not use it.
 probePort: 10356
+
+# Mount a BPF filesystem at hostPaths.bpffs if the node has none there, as in kind. A privileged init
+# container does that. The agent itself stays unprivileged.
+mountBpffs: false
 
 hostPaths:
   bpffs: /sys/fs/bpf

@@ -78,6 +78,7 @@ fn run(task: &Task) -> Result<()> {
         Task::Setup => {
             setup::cluster()?;
             setup::containers()?;
+            setup::prometheus()?;
             setup::helm().map(drop)
         }
         Task::Manifests => manifests::write(),

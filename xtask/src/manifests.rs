@@ -19,7 +19,7 @@ fn helm(line: &str) -> Result<String> {
 }
 
 fn render(more: &str) -> Result<String> {
-    let text = helm(&format!("template zonelb ./chart --namespace kube-system{more}"))?;
+    let text = helm(&format!("template zonelb ./chart --namespace kube-system --kube-version 1.34.0{more}"))?;
     // Releases of Helm differ in their blank lines.
     let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source:"));
     let head =
@@ -34,11 +34,45 @@ pub fn write() -> Result<()> {
     Ok(())
 }
 
+/// Each value, and a line that it must bring about.
+const VALUES: [(&str, &str); 18] = [
+    ("apiServers={a:1,b:2}", "--api-server=a:1,b:2"),
+    ("clusterCIDR={10.0.0.0/8}", "--cluster-cidr=10.0.0.0/8"),
+    ("kubeProxyConfigMap=kube-proxy,metrics.open=true", "--metrics-override=0.0.0.0:10249"),
+    ("observe=true,podMonitor.enabled=true", "--metrics-override=0.0.0.0:10349"),
+    ("prometheusRule.enabled=true", "alert: ZonelbAgentDown"),
+    ("dashboard.enabled=true", "zonelb_traffic_bytes_total"),
+    ("balance.enabled=true", "lbctl, balance"),
+    ("nodeSelector.pool=a", "pool: \"a\""),
+    ("affinity.nodeAffinity.any=thing", "any: thing"),
+    ("tolerations[0].key=spot", "key: spot"),
+    ("priorityClassName=high", "priorityClassName: \"high\""),
+    ("podLabels.team=net", "team: net"),
+    ("podAnnotations.owner=net", "owner: net"),
+    ("extraArgs={--trace}", "--trace"),
+    ("extraEnv[0].name=RUST_LOG,extraEnv[0].value=debug", "name: RUST_LOG"),
+    ("imagePullSecrets[0].name=pull", "name: pull"),
+    ("minReadySeconds=30", "minReadySeconds: 30"),
+    ("mountBpffs=true", "Bidirectional"),
+];
+
+fn check_values() -> Result<()> {
+    let plain = render("")?;
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let pinned = (&*format!("image.digest={digest}"), &*format!("zonelb@{digest}"));
+    for (values, line) in VALUES.into_iter().chain([pinned]) {
+        let text = render(&format!(" --set {values}"))?;
+        ensure!(text.contains(line) && !plain.contains(line), "{values} does not give {line}");
+    }
+    for wrong in ["toleration=a", "image.digets=a", "image.digest=latest", "observe=yes"] {
+        ensure!(render(&format!(" --set {wrong}")).is_err(), "the chart takes {wrong}");
+    }
+    let all = VALUES.map(|it| it.0).join(",");
+    helm(&format!("lint --strict ./chart --set {all},uninstall.enabled=true")).map(drop)
+}
+
 pub fn check() -> Result<()> {
-    let every_value = "apiServers={a:1,b:2},clusterCIDR={10.0.0.0/8},kubeProxyConfigMap=kube-proxy,\
-                       nodeSelector.a=b,extraArgs={--trace},imagePullSecrets[0].name=a,uninstall.enabled=true,\
-                       balance.enabled=true,metrics.port=9100";
-    helm(&format!("lint --strict ./chart --set {every_value}"))?;
+    check_values()?;
     for (name, more) in RENDERED {
         let held = fs::read_to_string(format!("{ROOT}/manifests/{name}"))?;
         ensure!(

@@ -8,15 +8,16 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand};
 use lb_agent::{
     completions,
     config::DEFAULT_PIN_DIR,
-    ctl::{check, dump, rebalance, top, trace, uninstall},
+    ctl::{bpffs, check, dump, rebalance, top, trace, uninstall},
     datapath::Maps,
 };
 use lb_plugin::{
+    Access, deployment,
     explain::{Caller, Explaining},
     kubectl, program,
     rebalance::Rebalance,
@@ -50,7 +51,20 @@ enum Command {
     /// Find out whether zonelb can run here, and whether it does. Changes nothing
     Check(check::Check),
     /// Remove the datapath, once the agent has stopped
-    Uninstall(uninstall::Uninstall),
+    Uninstall {
+        #[command(flatten)]
+        request: uninstall::Uninstall,
+        /// Change nothing, and fail, while a zonelb DaemonSet selects this Node, as its agent may only be restarting
+        #[arg(long, value_name = "NODE")]
+        unless_deployed_on: Option<String>,
+        #[command(flatten)]
+        access: Access,
+    },
+    /// Mount a BPF filesystem on a directory, unless it has one. It never covers another mount, or any file
+    MountBpffs {
+        #[arg(default_value = "/sys/fs/bpf")]
+        dir: PathBuf,
+    },
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -69,7 +83,13 @@ fn run(Cli { pin_dir, command }: &Cli, out: &mut impl Write) -> Result<ExitCode>
                 return Ok(ExitCode::FAILURE);
             }
         }
-        Command::Uninstall(request) => uninstall::run(pin_dir, request, out)?,
+        Command::Uninstall { request, unless_deployed_on, access } => {
+            if let Some(node) = unless_deployed_on.as_ref().filter(|_| pin_dir.exists()) {
+                deployment::expect_none_on(node, access).context("nothing is removed")?;
+            }
+            uninstall::run(pin_dir, request, out)?;
+        }
+        Command::MountBpffs { dir } => bpffs::mount(dir, out)?,
         Command::Completions { shell } => out.write_all(&completions(*shell, Cli::command()))?,
     }
     Ok(ExitCode::SUCCESS)

@@ -120,7 +120,7 @@ pub static UDP_SOCKETS: LruHashMap<SocketKey, SocketPeer> = LruHashMap::with_max
 /// By their cookies. The agent could not read what is kept with a UDP socket itself.
 #[map(name = "udp_connections")]
 pub static UDP_CONNECTIONS: HashMap<u64, Connection> =
-    HashMap::with_max_entries(65_536, BPF_F_NO_PREALLOC);
+    HashMap::with_max_entries(32_768, BPF_F_NO_PREALLOC);
 #[btf_map(name = "tcp_sockets")]
 static TCP_SOCKETS: SkStorage<Connection> = SkStorage::new();
 

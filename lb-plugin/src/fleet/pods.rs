@@ -12,7 +12,7 @@ use lb_core::{
 
 use crate::api;
 
-const LABEL: &str = "app.kubernetes.io/name=zonelb";
+pub const LABEL: &str = "app.kubernetes.io/name=zonelb";
 const USUAL_NAMESPACE: &str = "kube-system";
 
 pub struct AgentPod {

@@ -9,6 +9,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: zonelb
+  minReadySeconds: {{ .Values.minReadySeconds }}
   # The old pod has to go first: one agent at a time holds a node's datapath.
   updateStrategy:
     type: RollingUpdate
@@ -17,12 +18,27 @@ spec:
       maxUnavailable: {{ .Values.maxUnavailable }}
   template:
     metadata:
-      labels:
-        app.kubernetes.io/name: zonelb
+      labels: {{- merge (dict "app.kubernetes.io/name" "zonelb") .Values.podLabels | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: zonelb
       {{- include "zonelb.pod" . | nindent 6 }}
       {{- include "zonelb.nodeSelector" .Values.nodeSelector | nindent 6 }}
+      {{- with .Values.affinity }}
+      affinity: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- if .Values.mountBpffs }}
+      initContainers:
+        - name: mount-bpffs
+          {{- include "zonelb.image" . | nindent 10 }}
+          command: [lbctl, mount-bpffs, /host/bpf]
+          # Only a privileged container may pass a mount on to the host.
+          securityContext: {privileged: true, runAsUser: 0, readOnlyRootFilesystem: true}
+          volumeMounts:
+            - {name: bpffs, mountPath: /host/bpf, mountPropagation: Bidirectional}
+      {{- end }}
       containers:
         - name: agent
           {{- include "zonelb.container" . | nindent 10 }}
@@ -42,7 +58,7 @@ spec:
             {{- if .Values.kubeProxyConfigMap }}
             - --config=/var/lib/kube-proxy/config.conf
             {{- end }}
-            {{- if or .Values.metrics.open .Values.balance.enabled }}
+            {{- if or .Values.metrics.open .Values.balance.enabled .Values.podMonitor.enabled }}
             - --metrics-override=0.0.0.0:{{ include "zonelb.metricsPort" . }}
             {{- else if .Values.metrics.port }}
             - --metrics-override=127.0.0.1:{{ .Values.metrics.port }}
@@ -57,6 +73,7 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            {{- with .Values.extraEnv }}{{ toYaml . | nindent 12 }}{{ end }}
           {{- if not (or .Values.apiServers .Values.kubeProxyConfigMap) }}
           envFrom:
             - configMapRef:
@@ -81,7 +98,7 @@ spec:
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             {{- end }}
       volumes:
-        - {name: bpffs, hostPath: {path: {{ .Values.hostPaths.bpffs }}, type: Directory}}
+        - {name: bpffs, hostPath: {path: {{ .Values.hostPaths.bpffs }}, type: Directory{{ if .Values.mountBpffs }}OrCreate{{ end }}}}
         - {name: cgroup, hostPath: {path: {{ .Values.hostPaths.cgroup }}, type: Directory}}
         - {name: net, hostPath: {path: /proc/sys/net, type: Directory}}
         {{- with include "zonelb.netnsVolume" . }}{{ nindent 8 . }}{{ end }}

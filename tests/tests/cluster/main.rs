@@ -24,6 +24,7 @@ mod manners;
 mod metering;
 mod metrics;
 mod migration;
+mod monitoring;
 mod neighbours;
 mod node;
 mod observe;
@@ -229,6 +230,7 @@ const SCENARIOS: &[&[Scenario]] = &[
     configuration::ALL,
     metrics::ALL,
     metering::ALL,
+    monitoring::ALL,
     accounts::ALL,
     observe::ALL,
     trace::ALL,

@@ -1,6 +1,6 @@
 //! Each Service's bytes and connections, and what shows them.
 
-use std::{collections::BTreeSet, fs, net::SocketAddr};
+use std::net::SocketAddr;
 
 use lb_tests::process::Daemon;
 
@@ -11,10 +11,7 @@ scenarios! {
     counts_go_by_where_the_backend_is_and_not_by_its_hint[Ours, AnyNetwork],
     counts_outlive_the_agent_and_go_with_their_service[Shortcut, AnyNetwork, Alone],
     top_puts_the_most_cross_zone_first[Shortcut, AnyNetwork, Alone],
-    the_dashboard_and_the_alerts_use_only_what_is_served[Shortcut, AnyNetwork],
 }
-
-const MONITORING: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../manifests/monitoring");
 
 /// A Service's connections, request bytes and reply bytes to one locality, by the metrics.
 fn counts(node: &Node, web: &Service, locality: &str) -> Result<[f64; 3]> {
@@ -167,41 +164,5 @@ fn top_puts_the_most_cross_zone_first(cluster: &Cluster) -> Result<()> {
         (figure(0, "/monthly_cost") - crossing * 730.0 * 3600.0 * 0.02 / 1e9).abs() < 0.01,
         "{sample}"
     );
-    Ok(())
-}
-
-fn the_dashboard_and_the_alerts_use_only_what_is_served(cluster: &Cluster) -> Result<()> {
-    let [a1, ..] = cluster.nodes()?;
-    let web = cluster.service(&json!({}), &[(&a1.servers[0]).into()])?;
-    ask(&a1.client, Tcp, web.at(Family::V4))?;
-    let served: Vec<_> = a1.metrics()?.into_keys().collect();
-    let [dashboard, alerts] = ["dashboard.json", "alerts.yaml"]
-        .map(|name| fs::read_to_string(format!("{MONITORING}/{name}")));
-    let dashboard: Value = serde_json::from_str(&dashboard?)?;
-    let panels = dashboard["panels"].as_array().context("no panels")?;
-    let targets = panels.iter().filter_map(|it| it["targets"].as_array()).flatten();
-    let variables = dashboard["templating"]["list"].as_array().into_iter().flatten();
-    let queries = targets.map(|it| &it["expr"]).chain(variables.map(|it| &it["query"]));
-    let text = queries.filter_map(Value::as_str).collect::<Vec<_>>().join("\n") + "\n" + &alerts?;
-
-    let mut checked = BTreeSet::new();
-    for (start, _) in text.match_indices("zonelb_").chain(text.match_indices("kubeproxy_")) {
-        let rest = &text[start..];
-        let (name, rest) = rest.split_at(
-            rest.find(|it: char| !it.is_ascii_lowercase() && it != '_').unwrap_or(rest.len()),
-        );
-        let series: Vec<_> =
-            served.iter().filter(|it| it.split('{').next() == Some(name)).collect();
-        ensure!(!series.is_empty(), "{name} is not served");
-        let selector =
-            rest.strip_prefix('{').and_then(|it| it.split('}').next()).unwrap_or_default();
-        let labels = selector.split(',').filter_map(|it| it.trim().split(['=', '!']).next());
-        // Prometheus adds `instance`.
-        for label in labels.filter(|it| !["", "instance"].contains(it)) {
-            ensure!(series[0].contains(&format!("{label}=")), "{name} has no label {label}");
-        }
-        checked.insert(name);
-    }
-    ensure!(checked.len() >= 10, "only {checked:?} were found");
     Ok(())
 }

@@ -38,8 +38,20 @@ fn kubectl(line: &str) -> Result<String> {
     output(command.args(["--kubeconfig", KUBECONFIG]).args(line.split_whitespace()))
 }
 
+/// Renders the chart with these flags, and returns the file's name.
+fn render(flags: &str) -> Result<&'static str> {
+    let (mut helm, file) = (Command::new("helm"), "/run/rendered.yaml");
+    helm.args(["template", "zonelb", "chart", "--namespace=kube-system"]).current_dir(MANIFESTS);
+    fs::write(file, output(helm.args(flags.split_whitespace()))?)?;
+    Ok(file)
+}
+
 fn in_agent(line: &str) -> Result<String> {
     kubectl(&format!("-n kube-system exec daemonset/zonelb -- {line}"))
+}
+
+fn agent() -> Result<String> {
+    kubectl("-n kube-system get pods -o name --selector=app.kubernetes.io/name=zonelb")
 }
 
 fn await_rollout(name: &str) -> Result<()> {
@@ -60,7 +72,7 @@ fn a_bad_rollout_stops() -> Result<()> {
         let events = kubectl("-n kube-system get events")?;
         let log = kubectl("-n kube-system logs daemonset/zonelb")?;
         ensure!(log.contains("127.0.0.1:1"), "{log}");
-        let pod = kubectl("-n kube-system get pods -o name")?;
+        let pod = agent()?;
         let is_failure = |line: &str| line.contains(pod.trim()) && line.contains("statuscode: 503");
         ensure!(events.lines().any(is_failure), "{events}");
         Ok(())
@@ -119,7 +131,8 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
         switch.ips.at(Family::V4, 6443),
         CLUSTER_CIDR.join(","),
     ))?;
-    kubectl("apply --validate=strict -f zonelb.yaml")?;
+    // As in kind, the node has no BPF filesystem until the chart mounts one.
+    kubectl(&format!("apply --validate=strict -f {}", render("--set mountBpffs=true")?))?;
     eventually("the agent is ready", || in_agent("lbctl dump --service kubernetes"))?;
     await_rollout("zonelb")?;
     let account = "--as=system:serviceaccount:kube-system:zonelb";
@@ -153,7 +166,6 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     let counters: Value = serde_json::from_str(&in_agent("lbctl dump counters -o json")?)?;
     ensure!(counters["counters"]["shortcut_packets"].as_u64() > Some(300), "{counters}");
 
-    let agent = || kubectl("-n kube-system get pods -o name");
     let before = agent()?;
     load::during(&ways, || {
         add_flags(&["--max-flows=300000", "--tc=clsact"])?;
@@ -164,6 +176,11 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
         kubectl("-n kube-system logs daemonset/zonelb")?.contains("the maps have their new sizes")
     );
     open.ask()?;
+    kubectl("-n kube-system delete pods --selector=app.kubernetes.io/name=zonelb")?;
+    eventually("there is a new agent", || in_agent("lbctl check"))?;
+    open.ask()?;
+    let mounts = fs::read_to_string("/proc/self/mounts")?;
+    assert_eq!(mounts.matches(" /sys/fs/bpf bpf ").count(), 1, "{mounts}");
 
     // By clsact such a pod can be hooked only from inside, through the mount of its namespace.
     let limited =
@@ -175,24 +192,43 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     plugin::why_names_each_cause(api, switch, node, &client)?;
     load::during(&ways, a_bad_rollout_stops)?;
 
-    kubectl("apply --validate=strict --dry-run=server -f examples -f netperf.yaml")?;
-    kubectl("delete -f zonelb.yaml")?;
-    eventually("the agent has gone", || agent()?.is_empty().then_some(()).context("it is there"))?;
-    let draining = fs::read_to_string(format!("{MANIFESTS}/uninstall.yaml"))?;
-    kubectl("apply --validate=strict -f uninstall.yaml")?;
+    kubectl("apply --validate=strict --dry-run=server -f examples -f netperf.yaml -f zonelb.yaml")?;
+    uninstall(&client, &limited, &web)
+}
+
+fn await_refusal(words: &str) -> Result<()> {
     eventually("the uninstaller refuses", || {
         let log = kubectl("-n kube-system logs daemonset/zonelb-uninstall -c uninstall")?;
-        ensure!(log.contains("nothing is removed, as kube-proxy has no rules"), "{log}");
+        ensure!(log.contains("nothing is removed") && log.contains(words), "{log}");
         Ok(())
-    })?;
-    traffic::ask(&client, Transport::Tcp, web.at(Family::V4))?;
+    })
+}
+
+fn uninstall(client: &Host, limited: &Host, web: &Service) -> Result<()> {
+    let draining = fs::read_to_string(format!("{MANIFESTS}/uninstall.yaml"))?;
     let regardless = draining.replace("--drain=10m", "--drain=1s").replace(", --require-proxy", "");
     fs::write("/run/uninstall.yaml", regardless)?;
+    let crashing = agent()?;
+    add_flags(&["--no-such-flag"])?;
+    eventually("the agent keeps restarting", || {
+        let log = kubectl("-n kube-system logs daemonset/zonelb")?;
+        ensure!(agent()? != crashing && log.contains("--no-such-flag"), "{log}");
+        Ok(())
+    })?;
+    kubectl("apply --validate=strict -f /run/uninstall.yaml")?;
+    await_refusal("the DaemonSet kube-system/zonelb still selects")?;
+    kubectl("-n kube-system delete --cascade=foreground daemonset/zonelb-uninstall")?;
+
+    kubectl("delete -f zonelb.yaml")?;
+    eventually("the agent has gone", || agent()?.is_empty().then_some(()).context("it is there"))?;
+    kubectl("apply --validate=strict -f uninstall.yaml")?;
+    await_refusal("kube-proxy has no rules")?;
+    traffic::ask(client, Transport::Tcp, web.at(Family::V4))?;
     kubectl("apply --validate=strict -f /run/uninstall.yaml")?;
     await_rollout("zonelb-uninstall")?;
     ensure!(!fs::exists("/sys/fs/bpf/zonelb")?);
     ensure!(!limited.run("tc qdisc show")?.contains("clsact"), "hooks are left inside a pod");
-    traffic::expect_dropped(&client, Transport::Tcp, web.at(Family::V4))
+    traffic::expect_dropped(client, Transport::Tcp, web.at(Family::V4))
 }
 
 fn install_upgrade_and_uninstall() -> Result<()> {

@@ -12,7 +12,7 @@ use lb_tests::{
     process::{Daemon, output},
     sandbox::{self, mount_fresh},
 };
-use nix::mount::{MsFlags, mount};
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde_json::json;
 
 /// The name that the manifests know a sleeping image by. Here it is BusyBox.
@@ -32,11 +32,15 @@ const MACHINE_SETTINGS: [(&str, &str); 6] = [
 /// Covers all that a kubelet or its pods would write to.
 pub fn isolate() -> Result<()> {
     cgroups::hide_the_machines()?;
-    for (kind, at) in [("tmpfs", "/var/lib"), ("tmpfs", "/var/log"), ("bpf", "/sys/fs/bpf")] {
+    for (kind, at) in [("tmpfs", "/var/lib"), ("tmpfs", "/var/log")] {
         mount_fresh(kind, at.as_ref())?;
     }
-    // As under systemd, so that the agent's pod sees the namespaces of later pods.
-    mount(None::<&str>, sandbox::RUN, None::<&str>, MsFlags::MS_SHARED, None::<&str>)?;
+    // These are the sandbox's private copies of any mounts that the machine has there.
+    while umount2("/sys/fs/bpf", MntFlags::MNT_DETACH).is_ok() {}
+    // As under systemd, so that mounts pass between the node and its pods.
+    for at in [sandbox::RUN, "/sys"] {
+        mount(None::<&str>, at, None::<&str>, MsFlags::MS_SHARED, None::<&str>)?;
+    }
     for (name, value) in MACHINE_SETTINGS {
         let file = format!("/run/{}", name.replace('/', "."));
         fs::write(&file, value)?;

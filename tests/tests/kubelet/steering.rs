@@ -1,7 +1,5 @@
 //! Zones, `rebalance` and the balancer, with only the rights that the chart gives.
 
-use std::{fs, process::Command};
-
 use anyhow::{Result, ensure};
 use lb_tests::{
     api::Api,
@@ -10,12 +8,12 @@ use lb_tests::{
     host::{Family, Host},
     load,
     objects::{Endpoint, Service},
-    process::{feed, output},
+    process::feed,
     traffic::{self, Client, Transport::Tcp},
 };
 use serde_json::json;
 
-use super::{MANIFESTS, add_flags, await_rollout, in_agent, kubectl};
+use super::{add_flags, await_rollout, in_agent, kubectl, render};
 
 pub fn the_agent_follows_the_zones() -> Result<()> {
     kubectl(
@@ -61,22 +59,24 @@ pub fn rebalance_runs_on_every_node(
     Ok(())
 }
 
-pub fn the_balancer_writes_its_weights_and_nothing_else(client: &Host, web: &Service) -> Result<()> {
-    let line = "template zonelb chart --namespace kube-system --show-only templates/balance.yaml \
-                --set balance.enabled=true,balance.interval=1s";
-    let mut helm = Command::new("helm");
-    let rendered = output(helm.args(line.split_whitespace()).current_dir(MANIFESTS))?;
-    fs::write("/run/balance.yaml", rendered)?;
+pub fn the_balancer_writes_its_weights_and_nothing_else(
+    client: &Host,
+    web: &Service,
+) -> Result<()> {
+    let file = render(
+        "--show-only templates/balance.yaml --set balance.enabled=true,balance.interval=1s",
+    )?;
     add_flags(&["--metrics-override=0.0.0.0:10249"])?;
     await_rollout("zonelb")?;
     web.patch(&json!({ "metadata": { "annotations": { "zonelb/max-overload": "1.2" } } }))?;
-    kubectl("apply --validate=strict -f /run/balance.yaml")?;
+    kubectl(&format!("apply --validate=strict -f {file}"))?;
     load::repeating(
         || traffic::ask(client, Tcp, web.at(Family::V4)).map(drop),
         || {
             eventually("the weights are written", || {
                 let log = kubectl("-n kube-system logs deployment/zonelb-balance");
-                let data = kubectl("-n kube-system get configmap zonelb-demand -o jsonpath={.data}");
+                let data =
+                    kubectl("-n kube-system get configmap zonelb-demand -o jsonpath={.data}");
                 ensure!(data.is_ok_and(|it| it == r#"{"default.web":"a=100"}"#), "{log:?}");
                 Ok(())
             })
@@ -87,5 +87,5 @@ pub fn the_balancer_writes_its_weights_and_nothing_else(client: &Host, web: &Ser
         let outcome = kubectl(&format!("{account} {attempt}"));
         ensure!(outcome.is_err_and(|it| it.to_string().contains("forbidden")), "it may {attempt}");
     }
-    kubectl("delete --cascade=foreground -f /run/balance.yaml").map(drop)
+    kubectl(&format!("delete --cascade=foreground -f {file}")).map(drop)
 }

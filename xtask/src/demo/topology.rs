@@ -36,8 +36,7 @@ impl Demo<'_> {
             .chain(&c1.servers)
             .chain(&more)
             .collect();
-        let (shop, pods) =
-            self.deploy("shop", &same_zone(), &hosts)?;
+        let (shop, pods) = self.deploy("shop", &same_zone(), &hosts)?;
         shop.patch(&json!({ "metadata": { "annotations": { "zonelb/max-overload": "1.2" } } }))?;
         self.show(
             "PreferSameZone with zonelb/max-overload: 1.2, and 1, 3 and 3 endpoints",

@@ -160,6 +160,20 @@ pub fn containers() -> Result<()> {
     Ok(symlink(dir.join("usr/lib/cni"), cni)?)
 }
 
+/// What the tests of the alerts and the dashboard need. Installing it would start a server.
+pub fn prometheus() -> Result<()> {
+    // Older distributions have both programs in the first package.
+    for program in ["prometheus", "promtool"] {
+        if find(program).is_none() {
+            let bin = debian::unpack_own(program, &[program])?.join("usr/bin");
+            let mut present =
+                ["prometheus", "promtool"].into_iter().filter(|it| bin.join(it).exists());
+            present.try_for_each(|it| link(&bin.join(it), it))?;
+        }
+    }
+    Ok(())
+}
+
 /// What building for an architecture takes.
 pub fn target(arch: &str) -> Result<()> {
     compilers()?;

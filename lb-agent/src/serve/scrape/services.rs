@@ -8,6 +8,7 @@ use lb_core::{
     force::{InForce, Words},
     ledger::{Entry, Nearness},
     model::Preference,
+    select::Scope,
 };
 use prometheus::Registry;
 
@@ -108,6 +109,12 @@ fn read_scopes(maps: &Maps, to: &Registry) -> Result<()> {
         "1 for each scope that is in force on a port of the Service's ClusterIPs",
         &["namespace", "service", "preference", "scope", "reason"],
     )?;
+    let fallbacks = gauges(
+        to,
+        "zonelb_service_fallback_backends",
+        "The ready endpoints of a Service that asks for locality, on a node that uses all of them",
+        &["namespace", "service"],
+    )?;
     let mut frontends = HashMap::new();
     maps.frontends.for_each(|_, frontend| {
         if frontend.kind == FrontendKind::CLUSTER_IP {
@@ -116,9 +123,20 @@ fn read_scopes(maps: &Maps, to: &Registry) -> Result<()> {
     })?;
     maps.ports.for_each(|id, info| {
         let Some(frontend) = frontends.get(id) else { return };
-        let Words { scope, reason, .. } = InForce::of(frontend, info).words();
+        let in_force = InForce::of(frontend, info);
+        let Words { scope, reason, .. } = in_force.words();
         let preference = Preference::from_code(info.preference).map_or("unknown", Preference::name);
         let (namespace, service) = (info.namespace.as_str(), info.service.as_str());
         scopes.with_label_values(&[namespace, service, preference, scope, reason]).set(1);
+        let asks = Preference::from_code(info.preference) != Some(Preference::None);
+        if asks
+            && matches!(
+                in_force,
+                InForce::Selected(Scope::Everywhere(_)) | InForce::Steered(Scope::Everywhere(_), _)
+            )
+        {
+            let most = fallbacks.with_label_values(&[namespace, service]);
+            most.set(most.get().max(frontend.cluster.len.into()));
+        }
     })
 }

@@ -130,7 +130,7 @@ impl Subject<'_> {
                 Refusal::TooFewEndpoints { endpoints, needed, enough } => (
                     "auto_too_few_endpoints",
                     format!(
-                        "the zones' minimums, for an overload of at most 20%, add up to {needed} endpoints, and {endpoints} are ready"
+                        "it would need {needed} endpoints to give every zone enough of its own, with none more than 20% above the mean load, and only {endpoints} are ready"
                     ),
                     format!("Run {enough} replicas"),
                 ),
@@ -140,7 +140,11 @@ impl Subject<'_> {
                     format!("Give its node the label {ZONE_LABEL}"),
                 ),
             };
-            warning(code, format!("Auto gives up, as {reason}."), format!("{fix}, {USE_ZONES}."))
+            warning(
+                code,
+                format!("Topology mode Auto writes no hints, because {reason}."),
+                format!("{fix}, {USE_ZONES}."),
+            )
         };
         let all: Vec<_> = self.clients.auto.refusals(ready).into_iter().map(finding).collect();
         if !all.is_empty() {

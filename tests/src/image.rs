@@ -14,6 +14,7 @@ use crate::process::output;
 /// The name that the manifests know zonelb's image by.
 pub const ZONELB: &str = concat!("localhost/zonelb:", env!("CARGO_PKG_VERSION"));
 const BIN: &str = "usr/local/bin";
+const MEDIA: &str = "application/vnd.oci.image";
 
 /// An image `FROM scratch`.
 pub struct Image<'a> {
@@ -40,70 +41,112 @@ pub fn tar(dir: &Path, entries: &[&str], archive: &Path) -> Result<()> {
     output(command.args(plain.split(' ')).arg(archive).arg("-C").arg(dir).args(entries)).map(drop)
 }
 
-fn sha256(file: &Path) -> Result<String> {
+/// A file's checksum, in hexadecimal.
+pub fn sha256(file: &Path) -> Result<String> {
     let line = output(Command::new("sha256sum").arg(file))?;
     Ok(line.split(' ').next().context("sha256sum printed nothing")?.into())
+}
+
+/// An OCI layout in the making.
+struct Layout(PathBuf);
+
+impl Layout {
+    fn new(archive: &Path) -> Result<Self> {
+        let work = archive.with_extension("parts");
+        if work.exists() {
+            fs::remove_dir_all(&work)?;
+        }
+        fs::create_dir_all(work.join("blobs/sha256"))?;
+        Ok(Self(work))
+    }
+
+    /// Moves a file among the blobs, and returns its descriptor and its new path.
+    fn store(&self, name: &str, kind: &str) -> Result<(Value, String)> {
+        let file = self.0.join(name);
+        let (hash, size) = (sha256(&file)?, file.metadata()?.len());
+        let (path, kind) = (format!("blobs/sha256/{hash}"), format!("{MEDIA}.{kind}"));
+        fs::rename(file, self.0.join(&path))?;
+        Ok((json!({ "mediaType": kind, "digest": format!("sha256:{hash}"), "size": size }), path))
+    }
+
+    fn write(&self, name: &str, value: &Value) -> Result<()> {
+        Ok(fs::write(self.0.join(name), value.to_string())?)
+    }
+
+    fn store_json(&self, value: &Value, kind: &str) -> Result<(Value, String)> {
+        self.write("blob", value).and_then(|()| self.store("blob", kind))
+    }
+
+    /// Adds an image. Returns its descriptor, and its entry for older releases of Docker.
+    fn add(&self, image: &Image<'_>) -> Result<(Value, Value)> {
+        let (root, layer) = (self.0.join("root"), self.0.join("layer.tar"));
+        fs::create_dir_all(root.join(BIN))?;
+        for program in image.programs {
+            fs::copy(program, root.join(BIN).join(program.file_name().context("not a file")?))
+                .with_context(|| format!("cannot copy {}", program.display()))?;
+        }
+        tar(&root, &["usr"], &layer)?;
+        fs::remove_dir_all(root)?;
+        let unpacked = format!("sha256:{}", sha256(&layer)?);
+        output(Command::new("gzip").arg("--no-name").arg(layer))?;
+        let (layer, layer_path) = self.store("layer.tar.gz", "layer.v1.tar+gzip")?;
+        let config = json!({
+            "architecture": go_arch(image.arch),
+            "os": "linux",
+            "config": { "Entrypoint": image.entrypoint, "Env": [format!("PATH=/{BIN}")] },
+            "rootfs": { "type": "layers", "diff_ids": [unpacked] },
+        });
+        let (config, config_path) = self.store_json(&config, "config.v1+json")?;
+        let kind = format!("{MEDIA}.manifest.v1+json");
+        let manifest =
+            json!({ "schemaVersion": 2, "mediaType": kind, "config": config, "layers": [layer] });
+        let (mut manifest, _) = self.store_json(&manifest, "manifest.v1+json")?;
+        manifest["platform"] = json!({ "architecture": go_arch(image.arch), "os": "linux" });
+        let for_docker =
+            json!({ "Config": config_path, "RepoTags": [image.name], "Layers": [layer_path] });
+        Ok((manifest, for_docker))
+    }
+
+    /// Gives `top` the name, and packs it with these further files.
+    fn pack(self, mut top: Value, name: &str, more: &[&str], archive: &Path) -> Result<()> {
+        top["annotations"] =
+            json!({ "io.containerd.image.name": name, "org.opencontainers.image.ref.name": name });
+        self.write("index.json", &json!({ "schemaVersion": 2, "manifests": [top] }))?;
+        self.write("oci-layout", &json!({ "imageLayoutVersion": "1.0.0" }))?;
+        tar(&self.0, &[&["blobs", "index.json", "oci-layout"], more].concat(), archive)?;
+        Ok(fs::remove_dir_all(self.0)?)
+    }
 }
 
 impl Image<'_> {
     /// Writes an OCI archive, which `docker load`, `ctr images import`, skopeo and kind all read.
     pub fn write(&self, archive: &Path) -> Result<()> {
-        let work = archive.with_extension("parts");
-        let (root, blobs) = (work.join("root"), work.join("blobs/sha256"));
-        if work.exists() {
-            fs::remove_dir_all(&work)?;
-        }
-        fs::create_dir_all(root.join(BIN))?;
-        fs::create_dir_all(&blobs)?;
-        for program in self.programs {
-            fs::copy(program, root.join(BIN).join(program.file_name().context("not a file")?))
-                .with_context(|| format!("cannot copy {}", program.display()))?;
-        }
-        let store = |file: &Path, kind: &str| {
-            let (hash, size) = (sha256(file)?, file.metadata()?.len());
-            fs::rename(file, blobs.join(&hash))?;
-            let kind = format!("application/vnd.oci.image.{kind}");
-            let descriptor =
-                json!({ "mediaType": kind, "digest": format!("sha256:{hash}"), "size": size });
-            anyhow::Ok((descriptor, format!("blobs/sha256/{hash}")))
-        };
-        let write = |name: &str, value: &Value| {
-            fs::write(work.join(name), value.to_string()).map(|()| work.join(name))
-        };
-
-        tar(&root, &["usr"], &work.join("layer.tar"))?;
-        let unpacked = format!("sha256:{}", sha256(&work.join("layer.tar"))?);
-        output(Command::new("gzip").arg("--no-name").arg(work.join("layer.tar")))?;
-        let (layer, layer_path) = store(&work.join("layer.tar.gz"), "layer.v1.tar+gzip")?;
-        let config = json!({
-            "architecture": go_arch(self.arch),
-            "os": "linux",
-            "config": { "Entrypoint": self.entrypoint, "Env": [format!("PATH=/{BIN}")] },
-            "rootfs": { "type": "layers", "diff_ids": [unpacked] },
-        });
-        let (config, config_path) = store(&write("config", &config)?, "config.v1+json")?;
-        let kind = "application/vnd.oci.image.manifest.v1+json";
-        let manifest =
-            json!({ "schemaVersion": 2, "mediaType": kind, "config": config, "layers": [layer] });
-        let (mut manifest, _) = store(&write("manifest", &manifest)?, "manifest.v1+json")?;
-        manifest["platform"] = json!({ "architecture": go_arch(self.arch), "os": "linux" });
-        manifest["annotations"] = json!({
-            "io.containerd.image.name": self.name,
-            "org.opencontainers.image.ref.name": self.name,
-        });
-        write("index.json", &json!({ "schemaVersion": 2, "manifests": [manifest] }))?;
-        write("oci-layout", &json!({ "imageLayoutVersion": "1.0.0" }))?;
-        let for_docker =
-            json!({ "Config": config_path, "RepoTags": [self.name], "Layers": [layer_path] });
-        write("manifest.json", &json!([for_docker]))?;
-        tar(&work, &["blobs", "index.json", "manifest.json", "oci-layout"], archive)?;
-        Ok(fs::remove_dir_all(work)?)
+        let layout = Layout::new(archive)?;
+        let (manifest, for_docker) = layout.add(self)?;
+        layout.write("manifest.json", &json!([for_docker]))?;
+        layout.pack(manifest, self.name, &["manifest.json"], archive)
     }
+}
+
+fn with_zonelb<T>(binaries: &Path, arch: &str, take: impl FnOnce(&Image<'_>) -> T) -> T {
+    let programs = ["lb-agent", "lbctl"].map(|name| binaries.join(name));
+    let entrypoint = &[&*format!("/{BIN}/lb-agent")];
+    take(&Image { name: ZONELB, arch, programs: &programs, entrypoint })
 }
 
 /// Writes zonelb's image, from the static binaries in `binaries`.
 pub fn write_zonelb(binaries: &Path, arch: &str, archive: &Path) -> Result<()> {
-    let programs = ["lb-agent", "lbctl"].map(|name| binaries.join(name));
-    let entrypoint = &[&*format!("/{BIN}/lb-agent")];
-    Image { name: ZONELB, arch, programs: &programs, entrypoint }.write(archive)
+    with_zonelb(binaries, arch, |image| image.write(archive))
+}
+
+/// Writes one image index, from each architecture and the folder of its binaries.
+pub fn write_zonelb_index(builds: &[(&str, PathBuf)], archive: &Path) -> Result<()> {
+    let (layout, mut manifests) = (Layout::new(archive)?, Vec::new());
+    for (arch, binaries) in builds {
+        manifests.push(with_zonelb(binaries, arch, |image| layout.add(image))?.0);
+    }
+    let kind = format!("{MEDIA}.index.v1+json");
+    let index = json!({ "schemaVersion": 2, "mediaType": kind, "manifests": manifests });
+    let (index, _) = layout.store_json(&index, "index.v1+json")?;
+    layout.pack(index, ZONELB, &[], archive)
 }

@@ -125,7 +125,9 @@ impl Tests {
 
 /// Builds the binaries. Naming a test brings in the features that the tests' build has.
 pub fn build() -> Result<()> {
-    eprintln!("Building lb-agent, lbctl and kubectl-zonelb.");
+    eprintln!(
+        "Building lb-agent, lbctl and kubectl-zonelb. On two CPUs, the first build takes about ten minutes."
+    );
     run(&mut static_cargo(&format!("build --release {TESTED} --bins --test selection"), ARCH)?)
 }
 

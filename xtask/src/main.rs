@@ -36,16 +36,12 @@ enum Task {
     },
     /// Run tests on Linux 6.1 and 6.12 under QEMU: on arm64, and on x86_64 with real NIC drivers
     Vm(vm::Options),
-    /// Run rustfmt and clippy, and check the layers, the released API, the stack and the manifests
+    /// Run rustfmt and clippy, and check the layers, the released API, the stack, the licences, the workflows and the manifests
     Lint,
     /// Render the one-file manifests from the chart
     Manifests,
-    /// Build tarballs and container images into target/dist
-    Dist {
-        /// For which architectures
-        #[arg(default_values = dist::ARCHITECTURES, value_parser = dist::ARCHITECTURES)]
-        architectures: Vec<String>,
-    },
+    /// Build a release into target/dist: tarballs, images, the plugin, checksums and an SBOM
+    Dist(dist::Options),
     /// Measure zonelb beside kube-proxy
     Bench(bench::Options),
 }
@@ -82,7 +78,7 @@ fn run(task: &Task) -> Result<()> {
             setup::helm().map(drop)
         }
         Task::Manifests => manifests::write(),
-        Task::Dist { architectures } => dist::build(architectures),
+        Task::Dist(options) => dist::build(options),
         Task::Vm(options) => {
             setup::cluster()?;
             vm::prepare(options)?;

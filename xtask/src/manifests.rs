@@ -19,7 +19,9 @@ fn helm(line: &str) -> Result<String> {
 }
 
 fn render(more: &str) -> Result<String> {
-    let text = helm(&format!("template zonelb ./chart --namespace kube-system --kube-version 1.34.0{more}"))?;
+    let text = helm(&format!(
+        "template zonelb ./chart --namespace kube-system --kube-version 1.34.0{more}"
+    ))?;
     // Releases of Helm differ in their blank lines.
     let lines = text.lines().filter(|line| !line.is_empty() && !line.starts_with("# Source:"));
     let head =

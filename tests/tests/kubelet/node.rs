@@ -75,7 +75,7 @@ pub fn start_containerd(node: &Host) -> Result<Daemon> {
         Daemon::start("containerd", command.args(["--config", "/run/containerd.toml"]))?;
 
     let (ours, pause) = (Path::new("/run/zonelb.tar"), Path::new("/run/pause.tar"));
-    image::write_zonelb(&sandbox::binaries_dir()?, ARCH, ours)?;
+    image::write_zonelb_index(&[(ARCH, sandbox::binaries_dir()?)], ours)?;
     let (programs, entrypoint) = (&[tools.join("bin/busybox")], &["busybox", "sleep", "3600"]);
     Image { name: PAUSE, arch: ARCH, programs, entrypoint }.write(pause)?;
     containerd.until("containerd listens", || Ok(fs::metadata(SOCKET)?))?;

@@ -9,7 +9,10 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use lb_tests::sandbox;
 
-use crate::cargo::{Tests, cargo, run};
+use crate::{
+    cargo::{ROOT, Tests, cargo, run},
+    setup,
+};
 
 const MAC: &str = "aarch64-apple-darwin";
 
@@ -36,6 +39,13 @@ fn plugin_for_mac() -> Result<()> {
 pub fn run_all() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     layers::check()?;
+    let (actionlint, deny) = setup::linters()?;
+    let workflows = ["ci", "release"].map(|it| format!(".github/workflows/{it}.yaml"));
+    run(Command::new(actionlint).args(workflows).current_dir(ROOT))?;
+    // The advisories change from day to day, so the weekly run of the CI workflow checks those.
+    run(Command::new(deny)
+        .args(["--locked", "check", "licenses", "bans", "sources"])
+        .current_dir(ROOT))?;
     run(&mut clippy("--workspace --exclude lb-ebpf --all-targets")?)?;
     run(&mut clippy(&format!("--workspace --exclude lb-ebpf{}", Tests::find()?.emulated))?)?;
     run(aside("check --workspace --all-targets")?.current_dir(released::workspace()?))

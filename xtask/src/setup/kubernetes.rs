@@ -1,22 +1,15 @@
 //! Kubernetes, etcd and Helm: from `PATH`, else by micromamba, else from their official releases.
 
-use std::{
-    env::consts::ARCH,
-    fs,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{env::consts::ARCH, fs, os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result};
-use lb_tests::{
-    image::go_arch,
-    process::{feed, output},
-    sandbox::tools_dir,
-};
+use lb_tests::{image::go_arch, process::output};
 
-use super::{bin_dir, conda, find, link, system_packages};
-use crate::cargo::run;
+use super::{
+    bin_dir, conda,
+    download::{curl, download, extract, from_release},
+    find, link, system_packages,
+};
 
 const KUBERNETES: &str = "1.34.3";
 /// The first release with PreferSameZone and PreferSameNode on by default.
@@ -72,12 +65,7 @@ fn download_kubernetes() -> Result<()> {
     }
     let release = format!("https://github.com/etcd-io/etcd/releases/download/v{ETCD}");
     let name = format!("etcd-v{ETCD}-linux-{arch}");
-    let sums = curl(&format!("{release}/SHA256SUMS"), &[])?;
-    let sum = sums.lines().find_map(|line| line.strip_suffix(&format!("{name}.tar.gz")));
-    let archive = download(
-        &format!("{release}/{name}.tar.gz"),
-        sum.context("etcd lists no checksum")?.trim(),
-    )?;
+    let archive = from_release(&release, &format!("{name}.tar.gz"), "SHA256SUMS")?;
     extract(&archive, &format!("{name}/etcd"))
 }
 
@@ -93,33 +81,4 @@ pub fn helm() -> Result<PathBuf> {
         extract(&archive, &format!("{platform}/helm"))?;
     }
     find("helm").context("cannot install helm")
-}
-
-/// Takes one program out of an archive, and deletes that.
-fn extract(archive: &Path, member: &str) -> Result<()> {
-    let mut tar = Command::new("tar");
-    run(tar
-        .arg("-xzf")
-        .arg(archive)
-        .arg("-C")
-        .arg(bin_dir()?)
-        .args(["--strip-components=1", member]))?;
-    Ok(fs::remove_file(archive)?)
-}
-
-fn curl(url: &str, more: &[&str]) -> Result<String> {
-    output(
-        Command::new("curl")
-            .args(["--fail", "--silent", "--show-error", "--location", "--retry", "3", url])
-            .args(more),
-    )
-}
-
-/// Fetches a file to a place that is not on the search path, and checks it.
-fn download(url: &str, sha256: &str) -> Result<PathBuf> {
-    let file = tools_dir()?.join("download");
-    curl(url, &["--output", &file.to_string_lossy()])?;
-    feed(Command::new("sha256sum").arg("--check"), &format!("{sha256}  {}\n", file.display()))
-        .with_context(|| format!("{url} does not match its published checksum"))?;
-    Ok(file)
 }

@@ -1,6 +1,7 @@
 //! Installs what is missing, and says so first. Only the system's package manager is run as root.
 
 pub mod debian;
+mod download;
 mod kubernetes;
 
 use std::{
@@ -22,7 +23,9 @@ use nix::unistd::Uid;
 pub use self::kubernetes::helm;
 use crate::cargo::{cargo, run};
 
+const ACTIONLINT: &str = "1.7.7";
 const BPF_LINKER: &str = "0.10.4";
+const CARGO_DENY: &str = "0.19.0";
 /// Programs, and the Debian packages that have them.
 const SYSTEM: [(&str, &str); 10] = [
     ("ip", "iproute2"),
@@ -172,6 +175,24 @@ pub fn prometheus() -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// actionlint and cargo-deny.
+pub fn linters() -> Result<(PathBuf, PathBuf)> {
+    let fetch = |name: &str, version: &str, otherwise: &dyn Fn() -> Result<()>| {
+        if find(name).is_none() && find("micromamba").is_some() {
+            link(&conda(name, &[&format!("{name}={version}")])?.join("bin").join(name), name)?;
+        } else if find(name).is_none() {
+            otherwise()?;
+        }
+        find(name).with_context(|| format!("cannot install {name}"))
+    };
+    let install =
+        || run(&mut cargo(&format!("install cargo-deny --locked --version {CARGO_DENY}")));
+    Ok((
+        fetch("actionlint", ACTIONLINT, &|| download::actionlint(ACTIONLINT))?,
+        fetch("cargo-deny", CARGO_DENY, &install)?,
+    ))
 }
 
 /// What building for an architecture takes.

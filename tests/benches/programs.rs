@@ -11,7 +11,7 @@ use anyhow::Result;
 use aya::programs::{TestRun, TestRunOptions};
 use datapath::{Cast, Datapath, cast};
 use lb_agent::datapath::Sizes;
-use lb_common::{DeviceFlags, FrontendKey, Protocol};
+use lb_common::{DeviceFlags, FrontendKey, Protocol, SettingsFlags};
 use lb_tests::{
     host::Family,
     packet::{
@@ -68,6 +68,8 @@ fn main() -> Result<()> {
         })
     };
     let all = ["tc_ingress", "tc_egress", "xdp_ingress"];
+    // No agent has put anything in the sieve, so every packet is foreign to it.
+    datapath.change_settings(|it| it.flags.insert(SettingsFlags::SIEVED))?;
     report(&mut datapath, "TCP that is not a Service's", &data, &all)?;
     report(
         &mut datapath,
@@ -75,6 +77,7 @@ fn main() -> Result<()> {
         &Packet::new(pod, backend, Body::Udp),
         &all[..2],
     )?;
+    datapath.change_settings(|it| it.flags.remove(SettingsFlags::SIEVED))?;
 
     // A repeated run gets the packet that the last one left, so this frontend is its own backend.
     let key = |at: SocketAddr| {

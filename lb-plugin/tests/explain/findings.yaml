@@ -149,3 +149,14 @@ a bad cap:
   metadata: {annotations: {zonelb/max-overload: 120%}}
   endpoints: a1+ b1+ c1+
   findings: {bad_max_overload: '"120%"'}
+
+a demand without a cap:
+  spec: *zone
+  metadata: {annotations: {zonelb/demand: "a=1,b=1,c=1"}}
+  endpoints: a1+ b1+ c1+
+  findings: {demand_unused: zonelb/max-overload}
+values that cannot be read are ignored one by one:
+  spec: *zone
+  metadata: {annotations: {zonelb/demand: "a=many", zonelb/prefer: rack}}
+  endpoints: a1+ b1+ c1+
+  findings: {bad_demand: '"a=many"', bad_prefer: '"rack"'}

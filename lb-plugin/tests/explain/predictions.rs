@@ -91,3 +91,40 @@ fn what_does_not_exist_is_named() {
         assert!(error.contains(words), "{error}");
     }
 }
+
+#[test]
+fn a_trial_says_what_it_takes_to_be_requested() {
+    let input = json!(objects(&json!({}), "a1 b1 c1")).to_string();
+    let text = explain("-f - shop/web --what-if PreferSameZone", input).unwrap();
+    let requested = text.lines().find(|it| it.starts_with("Requested:")).unwrap();
+    assert!(requested.contains("PreferSameZone"), "{text}");
+}
+
+#[test]
+fn the_loss_of_a_databases_only_zone_is_an_outage_and_no_saving() {
+    let input = json!(objects(&json!({}), "b1")).to_string();
+    let audit = explain("-f - --without-zone b", &input).unwrap();
+    assert!(audit.contains("67% -> DOWN"), "{audit}");
+    let text = explain("-f - shop/web --without-zone b", input).unwrap();
+    assert!(!text.contains("selector") && !text.contains("-> 0%"), "{text}");
+}
+
+#[test]
+fn having_no_endpoints_comes_before_advice_on_locality() {
+    assert_eq!(report("", &objects(&json!({}), "a1-"))["findings"][0]["code"], "no_endpoints");
+}
+
+#[test]
+fn a_demand_moves_the_load_and_says_where_replicas_are_needed() {
+    let objects = objects(&same_zone(), "a1+ a1+ b1+ b1+ c1+ c1+");
+    let port = &report("--demand a=4,b=1,c=1", &objects)["ports"][0];
+    assert_eq!(figures(&port["prediction"]), ["0.00", "2.00"]);
+    assert_eq!(port["replicas_needed"], json!({ "a": 4, "b": 1, "c": 1 }));
+}
+
+#[test]
+fn traffic_to_an_endpoint_that_is_in_no_known_zone_is_unknown_and_not_local() {
+    let port = &report("", &objects(&json!({}), "x1?"))["ports"][0];
+    // Of five nodes, only the endpoint's own is sure to share its zone.
+    assert_eq!(port["prediction"]["unknown_share"], 0.8);
+}

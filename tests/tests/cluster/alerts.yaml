@@ -1,7 +1,9 @@
 # For `promtool test rules`. Each case asks which alerts fire after half an hour.
 rule_files: [../../../manifests/monitoring/alerts.yaml]
+evaluation_interval: 1m
 tests:
   - name: a healthy node with refusals by policy and a one-replica database fires nothing
+    interval: 1m
     input_series:
       - {series: 'up{job="zonelb", instance="a1"}', values: 1x30}
       - {series: 'up{job="web", instance="other"}', values: 0x30}
@@ -17,6 +19,7 @@ tests:
       - {expr: 'ALERTS', eval_time: 30m, exp_samples: []}
 
   - name: a dead agent is noticed under any job name
+    interval: 1m
     input_series:
       - {series: 'up{job="pods", instance="a1"}', values: 1x4 0x25}
       - {series: 'zonelb_build_info{job="pods", instance="a1", version="1"}', values: 1x4 stale}
@@ -29,6 +32,7 @@ tests:
           - {labels: '{alertname="ZonelbAgentDown", instance="b1"}', value: 1}
 
   - name: each fault of a node has its alert
+    interval: 1m
     input_series:
       - {series: 'zonelb_drops_total{instance="a1", reason="no_source_port"}', values: 0+1x30}
       - {series: 'zonelb_devices_unattached{instance="a1"}', values: 1x30}
@@ -51,6 +55,7 @@ tests:
           - {labels: '{alertname="ZonelbStale", instance="a1"}', value: 1}
 
   - name: locality is lost by a missing hint, or by a zone without any of several replicas
+    interval: 1m
     input_series:
       - {series: 'zonelb_service_scope{instance="a1", namespace="shop", service="web", preference="PreferSameZone", scope="everywhere", reason="missing_hint"}', values: 1x30}
       - {series: 'zonelb_service_fallback_backends{instance="a1", namespace="shop", service="web"}', values: 2x30}

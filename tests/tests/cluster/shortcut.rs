@@ -16,6 +16,7 @@ scenarios! {
     established_flows_leave_the_stack[Shortcut, Alone],
     the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one[Shortcut, Alone],
     a_device_without_an_ethernet_header_has_the_shortcut[Shortcut, AnyNetwork, Alone],
+    a_flow_that_outlives_its_service_is_not_taken_for_other_traffic[Shortcut, AnyNetwork, Alone],
     a_firewall_on_the_backends_node_stops_a_busy_flow,
     conntrack_keeps_a_silent_connection_on_the_backends_node[AnyNetwork, Alone],
     node_port_traffic_is_forwarded_in_xdp[Xdp, Alone],
@@ -98,6 +99,23 @@ fn a_device_without_an_ethernet_header_has_the_shortcut(cluster: &Cluster) -> Re
         client.exchange(if transport == Tcp { 1_000_000 } else { 1000 })?;
     }
     Ok(())
+}
+
+fn a_flow_that_outlives_its_service_is_not_taken_for_other_traffic(
+    cluster: &Cluster,
+) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let server = b1.add_pod()?;
+    let web = cluster.service(&json!({ "type": "NodePort" }), &[(&server).into()])?;
+    let mut open = Vec::new();
+    for family in FAMILIES {
+        open.push(busy_flow(&a1.client, Tcp, web.at(family))?);
+        open.push(busy_flow(&cluster.outside, Tcp, a1.host.ips.at(family, node_port(&web, Tcp)?))?);
+    }
+    drop(web);
+    // A new agent makes the sieve afresh.
+    cluster.restart_proxy(a1, &[])?;
+    open.iter().try_for_each(|it| it.exchange(10_000).map(drop))
 }
 
 fn a_firewall_on_the_backends_node_stops_a_busy_flow(cluster: &Cluster) -> Result<()> {

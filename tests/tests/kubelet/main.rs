@@ -178,6 +178,7 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     open.ask()?;
     kubectl("-n kube-system delete pods --selector=app.kubernetes.io/name=zonelb")?;
     eventually("there is a new agent", || in_agent("lbctl check"))?;
+    await_rollout("zonelb")?;
     open.ask()?;
     let mounts = fs::read_to_string("/proc/self/mounts")?;
     assert_eq!(mounts.matches(" /sys/fs/bpf bpf ").count(), 1, "{mounts}");
@@ -185,6 +186,8 @@ fn operate(api: &Api, switch: &Host, node: &Host) -> Result<()> {
     // By clsact such a pod can be hooked only from inside, through the mount of its namespace.
     let limited =
         run_pod(api, node, "limited", &json!({ "kubernetes.io/egress-bandwidth": "10M" }))?;
+    let events = kubectl("get events --field-selector=involvedObject.name=limited")?;
+    ensure!(!events.contains("FailedCreatePodSandBox"), "{events}");
     eventually("it has Services", || traffic::ask(&limited, Transport::Udp, web.at(Family::V4)))?;
     ensure!(node.run("tc qdisc show")?.contains("qdisc ingress"), "the pod is not limited");
     in_agent("lbctl check")?;
@@ -235,7 +238,7 @@ fn install_upgrade_and_uninstall() -> Result<()> {
     node::isolate()?;
     let (switch, api) = (Network::switch()?, Api::default());
     let mut plane = ControlPlane::start_with(
-        "--authorization-mode RBAC --kubelet-preferred-address-types InternalIP",
+        "--authorization-mode RBAC --allow-privileged --kubelet-preferred-address-types InternalIP",
     )?;
     let node = Host::create("node", node_ips(1))?;
     Network::KIND.plug_in(&switch, &node)?;

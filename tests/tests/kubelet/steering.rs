@@ -64,7 +64,7 @@ pub fn the_balancer_writes_its_weights_and_nothing_else(
     web: &Service,
 ) -> Result<()> {
     let file = render(
-        "--show-only templates/balance.yaml --set balance.enabled=true,balance.interval=1s",
+        "--show-only templates/balance.yaml --set balance.enabled=true,balance.interval=1s,balance.tolerations[0].operator=Exists",
     )?;
     add_flags(&["--metrics-override=0.0.0.0:10249"])?;
     await_rollout("zonelb")?;

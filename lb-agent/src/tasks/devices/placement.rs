@@ -225,8 +225,13 @@ impl Placer {
             .inside
             .values()
             .any(|it| !pods::is_guest(it.site.key) && !wanted.contains_key(&it.via));
+        // A namespace that is still being set up may not have shown the link's other end yet.
+        let is_awaited = |index: &u32| {
+            self.is_younger(*index, CNI_TIME) && !self.inside.contains_key(&pods::peer_key(*index))
+        };
         if search
             || has_left
+            || wanted.keys().any(is_awaited)
             || sought != self.sought
             || self.searched_at.is_none_or(|it| it.elapsed() > REVIEW)
         {

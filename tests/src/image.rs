@@ -1,4 +1,4 @@
-//! Container images of a few static files, made without a container engine.
+//! Container images of a few files, made without a container engine.
 
 use std::{
     fs,
@@ -77,15 +77,21 @@ impl Layout {
         self.write("blob", value).and_then(|()| self.store("blob", kind))
     }
 
+    /// Where the files of the next image are gathered.
+    fn root(&self) -> Result<PathBuf> {
+        let root = self.0.join("root");
+        fs::create_dir_all(root.join(BIN))?;
+        Ok(root)
+    }
+
     /// Adds an image. Returns its descriptor, and its entry for older releases of Docker.
     fn add(&self, image: &Image<'_>) -> Result<(Value, Value)> {
-        let (root, layer) = (self.0.join("root"), self.0.join("layer.tar"));
-        fs::create_dir_all(root.join(BIN))?;
+        let (root, layer) = (self.root()?, self.0.join("layer.tar"));
         for program in image.programs {
             fs::copy(program, root.join(BIN).join(program.file_name().context("not a file")?))
                 .with_context(|| format!("cannot copy {}", program.display()))?;
         }
-        tar(&root, &["usr"], &layer)?;
+        tar(&root, &["."], &layer)?;
         fs::remove_dir_all(root)?;
         let unpacked = format!("sha256:{}", sha256(&layer)?);
         output(Command::new("gzip").arg("--no-name").arg(layer))?;
@@ -121,7 +127,13 @@ impl Layout {
 impl Image<'_> {
     /// Writes an OCI archive, which `docker load`, `ctr images import`, skopeo and kind all read.
     pub fn write(&self, archive: &Path) -> Result<()> {
+        self.write_with(archive, |_| Ok(()))
+    }
+
+    /// [`Self::write`], with the further files that `fill` puts in the folder that it is given.
+    pub fn write_with(&self, archive: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
         let layout = Layout::new(archive)?;
+        fill(&layout.root()?)?;
         let (manifest, for_docker) = layout.add(self)?;
         layout.write("manifest.json", &json!([for_docker]))?;
         layout.pack(manifest, self.name, &["manifest.json"], archive)

@@ -9,6 +9,7 @@ pub mod flood;
 pub mod guest;
 pub mod host;
 pub mod image;
+pub mod kubelet;
 pub mod load;
 pub mod network;
 pub mod objects;

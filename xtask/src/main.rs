@@ -4,9 +4,12 @@ mod bench;
 mod cargo;
 mod demo;
 mod dist;
+mod kind;
 mod lint;
 mod manifests;
+mod netperf;
 mod release;
+mod report;
 mod setup;
 mod vm;
 
@@ -14,7 +17,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use lb_tests::sandbox;
+use lb_tests::{cgroups::Hierarchies, sandbox};
 
 /// Set-up, demo, tests and benchmarks for zonelb
 #[derive(Parser)]
@@ -44,6 +47,8 @@ enum Task {
     Dist(dist::Options),
     /// Measure zonelb beside kube-proxy
     Bench(bench::Options),
+    /// Run netperf in a three-zone kind cluster, with zonelb and kube-proxy side by side
+    Kind(kind::Options),
 }
 
 /// What the sandbox's first process does.
@@ -52,12 +57,15 @@ fn inside(task: &Task) -> Result<()> {
         Task::Demo { keep } => demo::run(*keep),
         Task::Bench(options) => bench::measure(options),
         Task::Vm(options) => vm::run(options),
+        Task::Kind(options) => kind::run_in_sandbox(options),
         _ => anyhow::bail!("this task does not run in a sandbox"),
     }
 }
 
-fn in_sandbox() -> Result<()> {
-    let status = sandbox::run("xtask")?;
+fn in_sandbox(task: &Task) -> Result<()> {
+    let has_kubelets = matches!(task, Task::Kind(_));
+    let hierarchies = if has_kubelets { Hierarchies::All } else { Hierarchies::Unified };
+    let status = sandbox::run_with("xtask", hierarchies)?;
     ensure!(status.success() || sandbox::was_interrupted(), "the cluster ended with {status}");
     Ok(())
 }
@@ -68,7 +76,7 @@ fn run(task: &Task) -> Result<()> {
     }
     // Everything has been built by then, and root's cargo must not touch it.
     if sandbox::is_through_sudo() {
-        return in_sandbox();
+        return in_sandbox(task);
     }
     match task {
         Task::Setup => {
@@ -82,7 +90,7 @@ fn run(task: &Task) -> Result<()> {
         Task::Vm(options) => {
             setup::cluster()?;
             vm::prepare(options)?;
-            if options.build_only { Ok(()) } else { in_sandbox() }
+            if options.build_only { Ok(()) } else { in_sandbox(task) }
         }
         Task::Lint => {
             setup::compilers().and_then(|()| lint::run_all()).and_then(|()| manifests::check())
@@ -95,13 +103,20 @@ fn run(task: &Task) -> Result<()> {
         Task::Demo { .. } => {
             setup::cluster()?;
             cargo::build()?;
-            in_sandbox()
+            in_sandbox(task)
         }
         Task::Bench(options) => {
             setup::cluster()?;
             setup::benchmarks()?;
             bench::prepare(options)?;
-            in_sandbox()
+            in_sandbox(task)
+        }
+        Task::Kind(options) => {
+            kind::prepare(options)?;
+            match &options.image {
+                Some(image) => kind::run_on_own_engine(options, image),
+                None => in_sandbox(task),
+            }
         }
     }
 }

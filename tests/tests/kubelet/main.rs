@@ -235,7 +235,7 @@ fn uninstall(client: &Host, limited: &Host, web: &Service) -> Result<()> {
 }
 
 fn install_upgrade_and_uninstall() -> Result<()> {
-    node::isolate()?;
+    lb_tests::kubelet::isolate()?;
     let (switch, api) = (Network::switch()?, Api::default());
     let mut plane = ControlPlane::start_with(
         "--authorization-mode RBAC --allow-privileged --kubelet-preferred-address-types InternalIP",

@@ -2,59 +2,20 @@
 
 use std::{env::consts::ARCH, fs, path::Path, process::Command};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use lb_tests::{
-    cgroups,
     cluster::{KUBECONFIG, ZONE_LABEL},
     host::Host,
     image::{self, Image},
     network::pod_cidrs,
     process::{Daemon, output},
-    sandbox::{self, mount_fresh},
+    sandbox,
 };
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use serde_json::json;
 
 /// The name that the manifests know a sleeping image by. Here it is BusyBox.
 pub const PAUSE: &str = "registry.k8s.io/pause:3.10";
 const SOCKET: &str = "/run/containerd/containerd.sock";
-
-/// The kubelet refuses to start unless it finds these, or may change them.
-const MACHINE_SETTINGS: [(&str, &str); 6] = [
-    ("vm/overcommit_memory", "1"),
-    ("vm/panic_on_oom", "0"),
-    ("kernel/panic", "10"),
-    ("kernel/panic_on_oops", "1"),
-    ("kernel/keys/root_maxkeys", "1000000"),
-    ("kernel/keys/root_maxbytes", "25000000"),
-];
-
-/// Covers all that a kubelet or its pods would write to.
-pub fn isolate() -> Result<()> {
-    cgroups::hide_the_machines()?;
-    for (kind, at) in [("tmpfs", "/var/lib"), ("tmpfs", "/var/log")] {
-        mount_fresh(kind, at.as_ref())?;
-    }
-    // These are the sandbox's private copies of any mounts that the machine has there.
-    while umount2("/sys/fs/bpf", MntFlags::MNT_DETACH).is_ok() {}
-    // As under systemd, so that mounts pass between the node and its pods.
-    for at in [sandbox::RUN, "/sys"] {
-        mount(None::<&str>, at, None::<&str>, MsFlags::MS_SHARED, None::<&str>)?;
-    }
-    for (name, value) in MACHINE_SETTINGS {
-        let file = format!("/run/{}", name.replace('/', "."));
-        fs::write(&file, value)?;
-        mount(
-            Some(&*file),
-            &*format!("/proc/sys/{name}"),
-            None::<&str>,
-            MsFlags::MS_BIND,
-            None::<&str>,
-        )
-        .with_context(|| format!("cannot cover {name}"))?;
-    }
-    Ok(())
-}
 
 pub fn start_containerd(node: &Host) -> Result<Daemon> {
     let tools = sandbox::tools_dir()?;

@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use anyhow::Result;
 
-use super::{NFTABLES, report::Report};
+use super::NFTABLES;
+use crate::report::Report;
 
 const LABELS: f64 = 300.0;
 const BARS: f64 = 380.0;

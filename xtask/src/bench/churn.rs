@@ -18,7 +18,8 @@ use lb_tests::{
 use procfs::{Current, Meminfo};
 use serde_json::json;
 
-use super::{FAR, ZONELB, node, report::Report};
+use super::{FAR, ZONELB, node};
+use crate::report::Report;
 
 /// So many fit in a table of the default size.
 const FITTING: u32 = 250_000;

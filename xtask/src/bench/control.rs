@@ -20,10 +20,8 @@ use lb_tests::{
 use procfs::process::Process;
 use serde_json::{Value, json};
 
-use super::{
-    FAR, IPTABLES, NFTABLES, ZONELB, etcd, node,
-    report::{Measure, Report, Samples, quartiles},
-};
+use super::{FAR, IPTABLES, NFTABLES, ZONELB, etcd, node};
+use crate::report::{Measure, Report, Samples, quartiles};
 
 const ENDPOINTS: usize = 10;
 /// The rest go straight into etcd, as JSON. That is slower to list, and would skew a comparison.

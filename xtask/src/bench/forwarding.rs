@@ -29,11 +29,8 @@ use nix::{
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
-use super::{
-    FAR, IPTABLES, NFTABLES, XDP, ZONELB, node,
-    pair::mac_of,
-    report::{Measure, Report, Samples},
-};
+use super::{FAR, IPTABLES, NFTABLES, XDP, ZONELB, node, pair::mac_of};
+use crate::report::{Measure, Report, Samples};
 
 /// The port that `lb-wire`'s sink looks for.
 const DISCARD: u16 = 9;

@@ -15,7 +15,8 @@ use lb_tests::{
 };
 use procfs::process::Process;
 
-use super::{ZONELB, node, report::Report};
+use super::{ZONELB, node};
+use crate::report::Report;
 
 const LINKS: u32 = 500;
 /// Longer than the agent keeps a close eye on new links.

@@ -9,27 +9,22 @@ mod forwarding;
 mod idle;
 mod netperf;
 mod pair;
-mod report;
 
-use std::{
-    fs,
-    path::PathBuf,
-    process::{Command, Stdio},
-    time::Duration,
-};
+use std::{fs, path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use lb_tests::{
     cluster::{Cluster, Node, NodeSpec},
     network::Network,
-    process::output,
     proxy::Proxy,
     sandbox,
 };
 
-use self::report::Report;
-use crate::cargo;
+use crate::{
+    cargo,
+    report::{self, Report},
+};
 
 #[derive(Args)]
 pub struct Options {
@@ -102,24 +97,7 @@ pub fn prepare(options: &Options) -> Result<()> {
 }
 
 fn versions() -> Result<Vec<String>> {
-    let cpus = fs::read_to_string("/proc/cpuinfo")?;
-    let model = cpus
-        .lines()
-        .find_map(|line| line.strip_prefix("model name")?.split_once(": "))
-        .map_or("", |it| it.1);
-    let mut versions = vec![format!("{} CPUs, {model}", std::thread::available_parallelism()?)];
-    for line in [
-        "uname -sr",
-        "lb-agent --version",
-        "kube-proxy --version",
-        "nft --version",
-        "iptables --version",
-        "netperf -V",
-    ] {
-        let (program, flag) = line.split_once(' ').unwrap_or_default();
-        versions.push(output(Command::new(program).arg(flag))?.trim().into());
-    }
-    Ok(versions)
+    report::versions(&["kube-proxy --version", "nft --version", "iptables --version", "netperf -V"])
 }
 
 pub fn measure(options: &Options) -> Result<()> {

@@ -1,8 +1,8 @@
-//! netperf with client and server on one CPU, so that the rate is the cost of the path.
+//! netperf along each way that traffic takes, with two nodes for each contender.
 
 use std::{collections::HashMap, net::IpAddr};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use lb_tests::{
     cluster::Cluster,
     eventually,
@@ -13,31 +13,16 @@ use lb_tests::{
 };
 use serde_json::json;
 
-use super::{
-    LIMIT, NFTABLES, NO_PROXY, XDP, ZONELB, node,
-    pair::Pair,
-    report::{Measure, Report, Samples},
+use super::{LIMIT, NFTABLES, NO_PROXY, XDP, ZONELB, node, pair::Pair};
+use crate::{
+    netperf::{CONTROL_PORT, DATA_PORT, TCP_CRR, TCP_RR, TCP_STREAM, Test, UDP_RR},
+    report::{Report, Samples},
 };
 
-const CONTROL_PORT: u16 = 12_865;
-const DATA_PORT: u16 = 12_866;
 /// netperf takes one number for both the port that it connects to and the one that it serves.
 const FIRST_NODE_PORT: u16 = 30_100;
 const CONTENDERS: [(&str, &str); 4] =
     [(ZONELB, "zonelb2"), (NFTABLES, "nft2"), (NO_PROXY, "none2"), (LIMIT, "limit2")];
-
-#[derive(Clone, Copy)]
-struct Test {
-    name: &'static str,
-    /// Transactions or bytes: about a tenth of a second's worth, as short runs pair up better.
-    amount: u32,
-    unit: &'static str,
-}
-
-const TCP_RR: Test = Test { name: "TCP_RR", amount: 3000, unit: "per s" };
-const UDP_RR: Test = Test { name: "UDP_RR", amount: 3000, unit: "per s" };
-const TCP_STREAM: Test = Test { name: "TCP_STREAM", amount: 100_000_000, unit: "Mbit/s" };
-const TCP_CRR: Test = Test { name: "TCP_CRR", amount: 600, unit: "per s" };
 
 /// From where to where. A contender without a proxy goes to the pod's own address.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -181,7 +166,7 @@ impl<'a> Netperf<'a> {
                 let name = format!("{title}, {}", test.name);
                 if name.contains(filter) {
                     let samples = Samples::interleaved(&contenders, rounds, |it| {
-                        test.run(&self.paths[&(it, way)])
+                        self.paths[&(it, way)].run(*test)
                     })?;
                     report.compare(
                         &test.measure(&name),
@@ -203,7 +188,7 @@ impl<'a> Netperf<'a> {
         services: usize,
     ) -> Result<()> {
         let samples = Samples::interleaved(&["many", "10"], rounds, |size| {
-            TCP_CRR.run(&self.paths[&(if size == "10" { XDP } else { ZONELB }, Way::Near)])
+            self.paths[&(if size == "10" { XDP } else { ZONELB }, Way::Near)].run(TCP_CRR)
         })?;
         let name = format!("TCP_CRR at {services} Services and at 10");
         report.compare(&TCP_CRR.measure(&name), &samples, ["many", "10"], Some(0.95));
@@ -211,18 +196,8 @@ impl<'a> Netperf<'a> {
     }
 }
 
-impl Test {
-    const fn measure(self, name: &str) -> Measure<'_> {
-        Measure { name, unit: self.unit, less_is_better: false }
-    }
-
-    /// CUBIC is named because a machine that defaults to BBR would mostly measure its pacing timers.
-    fn run(self, Path { from, to, ports: [control, data] }: &Path) -> Result<f64> {
-        let (Self { name, amount, .. }, cpu) =
-            (self, std::thread::available_parallelism()?.get() - 1);
-        let printed = from.run(&format!(
-            "timeout 60 netperf -H {to} -p {control} -t {name} -l -{amount} -T {cpu},{cpu} -P 0 -- -P ,{data} -R 1 -K cubic,cubic -o THROUGHPUT"
-        ))?;
-        printed.trim().parse().with_context(|| format!("netperf printed {printed:?}"))
+impl Path {
+    fn run(&self, test: Test) -> Result<f64> {
+        test.run(self.to, self.ports, |line| self.from.run(&format!("timeout 60 {line}")))
     }
 }

@@ -108,14 +108,24 @@ impl Apt {
         }
         Ok(fs::rename(partial, into)?)
     }
+
+    /// Unpacks what `apt-get install` would install on this machine, given these arguments.
+    fn unpack_whole(&self, arguments: &[&str], into: &Path) -> Result<()> {
+        fs::copy("/var/lib/dpkg/status", self.dir.join("status"))?;
+        let install = ["--simulate", "--no-install-recommends", "--reinstall", "install"];
+        let plan = self.run("apt-get", &[&install, arguments].concat())?;
+        // Each line is `Inst NAME [OLD] (VERSION ...`, with the old version only if there is one.
+        let pinned = |line: &str| {
+            let (name, rest) = line.strip_prefix("Inst ")?.split_once(' ')?;
+            Some(format!("{name}={}", rest.split_once('(')?.1.split(' ').next()?))
+        };
+        let packages: Vec<_> = plan.lines().filter_map(pinned).collect();
+        self.unpack(&packages.iter().map(String::as_str).collect::<Vec<_>>(), into)
+    }
 }
 
-/// Unpacks packages of the machine's own release, from any component, and returns the folder.
-pub fn unpack_own(name: &str, packages: &[&str]) -> Result<PathBuf> {
-    let into = tools_dir()?.join(name);
-    if into.exists() {
-        return Ok(into);
-    }
+/// The machine's own release, with every component.
+fn own_release() -> Result<Apt> {
     let line = |Source { origin, url, suite }| match origin.as_str() {
         "Debian" => Some(format!("deb {url} {suite} main non-free")),
         "Ubuntu" => Some(format!("deb {url} {suite} main universe multiverse")),
@@ -124,29 +134,27 @@ pub fn unpack_own(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let mut lines: Vec<_> = sources()?.into_iter().filter_map(line).collect();
     lines.dedup();
     lines.first().context("apt knows no Debian or Ubuntu source")?;
-    Apt::new("own", None, &lines)?.unpack(packages, &into).map(|()| into)
+    Apt::new("own", None, &lines)
+}
+
+/// Unpacks packages of the machine's own release, and returns the folder.
+pub fn unpack_own(name: &str, packages: &[&str]) -> Result<PathBuf> {
+    let into = tools_dir()?.join(name);
+    if !into.exists() {
+        own_release()?.unpack(packages, &into)?;
+    }
+    Ok(into)
+}
+
+/// The same, with all that they need and the machine lacks.
+pub fn unpack_own_whole(name: &str, packages: &[&str]) -> Result<()> {
+    let into = tools_dir()?.join(name);
+    if into.exists() { Ok(()) } else { own_release()?.unpack_whole(packages, &into) }
 }
 
 /// Unpacks the newest build of a package for the machine's own release, with all that it needs and
 /// the machine lacks. Installing it would upgrade the machine's other packages.
 pub fn unpack_backport(name: &str, package: &str) -> Result<()> {
-    let apt = Apt::new("backports", None, &debian_sources(None)?)?;
-    fs::copy("/var/lib/dpkg/status", apt.dir.join("status"))?;
-    let arguments = [
-        "--simulate",
-        "--no-install-recommends",
-        "--reinstall",
-        "--target-release",
-        "/-backports$/",
-        "install",
-        package,
-    ];
-    let plan = apt.run("apt-get", &arguments)?;
-    // Each line is `Inst NAME [OLD] (VERSION ...`, with the old version only if there is one.
-    let pinned = |line: &str| {
-        let (name, rest) = line.strip_prefix("Inst ")?.split_once(' ')?;
-        Some(format!("{name}={}", rest.split_once('(')?.1.split(' ').next()?))
-    };
-    let packages: Vec<_> = plan.lines().filter_map(pinned).collect();
-    apt.unpack(&packages.iter().map(String::as_str).collect::<Vec<_>>(), &tools_dir()?.join(name))
+    Apt::new("backports", None, &debian_sources(None)?)?
+        .unpack_whole(&["--target-release", "/-backports$/", package], &tools_dir()?.join(name))
 }

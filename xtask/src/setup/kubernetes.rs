@@ -1,6 +1,12 @@
-//! Kubernetes, etcd and Helm: from `PATH`, else by micromamba, else from their official releases.
+//! Kubernetes, etcd, Helm and kind: from `PATH`, else by micromamba, else from their official releases.
 
-use std::{env::consts::ARCH, fs, os::unix::fs::PermissionsExt, path::PathBuf, process::Command};
+use std::{
+    env::consts::ARCH,
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result};
 use lb_tests::{image::go_arch, process::output};
@@ -16,11 +22,13 @@ const KUBERNETES: &str = "1.34.3";
 const OLDEST_KUBERNETES_MINOR: u32 = 34;
 const HELM: &str = "3.19.0";
 const ETCD: &str = "3.5.21";
-const KUBERNETES_PROGRAMS: [&str; 6] = [
+const KIND: &str = "0.31.0";
+const KUBERNETES_PROGRAMS: [&str; 7] = [
     "kube-apiserver",
     "kube-controller-manager",
     "kube-proxy",
     "kube-scheduler",
+    "kubeadm",
     "kubectl",
     "kubelet",
 ];
@@ -50,6 +58,11 @@ pub fn control_plane() -> Result<()> {
         .try_for_each(|program| link(&bin.join(program), program))
 }
 
+fn install(file: &Path, program: &str) -> Result<()> {
+    fs::set_permissions(file, fs::Permissions::from_mode(0o755))?;
+    Ok(fs::rename(file, bin_dir()?.join(program))?)
+}
+
 fn download_kubernetes() -> Result<()> {
     system_packages(&[("curl", "curl")])?;
     let (bin, arch) = (bin_dir()?, go_arch(ARCH));
@@ -59,9 +72,7 @@ fn download_kubernetes() -> Result<()> {
     );
     for program in KUBERNETES_PROGRAMS {
         let url = format!("https://dl.k8s.io/release/v{KUBERNETES}/bin/linux/{arch}/{program}");
-        let file = download(&url, curl(&format!("{url}.sha256"), &[])?.trim())?;
-        fs::set_permissions(&file, fs::Permissions::from_mode(0o755))?;
-        fs::rename(file, bin.join(program))?;
+        install(&download(&url, curl(&format!("{url}.sha256"), &[])?.trim())?, program)?;
     }
     let release = format!("https://github.com/etcd-io/etcd/releases/download/v{ETCD}");
     let name = format!("etcd-v{ETCD}-linux-{arch}");
@@ -81,4 +92,19 @@ pub fn helm() -> Result<PathBuf> {
         extract(&archive, &format!("{platform}/helm"))?;
     }
     find("helm").context("cannot install helm")
+}
+
+pub fn kind() -> Result<()> {
+    if find("kind").is_some() {
+        return Ok(());
+    }
+    if find("micromamba").is_some() {
+        let prefix = conda("kind", &[&format!("kubernetes-kind={KIND}")])?;
+        return link(&prefix.join("bin/kind"), "kind");
+    }
+    system_packages(&[("curl", "curl")])?;
+    eprintln!("Downloading the release of kind {KIND} into {}", bin_dir()?.display());
+    let release = format!("https://github.com/kubernetes-sigs/kind/releases/download/v{KIND}");
+    let name = format!("kind-linux-{}", go_arch(ARCH));
+    install(&from_release(&release, &name, &format!("{name}.sha256sum"))?, "kind")
 }

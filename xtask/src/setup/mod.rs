@@ -20,7 +20,7 @@ use lb_tests::{
 };
 use nix::unistd::Uid;
 
-pub use self::kubernetes::helm;
+pub use self::kubernetes::{helm, kind};
 use crate::cargo::{cargo, run};
 
 const ACTIONLINT: &str = "1.7.7";
@@ -40,7 +40,7 @@ const SYSTEM: [(&str, &str); 10] = [
     ("conntrack", "conntrack"),
 ];
 
-fn find(program: &str) -> Option<PathBuf> {
+pub fn find(program: &str) -> Option<PathBuf> {
     which::which_in(program, search_path().ok(), "/").ok()
 }
 
@@ -133,6 +133,10 @@ pub fn benchmarks() -> Result<()> {
             .iter()
             .try_for_each(|suffix| link(&legacy, &format!("{name}{suffix}")))?;
     }
+    netperf()
+}
+
+pub fn netperf() -> Result<()> {
     if find("netperf").is_none() || find("netserver").is_none() {
         // Installing the package would start a server on this machine.
         let failed = "cannot fetch netperf: install it with your package manager";
@@ -161,6 +165,11 @@ pub fn containers() -> Result<()> {
         )?;
     }
     Ok(symlink(dir.join("usr/lib/cni"), cni)?)
+}
+
+/// The container engine for kind in the sandbox. Installing it would start its services.
+pub fn podman() -> Result<()> {
+    debian::unpack_own_whole("podman", &["podman", "runc", "netavark", "aardvark-dns"])
 }
 
 /// What the tests of the alerts and the dashboard need. Installing it would start a server.

@@ -1,9 +1,10 @@
 //! Samples, the ratios between them, and the table that shows both.
 
-use std::{collections::BTreeMap, fmt};
+use std::{collections::BTreeMap, fmt, fs, process::Command};
 
 use anyhow::{Context, Result};
 use comfy_table::{Table, presets::ASCII_MARKDOWN};
+use lb_tests::{process::output, sandbox::search_path};
 use serde::Serialize;
 
 /// One value for each contender in each round.
@@ -44,6 +45,22 @@ pub fn quartiles(values: &[f64]) -> [f64; 3] {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
     [1, 2, 3].map(|quarter| sorted.get(sorted.len() * quarter / 4).copied().unwrap_or(f64::NAN))
+}
+
+/// The machine, zonelb's version, and what each of these command lines prints.
+pub fn versions(lines: &[&str]) -> Result<Vec<String>> {
+    let cpus = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpus
+        .lines()
+        .find_map(|line| line.strip_prefix("model name")?.split_once(": "))
+        .map_or("", |it| it.1);
+    let mut versions = vec![format!("{} CPUs, {model}", std::thread::available_parallelism()?)];
+    for line in ["uname -sr", "lb-agent --version"].iter().chain(lines) {
+        let (program, flag) = line.split_once(' ').unwrap_or_default();
+        let mut command = Command::new(program);
+        versions.push(output(command.arg(flag).env("PATH", search_path()?))?.trim().into());
+    }
+    Ok(versions)
 }
 
 /// What was measured.

@@ -58,6 +58,8 @@ pub fn write(
     let programs = &programs.iter().copied().map(program).collect::<Result<Vec<_>>>()?;
     Image { name, arch: ARCH, programs, entrypoint }.write_with(archive, |root| {
         fs::create_dir(root.join("tmp"))?;
+        // Some Go programs need the loader and no library, and ldd then names neither.
+        add_libraries(root, "/bin/sh".as_ref())?;
         programs.iter().try_for_each(|program| add_libraries(root, program))?;
         fill(root)
     })

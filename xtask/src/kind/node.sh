@@ -36,6 +36,9 @@ for image in /kind/images/all/*.tar $(find /kind/images -path "*/$(hostname | cu
     ctr --namespace k8s.io images import "$image"
 done
 until [ -s /var/lib/kubelet/config.yaml ] && [ -s /var/lib/kubelet/kubeadm-flags.env ]; do sleep 0.1; done
+# kubeadm expects etcd 3.6, and the packages have older ones.
+find /etc/kubernetes/manifests -name etcd.yaml | xargs -r sed -i -E \
+    -e '/--(feature-gates|watch-progress-notify-interval)=/d' -e 's,/(livez|readyz),/health,'
 while :; do
     . /var/lib/kubelet/kubeadm-flags.env
     kubelet $KUBELET_KUBEADM_ARGS --config=/var/lib/kubelet/config.yaml \

@@ -7,7 +7,7 @@ use crate::{Addr, Endpoint, Port, Timeouts, code, flags, rotation::shuffled};
 flags! {
     /// The switches in [`Settings`].
     SettingsFlags: u32 {
-        /// Translate the source of all ClusterIP traffic.
+        /// Apply SNAT to all ClusterIP traffic.
         const MASQUERADE_ALL = 1;
         /// There is a way to tell IPv4 pod traffic from outside traffic.
         const DETECTS_V4 = 1 << 1;

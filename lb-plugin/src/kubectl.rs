@@ -45,7 +45,7 @@ const WITH_VALUE: [&str; 16] = [
 /// Shows where Service traffic goes and what it costs, and steers it between zones
 #[derive(Parser)]
 #[command(name = NAME, bin_name = "kubectl zonelb", version, disable_help_subcommand = true)]
-#[command(after_help = "A first word that is no command is the name of a Service to explain.")]
+#[command(after_help = "`kubectl zonelb NAME` is short for `kubectl zonelb explain NAME`.")]
 struct Plugin {
     #[command(subcommand)]
     command: Command,
@@ -66,13 +66,13 @@ enum Command {
 /// The commands that are the same in `lbctl`.
 #[derive(Subcommand)]
 pub enum Shared {
-    /// Measure for a while, and write a page for whoever pays the bill
+    /// Measure cross-zone traffic for a while, and write an HTML report of its cost and of what to change
     Report(Report),
     /// Find out why a pod cannot reach a Service
     Why(Why),
     /// Drain or restore a zone, and record the zones' regions and addresses
     Zone(Zone),
-    /// Measure where each capped Service's clients are, and tell the agents
+    /// Measure which zones the clients of each Service with zonelb/max-overload are in, and tell the agents
     Balance(Balance),
 }
 

@@ -53,19 +53,19 @@ pub struct Rebalance {
     /// How many TCP connections to reset in a second
     #[arg(long, default_value = "5/s")]
     pub rate: Pace,
-    /// Reset only those that have been silent for this long [default: busy ones too]
+    /// Reset only connections that have been idle for this long [default: busy ones too]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub idle: Option<Duration>,
-    /// Only list them
+    /// List the connections, and reset none
     #[arg(long)]
     pub dry_run: bool,
     /// The format. JSON is one line for each connection
     #[arg(short, long, default_value = "table")]
     pub output: Format,
-    /// For a whole cluster, do not ask first
+    /// With --kubeconfig, do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
-    /// For a whole cluster, the namespace of a name that has none
+    /// With --kubeconfig, the Service's namespace
     #[arg(short, long)]
     namespace: Option<String>,
     #[command(flatten)]

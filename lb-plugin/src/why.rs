@@ -35,7 +35,7 @@ pub struct Why {
     /// How long to watch. The pod has to connect in that time
     #[arg(long = "for", value_name = "TIME", default_value = "10s", value_parser = interval)]
     time: Duration,
-    /// The namespace of names that have none
+    /// The namespace of the pod and the Service, unless they name their own
     #[arg(short, long)]
     namespace: Option<String>,
     /// The format

@@ -46,7 +46,7 @@ enum Command {
     Explain(Explaining),
     #[command(flatten)]
     Shared(kubectl::Shared),
-    /// Reset this node's connections whose backend new ones would no longer get. With --kubeconfig, every node's
+    /// Reset this node's connections to backends that a new connection would no longer go to. With --kubeconfig, do so on every node
     Rebalance(Rebalance),
     /// Find out whether zonelb can run here, and whether it does. Changes nothing
     Check(check::Check),

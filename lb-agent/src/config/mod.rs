@@ -36,7 +36,7 @@ pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/zonelb";
 #[command(name = "lb-agent", version)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
 pub struct Config {
-    /// A KubeProxyConfiguration file. It replaces the flags that kube-proxy has too
+    /// A KubeProxyConfiguration file. As in kube-proxy, it overrides every flag that it has a field for
     #[arg(long = "config", value_name = "FILE")]
     pub file: Option<PathBuf>,
     /// API servers to fail over between [default: that of the kubeconfig or the pod]
@@ -57,7 +57,7 @@ pub struct Config {
     /// Where the pods' namespaces are.
     #[command(flatten)]
     pub netns: Namespaces,
-    /// Where the node's /proc/sys/net can be written to
+    /// A writable mount of the node's /proc/sys/net
     #[arg(long, value_name = "DIR", default_value = "/proc/sys/net")]
     pub proc_sys_net: PathBuf,
     /// Where to answer /healthz and /livez, or empty for nowhere
@@ -75,7 +75,7 @@ pub struct Config {
     /// The process's oom_score_adj [default: unchanged]
     #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i16).range(-1000..=1000))]
     pub oom_score_adj: Option<i16>,
-    /// From 4 up, log details
+    /// The log's verbosity. Levels from 4 up add debug messages
     #[arg(short, long = "v", value_name = "LEVEL", default_value_t = 0)]
     pub verbosity: u8,
     /// Print the completions for a shell, and exit
@@ -98,7 +98,7 @@ pub struct Config {
         help_heading = "Traffic"
     )]
     pub cluster_cidr: Ranges,
-    /// How to tell pods' traffic
+    /// How to tell a pod's traffic from outside traffic
     #[arg(long, value_name = "MODE", default_value = "ClusterCIDR", help_heading = "Traffic")]
     pub detect_local_mode: DetectLocal,
     /// The pods' bridge, for BridgeInterface
@@ -125,13 +125,13 @@ pub struct Config {
         help_heading = "Traffic"
     )]
     pub nodeport_source_ranges: Ranges,
-    /// Have NodePorts on the addresses that this mode of kube-proxy has them on by default
+    /// Serve NodePorts on the same addresses as this mode of kube-proxy does by default
     #[arg(long, value_name = "MODE", default_value = "iptables", help_heading = "Traffic")]
     pub proxy_mode: ProxyMode,
-    /// Have NodePorts on 127.0.0.1, as iptables mode does
+    /// Serve NodePorts on 127.0.0.1, as iptables mode does
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true", help_heading = "Traffic")]
     pub iptables_localhost_nodeports: bool,
-    /// The Node's primary address in its family [default: from the Node]
+    /// Use this as the Node's primary address in its IP family [default: from the Node]
     #[arg(
         long,
         value_name = "ADDRESS",
@@ -140,27 +140,27 @@ pub struct Config {
         help_heading = "Traffic"
     )]
     pub bind_address: IpAddr,
-    /// Translate the source of all ClusterIP traffic
+    /// Apply SNAT to all ClusterIP traffic
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", help_heading = "Traffic")]
     pub masquerade_all: bool,
-    /// The bit of the firewall mark that requests carry if their source will be translated
+    /// The bit of the firewall mark that is set on requests that will get SNAT
     #[arg(long, value_name = "BIT", default_value_t = 14, value_parser = values::mark_bit, help_heading = "Traffic")]
     pub iptables_masquerade_bit: u8,
-    /// Give a SYN that is sent again with no answer to another backend
+    /// Send a retransmitted SYN to another backend, and skip backends that have stopped answering
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true", help_heading = "Traffic")]
     pub failover_on_retry: bool,
-    /// The source ports for translated sources [default: the most that lie outside the node's
+    /// The source ports for SNAT [default: the widest range outside the node's
     /// ephemeral ports and the usual NodePorts]
     #[arg(long, value_name = "FIRST-LAST", help_heading = "Traffic")]
     pub snat_ports: Option<PortRange>,
 
-    /// Which established connections are sent straight to their next hop
+    /// Which established connections take the fast path, which skips routing and netfilter
     #[arg(long, default_value = "all", help_heading = "Speed")]
     pub fast_path: Switch,
-    /// Forward between NICs in XDP. Attaching it can reset a link and cost its receive offloads
+    /// Forward between NICs in XDP. Attaching it can reset a link and turn off its receive offloads
     #[arg(long, default_value = "keep", help_heading = "Speed")]
     pub xdp: XdpChoice,
-    /// How to attach the TC programs to a device that has none of ours yet
+    /// How to attach the TC programs to a device that does not have them yet
     #[arg(long, default_value = "auto", help_heading = "Speed")]
     pub tc: TcChoice,
 
@@ -179,7 +179,7 @@ pub struct Config {
     next_help_heading = "Conntrack (zero leaves a setting alone; the timeouts are those of zonelb's flows too)"
 )]
 pub struct Conntrack {
-    /// The table's size for each CPU
+    /// The size of conntrack's table for each CPU
     #[arg(
         id = "conntrack_max_per_core",
         long = "conntrack-max-per-core",
@@ -187,7 +187,7 @@ pub struct Conntrack {
         default_value_t = 32_768
     )]
     pub max_per_core: u32,
-    /// Its least size
+    /// The minimum size of conntrack's table
     #[arg(
         id = "conntrack_min",
         long = "conntrack-min",
@@ -198,16 +198,16 @@ pub struct Conntrack {
     /// How long an idle TCP connection is kept
     #[arg(id = "conntrack_tcp_timeout_established", long = "conntrack-tcp-timeout-established", value_name = "TIME", default_value = "24h", value_parser = duration)]
     pub tcp_established: Duration,
-    /// How long a half-closed one is
+    /// How long a half-closed TCP connection is kept
     #[arg(id = "conntrack_tcp_timeout_close_wait", long = "conntrack-tcp-timeout-close-wait", value_name = "TIME", default_value = "1h", value_parser = duration)]
     pub tcp_close_wait: Duration,
-    /// Accept TCP outside the window, even with --fast-path=off
+    /// Have conntrack accept TCP segments outside the window. The fast path turns this on anyway
     #[arg(id = "conntrack_tcp_be_liberal", long = "conntrack-tcp-be-liberal", value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = false, default_missing_value = "true")]
     pub tcp_be_liberal: bool,
     /// How long unanswered UDP is kept
     #[arg(id = "conntrack_udp_timeout", long = "conntrack-udp-timeout", value_name = "TIME", default_value = "0s", value_parser = duration)]
     pub udp: Duration,
-    /// How long a UDP stream is
+    /// How long an idle UDP stream is kept
     #[arg(id = "conntrack_udp_timeout_stream", long = "conntrack-udp-timeout-stream", value_name = "TIME", default_value = "0s", value_parser = duration)]
     pub udp_stream: Duration,
 }

@@ -12,7 +12,7 @@ use hyper::Uri;
 /// Which connections may take the fast path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Switch {
-    /// Those that this node translates, between Ethernet devices
+    /// Connections that this node applies NAT to, between Ethernet devices
     On,
     /// None
     Off,
@@ -48,12 +48,12 @@ pub enum TcChoice {
 /// kube-proxy's modes, which differ in the addresses that have NodePorts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum ProxyMode {
-    /// All of them
+    /// All of the node's addresses
     #[value(alias = "")]
     Iptables,
-    /// All but loopback
+    /// All of the node's addresses except loopback
     Ipvs,
-    /// The Node's primary ones
+    /// The Node's primary addresses
     Nftables,
 }
 

@@ -31,7 +31,7 @@ pub struct Trace {
     /// Only this Service. A name alone will do if only one namespace has it
     #[arg(short, long, value_name = "[NAMESPACE/]NAME")]
     service: Option<String>,
-    /// Only this client. Give it twice for a client with both families
+    /// Only this client. Give it twice for a client with an IPv4 and an IPv6 address
     #[arg(long, value_name = "ADDRESS")]
     client: Vec<IpAddr>,
     /// How long to trace

@@ -39,7 +39,7 @@ const QUORUM: f64 = 0.9;
 /// How to measure.
 #[derive(Clone, Debug, Args)]
 pub struct Balance {
-    /// Measure for one interval, write that as it is, and exit
+    /// Measure for one interval, write the weights without smoothing, and exit
     #[arg(long)]
     once: bool,
     /// The time between measurements

@@ -157,7 +157,7 @@ impl Change {
                 format!("the cap sends it; replicas {} save {saving}", self.spread())
             }
             Remedy::MendHints => {
-                format!("hints are not in force; mending them saves {saving}{hottest}{first}")
+                format!("hints are not in force; fixing them saves {saving}{hottest}{first}")
             }
             Remedy::Prefer => {
                 format!("no selector; zonelb/prefer=zone saves {saving}{hottest}{first}")

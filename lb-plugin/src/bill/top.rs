@@ -34,9 +34,9 @@ const NAMES_LAST: Duration = Duration::from_mins(1);
 pub enum By {
     /// A Service
     Service,
-    /// A client, a Service and two zones
+    /// A client, a Service, and the zones of the client and the backend
     Client,
-    /// Two zones
+    /// The client's zone and the backend's zone
     Zones,
 }
 

@@ -7,13 +7,13 @@ use lb_core::{model::Preference, overload::Overload};
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Try a change")]
 pub struct Changes {
-    /// As if the Service asked for this
+    /// Predict what would happen if the Service had this preference
     #[arg(long, value_name = "PREFERENCE", ignore_case = true)]
     pub what_if: Option<Preference>,
-    /// As if it had this zonelb/max-overload
+    /// Predict what would happen if the Service had this zonelb/max-overload
     #[arg(long, value_name = "TIMES")]
     pub max_overload: Option<Overload>,
-    /// As if this zone's nodes were gone, with their endpoints and their clients
+    /// Predict what would happen if this zone's nodes were gone, with their endpoints and their clients
     #[arg(long, value_name = "ZONE")]
     pub without_zone: Vec<String>,
 }

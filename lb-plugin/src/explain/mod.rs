@@ -47,7 +47,7 @@ pub struct Explain {
     /// The Service: a name, svc/NAME or a ClusterIP [default: an audit of all]
     #[arg(value_name = "[NAMESPACE/]NAME")]
     pub service: Option<String>,
-    /// As this node sees it
+    /// Show only the backends that this node uses
     #[arg(long)]
     pub node: Option<String>,
     /// Read Services, EndpointSlices and Nodes from files or folders, or - for standard input

@@ -64,10 +64,10 @@ enum Action {
     Set {
         #[arg(value_parser = label)]
         zone: String,
-        /// Its region
+        /// The zone's region
         #[arg(long, value_parser = label)]
         region: Option<String>,
-        /// Its addresses. Repeat it for each range; they replace those that were set before
+        /// The zone's addresses. Repeat it for each range; they replace those that were set before
         #[arg(long = "range", value_name = "CIDR", value_delimiter = ',', value_parser = zones::range)]
         ranges: Vec<IpNet>,
     },

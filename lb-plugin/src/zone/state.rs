@@ -95,7 +95,7 @@ impl State {
         let text = self.entries.0.entry(zone.into()).or_default();
         let mut fields = zones::fields(text).with_context(|| {
             format!(
-                "the entry of zone {zone:?} in the ConfigMap {} must be mended first",
+                "the entry of zone {zone:?} in the ConfigMap {} must be fixed first",
                 atlas::ZONES
             )
         })?;

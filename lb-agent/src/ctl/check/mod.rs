@@ -32,7 +32,7 @@ pub struct Check {
     /// Where the pods' namespaces are.
     #[command(flatten)]
     pub netns: Namespaces,
-    /// Ask the API for the zone label [default: what the agent last saw]
+    /// Ask the API server for the Node's zone label [default: what the agent last saw]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
     /// The name of this Node [default: the host name]

@@ -29,7 +29,7 @@ pub struct Uninstall {
     /// Say what would be removed, and remove nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// First stop taking new connections, and wait until ours have ended, or for this long
+    /// First stop taking new connections, and wait until zonelb's open ones have ended, or for at most TIMEOUT
     #[arg(long, value_name = "TIMEOUT", num_args = 0..=1, require_equals = true, default_missing_value = "forever", value_parser = timeout)]
     pub drain: Option<Duration>,
     /// Change nothing, and fail, unless a running kube-proxy answers on this node. PORT is its

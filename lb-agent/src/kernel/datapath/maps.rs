@@ -44,7 +44,7 @@ pub struct Sizes {
     /// Flows from other hosts. They have a table of their own, so a flood cannot starve pods
     #[arg(long, value_name = "N", default_value_t = Self::DEFAULT.max_outside_flows, value_parser = size(1..=1 << 23))]
     pub max_outside_flows: u32,
-    /// Clients remembered for session affinity. The longest silent one makes way
+    /// Clients remembered for session affinity. When it is full, the one that has been idle longest is forgotten
     #[arg(long, value_name = "N", default_value_t = Self::DEFAULT.max_affinity, value_parser = size(1024..=1 << 24))]
     pub max_affinity: u32,
 }

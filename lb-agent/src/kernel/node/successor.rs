@@ -74,7 +74,7 @@ impl Successor {
         let (are, will) = if is_dry_run { ("would be", "would") } else { ("are", "will") };
         let fate = match self {
             Self::KubeProxy => return format!("New flows {are} left to kube-proxy."),
-            Self::Leftovers => "go by those rules, which follow no change to a Service",
+            Self::Leftovers => "still use those rules, which no longer follow changes to Services",
             Self::Nobody | Self::Unknown => "fail unless another proxy serves them",
         };
         format!("Warning: {}. New connections to Services {will} {fate}.", self.lack())

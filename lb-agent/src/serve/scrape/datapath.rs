@@ -45,7 +45,7 @@ pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
         capacity.with_label_values(&[table.label()]).set(size.into());
     }
 
-    let help = "Devices with our TC hooks, and those among them that forward in XDP";
+    let help = "Devices with zonelb's TC hooks, and those among them that forward in XDP";
     let attached = gauges(to, "zonelb_devices_attached", help, &["hook"])?;
     let mut devices = maps.devices.entries()?;
     devices.retain(|(key, _)| *key != Device::ANY_INSIDE);

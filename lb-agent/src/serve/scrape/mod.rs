@@ -28,7 +28,7 @@ fn scrape(metrics: &Metrics, is_watching: bool) -> Result<String> {
     gauge(
         &now,
         "zonelb_api_staleness_seconds",
-        "How long ago the tables were last known to match the API, or 0 while it is watched",
+        "Seconds since the tables last matched the API server. It is 0 while the agent is connected",
     )?
     .set(if is_watching { 0 } else { age.into() });
     metrics.warnings.read(&now)?;

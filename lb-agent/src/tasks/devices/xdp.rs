@@ -65,7 +65,7 @@ impl Xdp {
                 Err("it carries a VLAN, macvlan or ipvlan, whose traffic XDP cannot forward")
             }
             XdpChoice::Auto if link.kind == Kind::Veth => {
-                Err("it is a veth, where XDP takes GSO from the peer")
+                Err("it is a veth, where XDP would turn off the peer's segmentation offload")
             }
             XdpChoice::Auto if !self.knows_transmitters => {
                 Err("before Linux 6.3 the kernel does not say which devices can transmit from XDP")

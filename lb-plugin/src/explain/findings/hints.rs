@@ -102,7 +102,7 @@ impl Subject<'_> {
     fn of_auto(&self, ready: &[&SliceEndpoint]) -> Vec<Finding> {
         if self.snapshot.nodes.is_empty() {
             let message =
-                "Auto has written no hints, and without the Nodes its reason cannot be told.";
+                "Auto has written no hints. To tell why, explain would have to read the Nodes.";
             return vec![warning("auto_no_hints", message, "Read the Nodes too.")];
         }
         let finding = |refusal| {

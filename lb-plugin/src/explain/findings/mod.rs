@@ -98,7 +98,7 @@ pub fn unproxied(why: &Unproxied) -> Finding {
 pub fn no_slices() -> Finding {
     warning(
         "no_slices_read",
-        "The files have none of its EndpointSlices, so what is in force cannot be told.",
+        "The files have none of its EndpointSlices, so its endpoints and hints are not known.",
         format!("Save them too: {EXPORT}"),
     )
 }

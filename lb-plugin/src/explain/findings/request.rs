@@ -41,7 +41,7 @@ impl Subject<'_> {
         match (&described.annotation, &described.distribution) {
             (Some((key, value)), Some(distribution)) if preference == Preference::Auto => all.push(warning(
                 "annotation_overrides",
-                format!("The annotation {key}: {value} overrides trafficDistribution: {distribution}, also when Auto gives up."),
+                format!("The annotation {key}: {value} overrides trafficDistribution: {distribution}, even while Auto writes no hints."),
                 format!("Remove the annotation {key}."),
             )),
             (Some((key, value)), _) if !matches!(&**value, "Auto" | "auto" | "Disabled" | "disabled") => all.push(warning(

@@ -148,9 +148,10 @@ fn a_backend_with_a_nic_of_its_own_answers_through_the_node(cluster: &Cluster) -
 fn the_translated_source_is_the_one_that_masquerade_chooses(cluster: &Cluster) -> Result<()> {
     let [_, a2, ..] = cluster.nodes()?;
     // A NIC with two subnets, and behind a gateway in the second an address that is like the first.
-    let (router, first) = add_nic(cluster, a2, 8, 1500)?;
-    let (second, gateway) = (lan_ips(9, 1), lan_ips(9, 2));
-    let far = Ips(["192.0.2.7".parse()?, "fd00:f:8:1::7".parse()?]);
+    let (lan, other) = (spare_lan(), spare_lan());
+    let (router, first) = add_nic(cluster, a2, lan, 1500)?;
+    let (second, gateway) = (lan_ips(other, 1), lan_ips(other, 2));
+    let far = Ips(["192.0.2.7".parse()?, format!("fd00:f:{lan:x}:1::7").parse()?]);
     router.ip(&(address("eth0", gateway)
         + &format!("addr add {}/32 dev lo\naddr add {}/128 dev lo", far.0[0], far.0[1])))?;
     a2.host.ip(&address(&router.name, second))?;

@@ -26,7 +26,7 @@ clientConnection: {{kubeconfig: {KUBECONFIG}}}\n{more}\n"
 fn a_configuration_file_replaces_the_flags(cluster: &Cluster) -> Result<()> {
     let [a1, _, b1, _] = cluster.nodes()?;
     let web = cluster.service(&json!({ "type": "NodePort" }), &[(&b1.servers[0]).into()])?;
-    let (neighbour, nic) = add_nic(cluster, a1, 21, 1500)?;
+    let (neighbour, nic) = add_nic(cluster, a1, spare_lan(), 1500)?;
     let file = write_file(
         "mode: nftables\nmetricsBindAddress: 0.0.0.0:10300\nnftables: {masqueradeAll: true}
 conntrack: {maxPerCore: 0, tcpEstablishedTimeout: 2h0m0s, tcpCloseWaitTimeout: 0s, udpTimeout: 31s}",

@@ -222,7 +222,7 @@ pub fn expect_node_ports_on(
 fn a_nic_that_comes_later_has_node_ports(cluster: &Cluster) -> Result<()> {
     let [_, _, b1, c1] = cluster.nodes()?;
     let web = cluster.service(&json!({ "type": "NodePort" }), &[(&b1.servers[0]).into()])?;
-    let (neighbour, nic) = add_nic(cluster, c1, 1, 1500)?;
+    let (neighbour, nic) = add_nic(cluster, c1, spare_lan(), 1500)?;
     expect_node_ports_on(cluster, &neighbour, nic, &web)?;
 
     // Once the address is another host's, so are its ports.

@@ -111,7 +111,7 @@ const NFTABLES: &[(&str, Option<&str>)] = &[
 
 /// It is a host where nothing is installed.
 fn check_names_the_chains_that_drop_by_destination(_: &Cluster) -> Result<()> {
-    let host = Host::create("guarded", lan_ips(20, 1))?;
+    let host = Host::create("guarded", lan_ips(spare_lan(), 1))?;
     let expect = |table: &str, rules: &str, chain: Option<&str>| {
         let (found, passed) = finding_of(
             host.command("lbctl").args(["--pin-dir=/run/bpf/none", "check"]),

@@ -79,7 +79,8 @@ fn pods_can_be_told_by_node_cidr_or_by_interface(cluster: &Cluster) -> Result<()
 fn node_ports_can_be_kept_to_some_addresses(cluster: &Cluster) -> Result<()> {
     let [a1, _, b1, _] = cluster.nodes()?;
     let web = cluster.service(&json!({ "type": "NodePort" }), &[(&b1.servers[0]).into()])?;
-    let (neighbour, nic) = add_nic(cluster, a1, 6, 1500)?;
+    let lan = spare_lan();
+    let (neighbour, nic) = add_nic(cluster, a1, lan, 1500)?;
     let port = node_port(&web, Tcp)?;
 
     cluster.restart_proxy(a1, &["--nodeport-addresses=primary"])?;
@@ -89,7 +90,7 @@ fn node_ports_can_be_kept_to_some_addresses(cluster: &Cluster) -> Result<()> {
         .try_for_each(|family| expect_refused(&neighbour, Tcp, nic.at(*family, port)))?;
 
     // A family with no range is open on every address.
-    cluster.restart_proxy(a1, &["--nodeport-addresses=192.168.6.0/24"])?;
+    cluster.restart_proxy(a1, &[&format!("--nodeport-addresses=192.168.{lan}.0/24")])?;
     expect_node_ports_on(cluster, &neighbour, nic, &web)?;
     expect_refused(&cluster.outside, Tcp, a1.host.ips.at(Family::V4, port))?;
     ask(&cluster.outside, Tcp, a1.host.ips.at(Family::V6, port)).map(drop)

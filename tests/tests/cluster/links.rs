@@ -24,8 +24,9 @@ scenarios! {
 
 fn a_vxlan_device_in_external_mode_carries_a_long_connection(cluster: &Cluster) -> Result<()> {
     let [_, _, b1, _] = cluster.nodes()?;
-    let (peer, underlay) = add_nic(cluster, b1, 10, 1500)?;
-    let (near, far) = (lan_ips(11, 1), lan_ips(11, 2));
+    let (peer, underlay) = add_nic(cluster, b1, spare_lan(), 1500)?;
+    let lan = spare_lan();
+    let (near, far) = (lan_ips(lan, 1), lan_ips(lan, 2));
     for (host, [own, other], [own_mac, other_mac], outer) in
         [(&b1.host, [near, far], [1, 2], peer.ips), (&peer, [far, near], [2, 1], underlay)]
     {
@@ -59,7 +60,7 @@ fn a_vxlan_device_in_external_mode_carries_a_long_connection(cluster: &Cluster) 
 /// The node has no link to such a pod, as it has none to an ipvlan one.
 fn a_macvlan_pod_whose_gateway_is_the_node_has_services(cluster: &Cluster) -> Result<()> {
     let [_, _, b1, c1] = cluster.nodes()?;
-    let (neighbour, _) = add_nic(cluster, b1, 12, 1500)?;
+    let (neighbour, _) = add_nic(cluster, b1, spare_lan(), 1500)?;
     let (pod, gateway) = (Host::create("guest", pod_ips(3, 200))?, pod_ips(3, 201));
     let (parent, Ips([v4, v6])) = (&neighbour.name, pod.ips);
     b1.host.ip(&format!(
@@ -91,7 +92,7 @@ fn a_macvlan_pod_whose_gateway_is_the_node_has_services(cluster: &Cluster) -> Re
 fn an_odd_link_stops_no_other(cluster: &Cluster) -> Result<()> {
     let [a1, _, b1, _] = cluster.nodes()?;
     let web = cluster.service(&json!({ "type": "NodePort" }), &[(&b1.servers[0]).into()])?;
-    let (odd, odd_nic) = add_nic(cluster, a1, 13, 1500)?;
+    let (odd, odd_nic) = add_nic(cluster, a1, spare_lan(), 1500)?;
     let names =
         (0..400).map(|number| format!("link property add dev {} altname {number:0>120}", odd.name));
     a1.host.ip(&names.collect::<Vec<_>>().join("\n"))?;
@@ -102,7 +103,7 @@ fn an_odd_link_stops_no_other(cluster: &Cluster) -> Result<()> {
     ip(&["link", "set", &odd.name, "alias"], &[])?;
     ip(&["link", "set", &odd.name, "name"], &[])?;
     let outcome = (|| {
-        let (neighbour, nic) = add_nic(cluster, a1, 14, 1500)?;
+        let (neighbour, nic) = add_nic(cluster, a1, spare_lan(), 1500)?;
         expect_node_ports_on(cluster, &neighbour, nic, &web)?;
         if a1.proxy.is_zonelb() {
             a1.wipe_proxy()?;
@@ -154,7 +155,7 @@ fn a_kernel_is_judged_by_its_features(cluster: &Cluster) -> Result<()> {
 
 fn xdp_is_attached_only_on_request_and_where_it_can_forward(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
-    let (neighbour, _) = add_nic(cluster, a1, 15, 1500)?;
+    let (neighbour, _) = add_nic(cluster, a1, spare_lan(), 1500)?;
     let nic = &neighbour.name;
     let has_xdp =
         |device: &str| anyhow::Ok(a1.host.run(&format!("ip link show {device}"))?.contains("xdp"));
@@ -180,7 +181,7 @@ fn xdp_is_attached_only_on_request_and_where_it_can_forward(cluster: &Cluster) -
     // Without the flag, what is there stays and nothing is added.
     cluster.restart_proxy(a1, &["--xdp="])?;
     expect_logged(a1, "XDP stays attached to \"eth0\"")?;
-    let (later, _) = add_nic(cluster, a1, 16, 1500)?;
+    let (later, _) = add_nic(cluster, a1, spare_lan(), 1500)?;
     cluster.restart_proxy(a1, &["--xdp=", "--max-flows=70000"])?;
     assert_eq!([has_xdp("eth0")?, has_xdp(nic)?, has_xdp(&later.name)?], [true, true, false]);
     cluster.restart_proxy(a1, &["--xdp=off"])?;

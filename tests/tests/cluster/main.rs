@@ -60,6 +60,7 @@ use libtest_mimic::{Arguments, Trial};
 
 /// What the scenario modules have in common.
 mod prelude {
+    use std::sync::atomic::{AtomicU8, Ordering};
     pub use std::time::Duration;
 
     pub use anyhow::{Context, Result, ensure};
@@ -73,6 +74,12 @@ mod prelude {
     pub use serde_json::{Value, json};
 
     pub(crate) use crate::{Scenario, scenarios};
+
+    /// A number for `lan_ips` that no other scenario has. What a scenario plugs in stays there.
+    pub fn spare_lan() -> u8 {
+        static NEXT: AtomicU8 = AtomicU8::new(1);
+        NEXT.fetch_add(1, Ordering::Relaxed)
+    }
 
     /// Every pairing of a family with a transport.
     pub fn every_way() -> impl Iterator<Item = (Family, Transport)> + Clone {

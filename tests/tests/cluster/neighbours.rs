@@ -144,7 +144,8 @@ fn a_source_port_that_equals_a_node_port_gets_its_replies(cluster: &Cluster) -> 
 /// Two tun devices joined by threads stand for WireGuard, which the kernel may lack.
 fn a_device_without_an_ethernet_header_is_served(cluster: &Cluster) -> Result<()> {
     let [_, a2, b1, _] = cluster.nodes()?;
-    let (remote, own) = (Host::create("remote", lan_ips(5, 2))?, lan_ips(5, 1));
+    let lan = spare_lan();
+    let (remote, own) = (Host::create("remote", lan_ips(lan, 2))?, lan_ips(lan, 1));
     lb_tests::network::tunnel((&a2.host, own), (&remote, remote.ips))?;
     let web = cluster.service(&json!({ "type": "NodePort" }), &[(&b1.servers[0]).into()])?;
     crate::external::expect_node_ports_on(cluster, &remote, own, &web)?;

@@ -143,8 +143,9 @@ fn a_tunnel_to_a_cluster_ip_reaches_its_backend(cluster: &Cluster) -> Result<()>
     let web = Service::create(&cluster.api, &json!({ "ports": port }))?;
     web.set_slices("main", &port, &[(&gateway).into()])?;
     cluster.settle()?;
+    let lan = spare_lan();
     for (host, remote, own) in
-        [(&a2.host, web.ips, lan_ips(17, 1)), (&gateway, a2.host.ips, lan_ips(17, 2))]
+        [(&a2.host, web.ips, lan_ips(lan, 1)), (&gateway, a2.host.ips, lan_ips(lan, 2))]
     {
         let link = format!(
             "link add egress mtu 1400 type vxlan id 9 remote {} dstport 4790 nolearning\n",
@@ -154,7 +155,7 @@ fn a_tunnel_to_a_cluster_ip_reaches_its_backend(cluster: &Cluster) -> Result<()>
     }
     every_way().try_for_each(|(family, transport)| {
         let len = if transport == Tcp { 300_000 } else { 3000 };
-        Client::connect(&a2.host, transport, lan_ips(17, 2).at(family, SERVER_PORT))?
+        Client::connect(&a2.host, transport, lan_ips(lan, 2).at(family, SERVER_PORT))?
             .exchange(len)
             .map(drop)
     })

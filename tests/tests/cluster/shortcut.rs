@@ -69,6 +69,11 @@ fn the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one(
         let client = Client::connect(&b1.client, transport, to)?;
         anyhow::Ok(100 * counted(node, "shortcut_packets", &client)? / (2 * ROUNDS))
     };
+    // By clsact, a pod is hooked from inside for its first seconds, and has no shortcut there.
+    eventually("the server's link has its hooks", || {
+        ensure!(share(a1, Tcp, web.at(Family::V4))? > 0, "no packet takes the shortcut");
+        Ok(())
+    })?;
     for (family, transport) in every_way() {
         let direct = server.ips.at(family, SERVER_PORT);
         for (node, to) in [(a1, web.at(family)), (a1, direct), (b1, direct)] {
@@ -88,7 +93,8 @@ fn the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one(
 
 fn a_device_without_an_ethernet_header_has_the_shortcut(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
-    let (remote, own) = (Host::create("tunnelled", lan_ips(21, 2))?, lan_ips(21, 1));
+    let lan = spare_lan();
+    let (remote, own) = (Host::create("tunnelled", lan_ips(lan, 2))?, lan_ips(lan, 1));
     lb_tests::network::tunnel((&a1.host, own), (&remote, remote.ips))?;
     let web = cluster.service(&json!({ "type": "NodePort" }), &[(&a1.servers[0]).into()])?;
     for (family, transport) in every_way() {

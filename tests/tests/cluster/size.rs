@@ -72,25 +72,28 @@ fn big_transfers_arrive_whole(cluster: &Cluster) -> Result<()> {
 /// client (1500) - router (1300) - router - node (1500). Neither end's own link shows the limit.
 fn path_mtu_discovery_crosses_a_narrow_hop(cluster: &Cluster) -> Result<()> {
     let [_, a2, b1, _] = cluster.nodes()?;
-    let (near, nic) = add_nic(cluster, a2, 2, 1500)?;
-    let far = Host::create("far-router", lan_ips(3, 2))?;
-    let client = Host::create("far-client", lan_ips(4, 2))?;
+    let (near, nic) = add_nic(cluster, a2, spare_lan(), 1500)?;
+    let narrow = spare_lan();
+    let far = Host::create("far-router", lan_ips(narrow, 2))?;
+    let last = spare_lan();
+    let client = Host::create("far-client", lan_ips(last, 2))?;
     cluster.network.cable((&near, "narrow"), (&far, "narrow"), 1300)?;
     cluster.network.cable((&far, "eth1"), (&client, "eth0"), 1500)?;
-    let beyond = ["192.168.4.0/24", "fd00:f:4::/64"];
+    let beyond = [format!("192.168.{last}.0/24"), format!("fd00:f:{last:x}::/64")];
+    let beyond = beyond.each_ref().map(String::as_str);
     near.ip(&[
-        address("narrow", lan_ips(3, 1)),
+        address("narrow", lan_ips(narrow, 1)),
         routes(beyond, far.ips),
         routes(["default"; 2], nic),
     ]
     .concat())?;
     far.ip(&[
         address("narrow", far.ips),
-        address("eth1", lan_ips(4, 1)),
-        routes(["default"; 2], lan_ips(3, 1)),
+        address("eth1", lan_ips(last, 1)),
+        routes(["default"; 2], lan_ips(narrow, 1)),
     ]
     .concat())?;
-    client.ip(&(address("eth0", client.ips) + &routes(["default"; 2], lan_ips(4, 1))))?;
+    client.ip(&(address("eth0", client.ips) + &routes(["default"; 2], lan_ips(last, 1))))?;
     a2.host.ip(&routes(beyond, near.ips))?;
     for router in [&near, &far] {
         router.sysctl(&["ipv4/ip_forward=1", "ipv6/conf/all/forwarding=1"])?;

@@ -93,7 +93,9 @@ pub fn drops(maps: &Maps) -> Result<Outcome> {
     let mut drops = Drops::read(maps)?;
     drops.retain(|it| it.age < RECENT[1]);
     if drops.is_empty() {
-        return Outcome::ok("none in the last ten minutes, apart from drops by a Service's own policy");
+        return Outcome::ok(
+            "none in the last ten minutes, apart from drops by a Service's own policy",
+        );
     }
     let detail = list(drops.iter().map(|it| format!("{} s ago, {it}", it.age.as_secs())), "; ");
     let remedy = list(drops.iter().map(Drops::remedy), "; ");

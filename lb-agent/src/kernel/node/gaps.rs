@@ -83,7 +83,10 @@ impl fmt::Display for Gap {
                 )
             }
             Cause::PolicyIpsec => {
-                write!(f, "policy IPsec ({device}) encrypts packets before they reach zonelb's hooks: {LOST}")
+                write!(
+                    f,
+                    "policy IPsec ({device}) encrypts packets before they reach zonelb's hooks: {LOST}"
+                )
             }
             Cause::Behind => write!(
                 f,

@@ -244,6 +244,11 @@ pub struct Viewpoint<'a> {
     pub zone: Option<&'a str>,
 }
 
+/// Whether an endpoint is on the node `here`.
+pub fn is_local(endpoint: &SliceEndpoint, here: Viewpoint<'_>) -> bool {
+    endpoint.node.as_deref() == Some(here.name)
+}
+
 /// An endpoint on one of its ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Candidate<'a> {

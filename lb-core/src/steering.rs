@@ -8,9 +8,8 @@ use lb_common::PortInfo;
 use crate::{
     atlas::{Atlas, BLANK},
     demand::Demand,
-    model::{SliceEndpoint, Viewpoint},
+    model::{SliceEndpoint, Viewpoint, is_local},
     overload::Overload,
-    select::is_local,
 };
 
 /// The Service annotation that holds [`Tiers`].

@@ -31,8 +31,11 @@ enum Task {
         #[arg(long)]
         keep: bool,
     },
-    /// Run every test
+    /// Run the tests
     Test {
+        /// Run the cluster scenarios on all ten combinations of proxy and network, and not on six
+        #[arg(long)]
+        all: bool,
         /// Passed on to the tests: a part of a name runs only those
         #[arg(allow_hyphen_values = true)]
         filter: Vec<String>,
@@ -95,10 +98,11 @@ fn run(task: &Task) -> Result<()> {
         Task::Lint => {
             setup::compilers().and_then(|()| lint::run_all()).and_then(|()| manifests::check())
         }
-        Task::Test { filter } => {
+        Task::Test { all, filter } => {
             run(&Task::Setup)?;
             release::build()?;
-            cargo::test(filter)
+            let further = all.then(|| "--include-ignored".into());
+            cargo::test(&filter.iter().cloned().chain(further).collect::<Vec<_>>())
         }
         Task::Demo { .. } => {
             setup::cluster()?;

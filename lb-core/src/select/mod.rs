@@ -8,6 +8,7 @@ use std::{cmp::Reverse, net::SocketAddr, sync::Arc};
 use lb_common::Locality;
 
 use self::spill::Spill;
+pub use crate::model::is_local;
 use crate::{
     model::{Candidate, Family, ServicePort, Slice, SliceEndpoint, Viewpoint},
     overload::{Overload, real},
@@ -218,11 +219,6 @@ pub fn locality(endpoint: &SliceEndpoint, here: Viewpoint<'_>) -> Locality {
         (Some(_), Some(_)) => Locality::CROSS_ZONE,
         _ => Locality::UNKNOWN,
     }
-}
-
-/// Whether an endpoint is on the node `here`.
-pub fn is_local(endpoint: &SliceEndpoint, here: Viewpoint<'_>) -> bool {
-    endpoint.node.as_deref() == Some(here.name)
 }
 
 fn candidates<'a>(

@@ -286,6 +286,10 @@ const RIGS: &[Rig] = &[
     rig("kube-proxy-vxlan", KUBE_PROXY, Pods::Vxlan, true),
 ];
 
+/// For the sake of CI's time, these run only with a filter or with `--include-ignored`.
+const FURTHER_RIGS: [&str; 4] =
+    ["slow-routed", "slow-vxlan", "kube-proxy-bridged", "kube-proxy-vxlan"];
+
 impl Rig {
     fn meets(&self, need: Need) -> bool {
         match need {
@@ -368,6 +372,13 @@ fn main() -> Result<ExitCode> {
     }
     let mut failed = Vec::new();
     for rig in RIGS {
+        if FURTHER_RIGS.contains(&rig.name)
+            && !arguments.include_ignored
+            && arguments.filter.is_none()
+        {
+            println!("{} is left to `cargo xtask test --all`", rig.name);
+            continue;
+        }
         let is_wanted = rig.trials().iter().any(|trial| !arguments.is_filtered_out(trial));
         if is_wanted && !sandbox::run(rig.name)?.success() {
             failed.push(rig.name);

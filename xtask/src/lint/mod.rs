@@ -40,7 +40,7 @@ pub fn run_all() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     layers::check()?;
     let (actionlint, deny) = setup::linters()?;
-    let workflows = ["ci", "release"].map(|it| format!(".github/workflows/{it}.yaml"));
+    let workflows = ["ci", "kind", "release"].map(|it| format!(".github/workflows/{it}.yaml"));
     run(Command::new(actionlint).args(workflows).current_dir(ROOT))?;
     // The advisories change from day to day, so the weekly run of the CI workflow checks those.
     run(Command::new(deny)

@@ -1,6 +1,5 @@
 //! The Kubernetes API: connecting to it, watching it, and reducing its objects to the model.
 
-mod configs;
 mod connect;
 pub mod file;
 mod keepalive;
@@ -13,11 +12,10 @@ mod session;
 mod watch;
 pub mod zones;
 
-pub use configs::Reading;
 pub use connect::{client_config, describe};
 pub use objects::{Kind, Object, SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL};
 pub use servers::Servers;
 pub use session::Session;
 #[doc(hidden)]
 pub use watch::simulate_agent;
-pub use watch::watch_all;
+pub use watch::{Reading, watch_all};

@@ -18,9 +18,10 @@ use crate::{
     },
     packet::{
         device,
+        ends::Ends,
         parse::{Family, Headers, Part},
         rewrite::rewrite_any,
-        sieve::Ends,
+        sieve::sift,
         skb::{Note, Skb, Verdict},
         trace::{note, refuse},
     },
@@ -49,7 +50,7 @@ pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
     let (Some(family), Some(settings)) = (family, maps::settings()) else { return Verdict::Next };
     let is_unmarked = side == Side::INGRESS || skb.mark() & settings.masquerade_mark == 0;
     let ends = if settings.flags.contains(SettingsFlags::SIEVED) {
-        Ends::of(skb, family, l3)
+        sift(skb, family, l3)
     } else {
         Ends::ANY
     };

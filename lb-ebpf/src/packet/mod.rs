@@ -3,6 +3,7 @@
 pub mod bytes;
 pub mod checksum;
 pub mod device;
+pub mod ends;
 pub mod frame;
 pub mod parse;
 pub mod rewrite;

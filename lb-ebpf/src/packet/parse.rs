@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use lb_common::{Addr, Port, Protocol, Segment, TcpFlags, Tuple};
 
-use super::{bytes::Packet, sieve::Ends};
+use super::{bytes::Packet, ends::Ends};
 
 /// The length of an Ethernet header.
 pub const ETHERNET: usize = 14;

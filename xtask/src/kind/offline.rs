@@ -109,7 +109,7 @@ pub fn connect_pods(cluster: &Cluster) -> Result<()> {
     cluster.kubectl("-n kube-system delete deployment coredns")?;
     cluster.kubectl("wait --for=jsonpath={.spec.podCIDR} nodes --all --timeout=2m")?;
     let columns =
-        r#"{range.items[*]}{.metadata.name},{.spec.podCIDR},{.status.addresses[0].address};{end}"#;
+        "{range.items[*]}{.metadata.name},{.spec.podCIDR},{.status.addresses[0].address};{end}";
     let listed = cluster.kubectl(&format!("get nodes -o jsonpath={columns}"))?;
     let nodes: Vec<[&str; 3]> = listed
         .split(';')

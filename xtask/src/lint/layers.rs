@@ -7,7 +7,7 @@ use std::{
     path::Path,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use syn::{Item, UseTree, visit::Visit};
 
 use crate::cargo::ROOT;
@@ -100,6 +100,7 @@ fn home<'a>(path: &'a [String], all: &'a BTreeMap<Name, Vec<Name>>) -> &'a [Stri
 }
 
 pub fn check() -> Result<()> {
+    let mut circles = Vec::new();
     for (root, order) in CRATES {
         let mut all = BTreeMap::new();
         read(&Path::new(ROOT).join(root), &[], &mut all)?;
@@ -125,8 +126,9 @@ pub fn check() -> Result<()> {
         if !arrows.is_empty() {
             let arrows: Vec<_> =
                 arrows.iter().map(|(from, to)| format!("{from} -> {to}")).collect();
-            bail!("the modules under {root} form a circle: {}", arrows.join(", "));
+            circles.push(format!("the modules under {root} form a circle: {}", arrows.join(", ")));
         }
     }
+    ensure!(circles.is_empty(), "{}", circles.join("\n"));
     Ok(())
 }

@@ -21,7 +21,7 @@ use super::{
     Table, TrafficMap, events,
     growth::{self, Growth},
     name::MapName,
-    sieve, traffic,
+    traffic,
 };
 
 fn size(range: std::ops::RangeInclusive<i64>) -> clap::builder::RangedI64ValueParser<u32> {
@@ -73,12 +73,20 @@ pub(super) const NOTICES: MapName = MapName("notices");
 /// Only the programs use these.
 const UNREAD: [&str; 4] = ["held", "recent", "budget", "rotations"];
 
+/// What the kernel's sieve holds.
+pub(super) struct SieveCopy {
+    pub table: Table<u32, u64>,
+    pub words: Vec<u64>,
+    /// How many more keys it may get before half of them could be out of date.
+    pub allowance: u32,
+}
+
 macro_rules! maps {
     ($sizes:ident; $($(#[$doc:meta])* $name:ident: $key:ty => $value:ty = $size:expr,)* ; $($(#[$later_doc:meta])* $later:ident: $later_key:ty => $later_value:ty = $later_size:expr,)*) => {
         /// The maps under one pin directory. They work whether or not an agent is running.
         pub struct Maps {
             dir: PathBuf,
-            pub(super) sieve_copy: Mutex<Option<sieve::Known>>,
+            pub(super) sieve_copy: Mutex<Option<SieveCopy>>,
             $($(#[$doc])* pub $name: Table<$key, $value>,)*
         }
 

@@ -6,21 +6,13 @@ use std::sync::{MutexGuard, PoisonError};
 use anyhow::{Context, Result};
 use lb_common::{SettingsFlags, Sieve};
 
-use super::{Maps, Table};
+use super::{Maps, maps::SieveCopy};
 
 /// Making it again is not worth it for fewer new bits than this.
 const SLACK: u32 = 8192;
 
-/// What the kernel's filter holds.
-pub struct Known {
-    table: Table<u32, u64>,
-    words: Vec<u64>,
-    /// How many more keys it may get before half of them could be out of date.
-    allowance: u32,
-}
-
 impl Maps {
-    fn known_sieve(&self) -> MutexGuard<'_, Option<Known>> {
+    fn known_sieve(&self) -> MutexGuard<'_, Option<SieveCopy>> {
         self.sieve_copy.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -65,7 +57,7 @@ impl Maps {
         })?;
         let allowance = SLACK.max(words.iter().map(|it: &u64| it.count_ones()).sum());
         // If a write fails, the filter is not fit for use, and is made again.
-        let copy = copy.insert(Known { table, words, allowance: 0 });
+        let copy = copy.insert(SieveCopy { table, words, allowance: 0 });
         for (word, _) in copy
             .table
             .entries()?

@@ -1,8 +1,7 @@
-//! Keeps the watches going, through any failure of the API server, and as gently as client-go.
+//! Keeps the watch of one kind of object going, through any failure of the API server, and as gently as client-go.
 
-use std::{path::Path, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use anyhow::Result;
 use futures::StreamExt;
 use hyper::StatusCode;
 use kube::{
@@ -10,50 +9,19 @@ use kube::{
     core::Status,
     runtime::watcher::{self, DefaultBackoff, Event, watcher},
 };
-use lb_core::{
-    atlas,
-    cluster::{Change, News},
-};
+use lb_core::cluster::Change;
 use log::{debug, info, warn};
 use tokio::time::timeout;
 
 use crate::{
-    Servers, client_config,
-    configs::{self, Reading},
-    describe,
-    objects::{Kind, OTHER_PROXY_LABEL, Object},
+    Servers, describe,
+    objects::{Kind, Object},
 };
 
 /// Each watch lasts for a time of its own, so that no two agents renew theirs together for long.
 pub const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
 /// A proxy in front of the server may stream a list, and never say that it has ended.
 const STREAM_PATIENCE: Duration = Duration::from_secs(30);
-
-/// Reports every change to the Services, the slices and the Node named `node`, and `read`s
-/// each ConfigMap by its name. It never returns.
-pub async fn watch_all(
-    servers: &Arc<Servers>,
-    node: &str,
-    report: impl Fn(News),
-    read: impl Fn(&'static str, Reading),
-) {
-    let proxied = watcher::Config::default().labels(&format!("!{OTHER_PROXY_LABEL}"));
-    let own = watcher::Config::default().fields(&format!("metadata.name={node}"));
-    futures::join!(
-        watch(servers, 0, &proxied, |change| report(News::Service(change))),
-        watch(servers, 1, &proxied, |change| report(News::Slice(change))),
-        watch(servers, 2, &own, |change| report(News::Node(change))),
-        configs::watch(servers, 3, atlas::ZONES, |it| read(atlas::ZONES, it)),
-        configs::watch(servers, 4, atlas::DEMAND, |it| read(atlas::DEMAND, it)),
-    );
-}
-
-/// All that an agent asks of the API server, and nothing else of it: for a test that needs hundreds.
-pub async fn simulate_agent(kubeconfig: &Path, node: &str, report: impl Fn(News)) -> Result<()> {
-    let servers = Servers::new(client_config(Some(kubeconfig)).await?, &[])?;
-    futures::join!(watch_all(&servers, node, report, |_, _| {}), servers.heartbeat(|| {}));
-    Ok(())
-}
 
 /// How a list is asked for. A stream costs the server least, and pages are compressed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -70,7 +38,7 @@ pub fn status(error: &watcher::Error) -> Option<&Status> {
     }
 }
 
-async fn watch<T: Kind>(
+pub async fn watch<T: Kind>(
     servers: &Arc<Servers>,
     place: usize,
     config: &watcher::Config,

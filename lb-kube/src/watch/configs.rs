@@ -12,11 +12,8 @@ use lb_core::atlas::{self, Entries};
 use log::warn;
 use tokio::time::timeout;
 
-use crate::{
-    Servers, describe,
-    objects::Object,
-    watch::{WATCH_SECONDS, status},
-};
+use super::objects::{WATCH_SECONDS, status};
+use crate::{Servers, describe, objects::Object};
 
 /// The first sync waits for no longer than this.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -33,12 +30,7 @@ pub enum Reading {
 }
 
 /// It never returns.
-pub(crate) async fn watch(
-    servers: &Arc<Servers>,
-    place: usize,
-    name: &str,
-    report: impl Fn(Reading),
-) {
+pub async fn watch(servers: &Arc<Servers>, place: usize, name: &str, report: impl Fn(Reading)) {
     let config = watcher::Config::default()
         .fields(&format!("metadata.name={name}"))
         .timeout(fastrand::u32(WATCH_SECONDS));

@@ -28,8 +28,9 @@ impl Machine {
         arm.into_iter().chain(x86.into_iter().flatten()).collect()
     }
 
+    /// One of each architecture and of each kernel.
     pub fn is_quick(&self) -> bool {
-        self.nic.is_none_or(|(nic, _)| (self.kernel, nic) == ("6.12", "igb"))
+        matches!((self.kernel, self.nic), ("6.1", None) | ("6.12", Some(("igb", _))))
     }
 
     pub fn name(&self) -> String {

@@ -24,7 +24,7 @@ pub struct Options {
     /// Fetch and build what they need, and stop
     #[arg(long)]
     pub build_only: bool,
-    /// Run one of the four x86_64 machines, as CI does
+    /// Run only arm64 with Linux 6.1 and x86_64 with Linux 6.12 on igb, as CI does
     #[arg(long)]
     quick: bool,
     /// Run only the machines with this in their names, such as arm64, 6-1- or igb

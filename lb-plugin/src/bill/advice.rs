@@ -46,7 +46,7 @@ pub struct Change {
     pub saved_bytes_per_second: f64,
     /// The load of the busiest endpoint afterwards, in multiples of the mean.
     pub hottest_load: Option<f64>,
-    /// How to spread the replicas for an even load.
+    /// How to spread the replicas for the most even load.
     pub replicas: BTreeMap<String, usize>,
     #[serde(skip)]
     name: ObjectName,
@@ -221,7 +221,7 @@ impl Change {
         match (self.remedy, self.hottest_load) {
             (Remedy::ClientsChoose, _) => "No proxy can help, as clients connect to a pod's own address. Look for a rack or zone setting in the client.".into(),
             (Remedy::LabelZones, _) => "None. Until then, this traffic may or may not cross zones, and is not in the totals.".into(),
-            (Remedy::AddReplica | Remedy::MoveReplicas, _) => format!("A zone's pods then carry all of its clients. For an even load, spread them {}.", self.spread()),
+            (Remedy::AddReplica | Remedy::MoveReplicas, _) => format!("A zone's pods then carry all of its clients. For the most even load that so many pods allow, spread them {}.", self.spread()),
             (Remedy::Restore, _) => "Restore it only once its maintenance is over.".into(),
             (Remedy::Reconnect, _) => "Each of them is reset, and its client has to connect again. zonelb can reset only those that it has opened.".into(),
             (_, Some(load)) if self.is_risky() => format!(

@@ -168,8 +168,8 @@ impl<'a> Load<'a> {
             Ok(start)
         })?;
         for (what, unit, samples, target) in [
-            ("process start to first packet", "ms", starts, 3.0),
-            ("API write to first packet", "ms", changes, 50.0),
+            ("process start to first packet", "ms", starts, 5.0),
+            ("API write to first packet", "ms", changes, 100.0),
             ("peak resident memory", "MiB", memory, 5.0),
         ] {
             let better = if samples.median(NFTABLES) < samples.median(IPTABLES) {

@@ -3,6 +3,10 @@
 use std::{env, fs, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, ensure};
+use object::{
+    build::elf::{Builder, SectionData},
+    elf::SHT_STRTAB,
+};
 
 const TARGET: &str = "bpfel-unknown-none";
 
@@ -39,8 +43,23 @@ fn main() -> Result<()> {
         .status()
         .context("cannot run cargo to build lb-ebpf")?;
     ensure!(status.success(), "cannot build lb-ebpf: see the compiler's output above");
-    fs::copy(target_dir.join(TARGET).join("ebpf/lb-ebpf"), out.join("lb-ebpf.o"))?;
-    Ok(())
+    let built = fs::read(target_dir.join(TARGET).join("ebpf/lb-ebpf"))?;
+    Ok(fs::write(out.join("lb-ebpf.o"), without_dwarf(&built)?)?)
+}
+
+/// The linker needs DWARF to write BTF from. It is three quarters of the object, and of no further use.
+fn without_dwarf(elf: &[u8]) -> Result<Vec<u8>> {
+    let (mut builder, mut stripped) = (Builder::read(elf)?, Vec::new());
+    for section in &mut builder.sections {
+        section.delete =
+            [".debug_", ".rel.debug_"].iter().any(|it| section.name.starts_with(it.as_bytes()));
+    }
+    // LLVM keeps the sections' names among the symbols', and the builder wants them apart.
+    let names = builder.sections.add();
+    (names.name, names.sh_type, names.data) =
+        (".shstrtab".into(), SHT_STRTAB, SectionData::SectionString);
+    builder.write(&mut stripped)?;
+    Ok(stripped)
 }
 
 fn check_tools() -> Result<()> {

@@ -407,7 +407,7 @@ fn why(
         Scope::Capped if !used => format!("hinted for zone {zones}, which has no room"),
         Scope::SameZone | Scope::Capped => format!("hinted for zone {zones}"),
         _ => format!(
-            "ready, and all such are used ({})",
+            "every ready endpoint is used ({})",
             view.in_force.words().why.replace("this ", "the client's ")
         ),
     }

@@ -131,7 +131,10 @@ impl Subject<'_> {
         Some(kind(
             "replicas_unlike_demand",
             format!("The ready endpoints are not spread as the clients are: {}.", spread(&counts)),
-            format!("For each zone to keep its own traffic, with the most even load that so many replicas allow, run {}.", spread(&needed)),
+            format!(
+                "For each zone to keep its own traffic, with the most even load that so many replicas allow, run {}.",
+                spread(&needed)
+            ),
         ))
     }
 

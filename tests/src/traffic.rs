@@ -10,7 +10,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockRef, Socket, Type};
 
 use crate::host::Host;
 
@@ -67,6 +67,8 @@ fn greeting(name: &str, client: SocketAddr) -> String {
 pub fn serve(host: &Host, name: &str, address: SocketAddr) -> Result<()> {
     let (listener, datagrams) =
         host.enter(|| Ok((TcpListener::bind(address)?, UdpSocket::bind(address)?)))?;
+    // Rust's queue of 128 overflows when the thread below is kept waiting, and SYNs are then lost.
+    SockRef::from(&listener).listen(4096)?;
     let own = name.to_owned();
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {

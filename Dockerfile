@@ -4,8 +4,8 @@ RUN rustup component add rust-src && cargo install bpf-linker --version 0.10.4 -
 WORKDIR /src
 COPY . .
 RUN target="$(uname -m)-unknown-linux-gnu" \
-    && RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --locked --profile dist --target "$target" \
-    && install -D -t /out "target/$target/dist/lb-agent" "target/$target/dist/lbctl"
+    && RUSTFLAGS=-Ctarget-feature=+crt-static cargo build --locked --profile shipped --target "$target" \
+    && install -D -t /out "target/$target/shipped/lb-agent" "target/$target/shipped/lbctl"
 
 FROM scratch
 COPY --from=build /out/ /usr/local/bin/

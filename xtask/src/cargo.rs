@@ -60,9 +60,9 @@ fn build_dir(arch: &str) -> Result<PathBuf> {
     Ok(sandbox::target_dir()?.join(if arch == ARCH { "" } else { "cross" }))
 }
 
-/// Where [`static_cargo`] puts the binaries of the profile `dist`.
-pub fn dist_dir(arch: &str) -> Result<PathBuf> {
-    Ok(build_dir(arch)?.join(sandbox::triple(arch)).join("dist"))
+/// Where [`static_cargo`] puts the binaries of the profile `shipped`.
+pub fn shipped_dir(arch: &str) -> Result<PathBuf> {
+    Ok(build_dir(arch)?.join(sandbox::triple(arch)).join("shipped"))
 }
 
 /// A cargo command that builds as the user, and runs what it has built as root.

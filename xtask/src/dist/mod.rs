@@ -14,7 +14,7 @@ use clap::Args;
 use lb_tests::{image, process::output, sandbox};
 
 use crate::{
-    cargo::{ROOT, dist_dir, run, static_cargo},
+    cargo::{ROOT, run, shipped_dir, static_cargo},
     setup,
 };
 
@@ -72,8 +72,8 @@ pub fn build(options: &Options) -> Result<()> {
     let (mut builds, mut platforms) = (Vec::new(), Vec::new());
     for arch in &options.architectures {
         setup::target(arch)?;
-        run(&mut static_cargo("build --profile dist -p lb-agent -p lb-plugin", arch)?)?;
-        let binaries = dist_dir(arch)?;
+        run(&mut static_cargo("build --profile shipped -p lb-agent -p lb-plugin", arch)?)?;
+        let binaries = shipped_dir(arch)?;
         for_nodes(&out, arch, &binaries)?;
         platforms.push(plugin::archive(&out, "linux", arch, &binaries, &options.url)?);
         if let Some(dir) = &options.macos {

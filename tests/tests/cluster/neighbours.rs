@@ -66,7 +66,8 @@ fn a_node_local_cache_gets_the_queries_for_its_address(cluster: &Cluster) -> Res
     let [_, _, b1, c1] = cluster.nodes()?;
     let dns = cluster.service(&json!({}), &[(&b1.servers[0]).into()])?;
     let [v4, v6] = dns.ips.0;
-    c1.host.ip(&format!("addr add {v4}/32 dev lo\naddr add {v6}/128 dev lo"))?;
+    // With a wider scope, MASQUERADE would give it to other scenarios' packets from the node to itself.
+    c1.host.ip(&format!("addr add {v4}/32 dev lo scope host\naddr add {v6}/128 dev lo"))?;
     // The cache's own rules, which are how it gets past kube-proxy.
     let rules = format!(
         "ip daddr {v4} notrack; ip saddr {v4} notrack; ip6 daddr {v6} notrack; ip6 saddr {v6} notrack;"
@@ -89,7 +90,10 @@ fn a_node_local_cache_gets_the_queries_for_its_address(cluster: &Cluster) -> Res
         }
         Ok(())
     })?;
-    expect_reach(&b1.client, Udp, dns.at(Family::V4), &[&b1.servers[0]])
+    expect_reach(&b1.client, Udp, dns.at(Family::V4), &[&b1.servers[0]])?;
+    // Another Service may get these addresses.
+    c1.host.ip(&format!("addr del {v4}/32 dev lo\naddr del {v6}/128 dev lo"))?;
+    c1.host.nft("delete table inet cache")
 }
 
 /// Gives a pod's link a classic BPF filter in each direction that drops IPv4 packets of one size.

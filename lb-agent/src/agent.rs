@@ -57,8 +57,19 @@ impl Workers {
     }
 }
 
+/// Once glibc has freed one large block, it keeps twice as much for each thread, and loading the
+/// programs frees 20 MB. Setting the threshold turns that off.
+fn give_freed_memory_back() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it changes only where the allocator takes later blocks from.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 512 * 1024);
+    }
+}
+
 /// Runs the agent until it is told to stop. The datapath goes on forwarding after that.
 pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
+    give_freed_memory_back();
     let node_name = config.node_name()?;
     preflight::check_capabilities()?;
     preflight::check_kernel()?;
@@ -118,19 +129,24 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
                 drop(report.send(Input::Successor));
             })?;
         }
-        let (name, wired, (near, near_servers)) = (node_name.clone(), report.clone(), watch::channel(Vec::new()));
+        let (name, wired) = (node_name.clone(), report.clone());
+        let (near, near_servers) = watch::channel(Vec::new());
         let reporter = Reporter::new(health, near, Arc::clone(&metrics));
         start.workers.clone().spawn("tables", move || {
             start.datapath(&name, wired, reporter).map_err(|it| start.explain(it))?.run(&inputs)
         })?;
         // A send fails only once that thread has ended, which `failed` reports.
+        let heard = |news| drop(report.send(Input::Api(news)));
+        let read = |name, reading| drop(report.send(Input::Config(name, reading)));
+        let as_proxy = |at| probes::serve_as_proxy(at, state.clone(), Arc::clone(&metrics));
+        let own_probes = |at| probes::serve_probes(at, state.clone(), Arc::clone(&metrics));
         let serving = async {
             futures::join!(
-                lb_kube::watch_all(&servers, &node_name, |it| drop(report.send(Input::Api(it))), |name, it| drop(report.send(Input::Config(name, it)))),
- servers.stay_near(near_servers),
+                lb_kube::watch_all(&servers, &node_name, heard, read),
+                servers.stay_near(near_servers),
                 servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
-                join_all(config.healthz_bind_address.0.map(|at| probes::serve_as_proxy(at, state.clone(), Arc::clone(&metrics)))),
-                join_all(config.readyz_bind_address.0.map(|at| probes::serve_probes(at, state.clone(), Arc::clone(&metrics)))),
+                join_all(config.healthz_bind_address.0.map(as_proxy)),
+                join_all(config.readyz_bind_address.0.map(own_probes)),
                 probes::serve_checks(state.clone())
             )
         };

@@ -1,6 +1,6 @@
 //! The agent's picture of the cluster, and which Services each change touches.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::{
     atlas::Atlas,
@@ -92,14 +92,40 @@ impl Listing {
     }
 }
 
+/// One Service's slices, in the order of their names. Most have one, and a tree has room for eleven.
+#[derive(Default)]
+struct Siblings(Vec<(Box<str>, ListedSlice)>);
+
+impl Siblings {
+    fn place_of(&self, name: &str) -> Result<usize, usize> {
+        self.0.binary_search_by(|(other, _)| (**other).cmp(name))
+    }
+
+    fn get(&self, name: &str) -> Option<&ListedSlice> {
+        self.place_of(name).ok().map(|place| &self.0[place].1)
+    }
+
+    fn set(&mut self, name: &str, slice: Option<ListedSlice>) {
+        match (self.place_of(name), slice) {
+            (Ok(place), Some(slice)) => self.0[place].1 = slice,
+            (Ok(place), None) => drop(self.0.remove(place)),
+            (Err(place), Some(slice)) => {
+                self.0.reserve_exact(1);
+                self.0.insert(place, (name.into(), slice));
+            }
+            (Err(_), None) => {}
+        }
+    }
+}
+
 /// The Services, their slices and this Node.
 #[derive(Default)]
 pub struct Cluster {
     node_name: Box<str>,
     node: Option<Node>,
-    services: HashMap<ObjectName, ListedService>,
-    /// By Service, then by the slice's name. A slice may come before its Service.
-    slices: HashMap<ObjectName, BTreeMap<Box<str>, Box<ListedSlice>>>,
+    services: HashMap<ObjectName, Box<ListedService>>,
+    /// By Service. A slice may come before its Service.
+    slices: HashMap<ObjectName, Siblings>,
     owners: HashMap<ObjectName, Box<str>>,
     atlas: Atlas,
     demands: HashMap<ObjectName, Demand>,
@@ -146,11 +172,11 @@ impl Cluster {
     }
 
     fn set_service(&mut self, name: ObjectName, service: Option<ListedService>) {
-        if self.services.get(&name) == service.as_ref() {
+        if self.listed(&name) == service.as_ref() {
             return;
         }
         match service {
-            Some(service) => self.services.insert(name.clone(), service),
+            Some(service) => self.services.insert(name.clone(), Box::new(service)),
             None => self.services.remove(&name),
         };
         self.touched.insert(name);
@@ -164,11 +190,11 @@ impl Cluster {
         if let Some(owner) = self.owners.get(&name).map(|owner| service_named(owner))
             && let Some(siblings) = self.slices.get_mut(&owner)
         {
-            if siblings.get(&name.name).map(Box::as_ref) == slice.as_ref() {
+            if siblings.get(&name.name) == slice.as_ref() {
                 return;
             }
-            siblings.remove(&name.name);
-            if siblings.is_empty() {
+            siblings.set(&name.name, None);
+            if siblings.0.is_empty() {
                 self.slices.remove(&owner);
             }
             self.owners.remove(&name);
@@ -177,7 +203,7 @@ impl Cluster {
         if let Some(slice) = slice {
             let owner = service_named(&slice.slice.service);
             self.owners.insert(name.clone(), slice.slice.service.clone());
-            self.slices.entry(owner.clone()).or_default().insert(name.name, Box::new(slice));
+            self.slices.entry(owner.clone()).or_default().set(&name.name, Some(slice));
             self.touched.insert(owner);
         }
     }
@@ -197,8 +223,8 @@ impl Cluster {
         if atlas != self.atlas {
             self.slices
                 .values_mut()
-                .flat_map(BTreeMap::values_mut)
-                .for_each(|slice| slice.place(&atlas));
+                .flat_map(|siblings| &mut siblings.0)
+                .for_each(|(_, slice)| slice.place(&atlas));
             self.atlas = atlas;
             self.touch_all();
         }
@@ -253,7 +279,7 @@ impl Cluster {
 
     /// [`Self::service`], headless or not.
     pub fn listed(&self, name: &ObjectName) -> Option<&ListedService> {
-        self.services.get(name)
+        self.services.get(name).map(Box::as_ref)
     }
 
     /// How many Services there are.
@@ -268,7 +294,7 @@ impl Cluster {
 
     /// [`Self::slices`], headless or not.
     pub fn listed_slices(&self, service: &ObjectName) -> impl Iterator<Item = &ListedSlice> {
-        self.slices.get(service).into_iter().flat_map(|slices| slices.values().map(Box::as_ref))
+        self.slices.get(service).into_iter().flat_map(|it| &it.0).map(|(_, slice)| slice)
     }
 
     /// The slice with this name.

@@ -3,7 +3,7 @@
 use aya_ebpf::Global;
 use lb_common::{Counter, Direction, Flow, FlowId, FlowRef, Side, Tuple, Worth};
 
-use super::{hold, shares};
+use super::{hints, hold, shares};
 use crate::sys::{
     atomic,
     global::{Output, global},
@@ -48,14 +48,28 @@ pub struct Found {
 /// The flow that a packet belongs to. This CPU holds it until it finds or makes another.
 #[inline(always)]
 pub fn find(tuple: &Tuple) -> Option<Found> {
-    let found = *INDEX.entry(tuple)?;
-    hold::take(found.id());
-    let flow = record(found.id())?;
+    follow(*INDEX.entry(tuple)?, tuple)
+}
+
+/// [`find`], for the lookup that every packet makes.
+#[inline(always)]
+pub fn find_again(tuple: &Tuple) -> Option<Found> {
+    hints::recall(tuple).and_then(|by| follow(by, tuple)).or_else(|| {
+        let by = *INDEX.entry(tuple)?;
+        hints::remember(tuple, by);
+        follow(by, tuple)
+    })
+}
+
+#[inline(always)]
+fn follow(by: FlowRef, tuple: &Tuple) -> Option<Found> {
+    hold::take(by.id());
+    let flow = record(by.id())?;
     let now = kernel::now();
     (atomic::read(&flow.expires_at) > now
-        && flow.id == found.id()
-        && flow.has_tuple(tuple, found.direction()))
-    .then_some(Found { flow, direction: found.direction(), now })
+        && flow.id == by.id()
+        && flow.has_tuple(tuple, by.direction()))
+    .then_some(Found { flow, direction: by.direction(), now })
 }
 
 global! {

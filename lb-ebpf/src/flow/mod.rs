@@ -2,6 +2,7 @@
 
 pub mod events;
 pub mod flows;
+mod hints;
 pub mod hold;
 pub mod life;
 pub mod meter;

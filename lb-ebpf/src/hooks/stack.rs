@@ -245,7 +245,7 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
 /// else once what was already on its way has had time to arrive.
 #[inline(always)]
 fn current_flow(side: Side, headers: &Headers, settings: &Settings) -> Option<Found> {
-    let Found { flow, direction, now } = flows::find(&headers.tuple)?;
+    let Found { flow, direction, now } = flows::find_again(&headers.tuple)?;
     let is_request = side == Side::INGRESS && direction == Direction::Request;
     let may_move = is_request && flow.protocol == Protocol::UDP && flow.request.lease_until <= now;
     if flow.is_unchecked(settings.generation) && !is_still_served(flow, settings)

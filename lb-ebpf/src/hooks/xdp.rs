@@ -37,7 +37,7 @@ fn forward(mut frame: Frame, family: Family) -> Option<u32> {
     headers.read_ip(&frame)?;
     headers.read_transport(&frame)?;
     let key = headers.tuple;
-    let mut found = flows::find(&key)?;
+    let mut found = flows::find_again(&key)?;
     if found.flow.is_unchecked(maps::settings()?.generation)
         || found.flow.leg(found.direction).hop != Hop::WIRE
         || !found.flow.past_xdp[found.direction as usize].is_empty()

@@ -1,6 +1,6 @@
 //! Builds the kernel programs, which the library embeds.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{env, fs, ops::Range, path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use object::{
@@ -9,6 +9,8 @@ use object::{
 };
 
 const TARGET: &str = "bpfel-unknown-none";
+/// Where that field is in `struct btf_ext_header`.
+const LINE_INFO_LEN: Range<usize> = 20..24;
 
 fn main() -> Result<()> {
     for input in ["../lb-ebpf", "../lb-common", "../Cargo.toml", "../Cargo.lock"] {
@@ -44,15 +46,23 @@ fn main() -> Result<()> {
         .context("cannot run cargo to build lb-ebpf")?;
     ensure!(status.success(), "cannot build lb-ebpf: see the compiler's output above");
     let built = fs::read(target_dir.join(TARGET).join("ebpf/lb-ebpf"))?;
-    Ok(fs::write(out.join("lb-ebpf.o"), without_dwarf(&built)?)?)
+    Ok(fs::write(out.join("lb-ebpf.o"), stripped(&built)?)?)
 }
 
 /// The linker needs DWARF to write BTF from. It is three quarters of the object, and of no further use.
-fn without_dwarf(elf: &[u8]) -> Result<Vec<u8>> {
+fn stripped(elf: &[u8]) -> Result<Vec<u8>> {
     let (mut builder, mut stripped) = (Builder::read(elf)?, Vec::new());
+    let keeps_lines = env::var("DEBUG")? == "true";
     for section in &mut builder.sections {
-        section.delete =
-            [".debug_", ".rel.debug_"].iter().any(|it| section.name.starts_with(it.as_bytes()));
+        let unused = [".debug_", ".rel.debug_", ".rel.BTF.ext"];
+        section.delete = unused.iter().any(|it| section.name.starts_with(it.as_bytes()));
+        // Source lines only adorn the verifier's log, and aya copies them all for each function.
+        if let SectionData::Data(data) = &mut section.data
+            && section.name.as_slice() == b".BTF.ext"
+            && !keeps_lines
+        {
+            data.to_mut().get_mut(LINE_INFO_LEN).context(".BTF.ext has no header")?.fill(0);
+        }
     }
     // LLVM keeps the sections' names among the symbols', and the builder wants them apart.
     let names = builder.sections.add();

@@ -57,13 +57,14 @@ impl Workers {
     }
 }
 
-/// Once glibc has freed one large block, it keeps twice as much for each thread, and loading the
-/// programs frees 20 MB. Setting the threshold turns that off.
+/// By default glibc keeps what one thread has freed from the others, and more of it once a large
+/// block has been freed. Start-up frees tens of megabytes.
 fn give_freed_memory_back() {
     #[cfg(target_env = "gnu")]
     // SAFETY: it changes only where the allocator takes later blocks from.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 512 * 1024);
+        libc::mallopt(libc::M_ARENA_MAX, 1);
     }
 }
 

@@ -21,7 +21,7 @@ struct Claim {
 pub struct Claims {
     /// Each list is sorted.
     by_frontend: HashMap<FrontendKey, Vec<Claim>>,
-    by_service: HashMap<ObjectName, Vec<(FrontendKey, FrontendKind)>>,
+    by_service: HashMap<ObjectName, Box<[(FrontendKey, FrontendKind)]>>,
 }
 
 impl Claims {
@@ -47,13 +47,13 @@ impl Claims {
             let claims = self.by_frontend.entry(key).or_insert_with(|| Vec::with_capacity(1));
             if let Some(best) = claims.first().filter(|best| best.service != *name) {
                 rivals.push(best.service.clone());
-                if new != old {
+                if *new != *old {
                     report(key, best.min(&claim), best.max(&claim));
                 }
             }
             claims.insert(claims.partition_point(|other| *other < claim), claim);
         }
-        self.by_service.insert(name.clone(), new);
+        self.by_service.insert(name.clone(), new.into());
         rivals
     }
 

@@ -7,7 +7,8 @@ use std::{
     thread,
 };
 
-use lb_tests::{api::SLICES, objects::slice, proxy::pin_dir};
+use lb_tests::{api::SLICES, objects::slice, process::Daemon, proxy::pin_dir};
+use procfs::process::Process;
 
 use crate::{clients::ask_unconnected, prelude::*};
 
@@ -18,6 +19,16 @@ scenarios! {
     no_connection_notices_updates_or_restarts[Ours, Alone],
     the_trace_names_each_packet[Shortcut, AnyNetwork, Alone],
     both_programs_complete_their_flags[Shortcut, AnyNetwork],
+    the_memory_for_loading_the_programs_is_given_back[Shortcut, AnyNetwork, Alone],
+}
+
+fn the_memory_for_loading_the_programs_is_given_back(cluster: &Cluster) -> Result<()> {
+    let [a1, ..] = cluster.nodes()?;
+    cluster.restart_proxy(a1, &[])?;
+    let status = Process::new(a1.with_proxy(Daemon::id)?.try_into()?)?.status()?;
+    let kibibytes = status.rssanon.context("the agent has no memory figures")?;
+    ensure!(kibibytes < 16 * 1024, "with few Services, the agent's heap takes {kibibytes} KiB");
+    Ok(())
 }
 
 fn each_missing_prerequisite_gets_its_remedy(cluster: &Cluster) -> Result<()> {

@@ -105,13 +105,13 @@ impl Siblings {
         self.place_of(name).ok().map(|place| &self.0[place].1)
     }
 
-    fn set(&mut self, name: &str, slice: Option<ListedSlice>) {
-        match (self.place_of(name), slice) {
+    fn set(&mut self, name: Box<str>, slice: Option<ListedSlice>) {
+        match (self.place_of(&name), slice) {
             (Ok(place), Some(slice)) => self.0[place].1 = slice,
             (Ok(place), None) => drop(self.0.remove(place)),
             (Err(place), Some(slice)) => {
                 self.0.reserve_exact(1);
-                self.0.insert(place, (name.into(), slice));
+                self.0.insert(place, (name, slice));
             }
             (Err(_), None) => {}
         }
@@ -193,7 +193,7 @@ impl Cluster {
             if siblings.get(&name.name) == slice.as_ref() {
                 return;
             }
-            siblings.set(&name.name, None);
+            siblings.set(name.name.clone(), None);
             if siblings.0.is_empty() {
                 self.slices.remove(&owner);
             }
@@ -203,7 +203,7 @@ impl Cluster {
         if let Some(slice) = slice {
             let owner = service_named(&slice.slice.service);
             self.owners.insert(name.clone(), slice.slice.service.clone());
-            self.slices.entry(owner.clone()).or_default().set(&name.name, Some(slice));
+            self.slices.entry(owner.clone()).or_default().set(name.name, Some(slice));
             self.touched.insert(owner);
         }
     }

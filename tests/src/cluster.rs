@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 pub use crate::control_plane::KUBECONFIG;
@@ -19,7 +19,7 @@ use crate::{
     api::{Api, NODES, http_client},
     control_plane::ControlPlane,
     eventually,
-    host::{FAMILIES, Host, Ips},
+    host::{FAMILIES, Family, Host, Ips},
     network::{self, Network, SERVICE_CIDR, VIRTUAL_CIDR},
     objects::{Endpoint, Service},
     process::{Daemon, output},
@@ -304,6 +304,11 @@ impl Cluster {
         let cluster =
             Self { api, network, switch, nodes, outside, control_plane, controller, next_virtual };
         cluster.settle()?;
+        for node in &cluster.nodes {
+            if cluster.has_missed_its_zone(node, node.proxy)? {
+                cluster.restart_proxy(node, &[])?;
+            }
+        }
         Ok(cluster)
     }
 
@@ -350,9 +355,32 @@ impl Cluster {
 
     /// Restarts a node's proxy with these flags too, and waits until it has caught up.
     pub fn restart_proxy(&self, node: &Node, flags: &[&str]) -> Result<()> {
-        node.spawn_proxy(flags)?;
-        node.await_proxy()?;
-        self.settle()
+        self.restart_as(node, node.proxy, flags)
+    }
+
+    /// [`Self::restart_proxy`], with another proxy than the node's usual one.
+    pub fn restart_as(&self, node: &Node, proxy: Proxy, flags: &[&str]) -> Result<()> {
+        for _ in 0..5 {
+            node.spawn_other(proxy, flags)?;
+            node.await_proxy()?;
+            self.settle()?;
+            if !self.has_missed_its_zone(node, proxy)? {
+                return Ok(());
+            }
+        }
+        bail!("kube-proxy on {} ignores zone hints", node.host.name)
+    }
+
+    /// kube-proxy 1.34 has a race at its start: it subscribes to its Node before it registers the
+    /// handler for the zone label. If the event wins, it ignores zone hints until the label changes.
+    fn has_missed_its_zone(&self, node: &Node, proxy: Proxy) -> Result<bool> {
+        let (Proxy::KubeProxy(_), Some((_, Some(zone)))) = (proxy, &node.host.place) else {
+            return Ok(false);
+        };
+        let [near, far] = node.servers.each_ref().map(Endpoint::from);
+        let hinted = self.service(&json!({}), &[near.for_zone(zone), far.for_zone("elsewhere")])?;
+        let reached = traffic::spread(&node.client, Transport::Tcp, hinted.at(Family::V4), 40)?;
+        Ok(reached.len() > 1)
     }
 
     /// Lets a node transmit from XDP, which a veth can do only if its peer has GRO on.

@@ -136,8 +136,8 @@ fn random_services_behave_as_under_kube_proxy(cluster: &Cluster) -> Result<()> {
     let ours = survey(a1, &probes)?;
 
     a1.wipe_proxy()?;
-    a1.spawn_other(Proxy::KubeProxy("nftables"), &[])?;
-    let theirs = cluster.settle().and_then(|()| survey(a1, &probes));
+    let started = cluster.restart_as(a1, Proxy::KubeProxy("nftables"), &[]);
+    let theirs = started.and_then(|()| survey(a1, &probes));
     a1.kill_proxy();
     a1.host.nft("delete table ip kube-proxy\ndelete table ip6 kube-proxy")?;
     a1.host.run("conntrack -F")?;

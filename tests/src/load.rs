@@ -54,7 +54,8 @@ pub fn during<T>(paths: &[(&Host, SocketAddr)], work: impl FnOnce() -> Result<T>
             self.0.store(true, Ordering::Relaxed);
         }
     }
-    let (held, done, start) = (Held::open(paths)?, AtomicBool::new(false), Instant::now());
+    let held = Held::open(paths).context("before the work began")?;
+    let (done, start) = (AtomicBool::new(false), Instant::now());
     let traffic = || {
         for (from, to) in paths.iter().cycle().take_while(|_| !done.load(Ordering::Relaxed)) {
             ensure!(start.elapsed() < LONGEST, "the work has outlasted its load");

@@ -139,6 +139,11 @@ fn a_link_changes_sides_with_flows_open(cluster: &Cluster) -> Result<()> {
         counter.remove_from(&c1.host)?;
         await_hooks(c1, &pod, false)
     })
+    .with_context(|| {
+        let flows = c1.lbctl("dump flows").unwrap_or_default();
+        let unanswered: Vec<_> = flows.lines().filter(|it| it.contains("opening")).collect();
+        format!("{}\n{}", unanswered.join("\n"), c1.lbctl("dump counters").unwrap_or_default())
+    })
 }
 
 fn a_filtered_pod_is_masqueraded_and_survives_a_resize(cluster: &Cluster) -> Result<()> {

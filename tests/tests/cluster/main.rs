@@ -334,8 +334,9 @@ impl Rig {
 fn play(scenario: &Scenario, cluster: &Cluster, turn: &RwLock<()>) -> Result<()> {
     let first = &cluster.nodes[0];
     let run = || {
-        let log = || first.with_proxy(Daemon::tail).unwrap_or_default();
-        (scenario.run)(cluster).map_err(|error| anyhow!("{error:#}\n{}", log()))
+        let logs = cluster.nodes.iter().filter_map(|node| node.with_proxy(Daemon::tail).ok());
+        (scenario.run)(cluster)
+            .map_err(|error| anyhow!("{error:#}\n{}", logs.collect::<Vec<_>>().join("\n")))
     };
     if !scenario.needs.contains(&Need::Alone) {
         let _together = turn.read().unwrap_or_else(PoisonError::into_inner);

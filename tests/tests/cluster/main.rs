@@ -333,11 +333,11 @@ impl Rig {
 
 fn play(scenario: &Scenario, cluster: &Cluster, turn: &RwLock<()>) -> Result<()> {
     let first = &cluster.nodes[0];
-    let run = || {
-        let logs = cluster.nodes.iter().filter_map(|node| node.with_proxy(Daemon::tail).ok());
-        (scenario.run)(cluster)
-            .map_err(|error| anyhow!("{error:#}\n{}", logs.collect::<Vec<_>>().join("\n")))
+    let logs = || {
+        let tails = cluster.nodes.iter().filter_map(|node| node.with_proxy(Daemon::tail).ok());
+        tails.collect::<Vec<_>>().join("\n")
     };
+    let run = || (scenario.run)(cluster).map_err(|error| anyhow!("{error:#}\n{}", logs()));
     if !scenario.needs.contains(&Need::Alone) {
         let _together = turn.read().unwrap_or_else(PoisonError::into_inner);
         return run();

@@ -46,7 +46,8 @@ fn second_nic(
     table: &str,
 ) -> Result<()> {
     cluster.network.cable((&cluster.switch, port), (host, "eth1"), 1500)?;
-    host.sysctl(&["ipv4/conf/eth1/arp_ignore=1"])?;
+    // A cloud ties each address to its NIC. ARP must not teach the neighbours otherwise.
+    host.sysctl(&["ipv4/conf/eth1/arp_ignore=1", "ipv4/conf/eth1/arp_announce=2"])?;
     cluster.switch.ip(&format!("link set dev {port} master lan up"))?;
     host.ip(&format!(
         "addr add {v4}/32 dev eth1\naddr add {v6}/128 dev eth1 nodad noprefixroute\nlink set eth1 up
@@ -102,6 +103,9 @@ fn replies_leave_as_the_aws_cnis_marks_would_send_them(cluster: &Cluster) -> Res
         cloud("accept")?;
         ask_all()?;
         ensure!(counted(&cluster.switch, "netdev cloud")? > 0, "no reply took the pod's own route");
+        let (known, own) = (cluster.outside.run("ip neigh")?, node.run("ip -br link show eth1")?);
+        let mac = own.split_whitespace().nth(2).context("no link address")?;
+        ensure!(!known.contains(&format!("{v4} dev eth0 lladdr {mac}")), "requests go to eth1");
 
         cluster.switch.nft("delete table netdev cloud")?;
         cloud("drop")?;
@@ -115,6 +119,8 @@ fn replies_leave_as_the_aws_cnis_marks_would_send_them(cluster: &Cluster) -> Res
             .into_iter()
             .try_for_each(|it| rule(node, it, "add pref 1024 fwmark 0x80/0x80 lookup main"))?;
         eventually("every reply arrives", ask_all)?;
+        // Connections from before the marks would go on sending their last segments by eth1.
+        pod.run("ss --kill --tcp state connected")?;
         let dropped = counted(&cluster.switch, "netdev cloud")?;
         ask_all()?;
         assert_eq!(counted(&cluster.switch, "netdev cloud")?, dropped);

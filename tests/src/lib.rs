@@ -20,7 +20,10 @@ pub mod release;
 pub mod sandbox;
 pub mod traffic;
 
-use std::time::{Duration, Instant};
+use std::{
+    panic::Location,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 
@@ -28,15 +31,23 @@ use anyhow::{Context, Result};
 pub const PATIENCE: Duration = Duration::from_secs(45);
 
 /// Tries until it works, and returns the last error if it has not after [`PATIENCE`].
+#[track_caller]
 pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
     within(PATIENCE, what, attempt)
 }
 
-/// [`eventually`], with a limit of its own.
+/// [`eventually`], with a limit of its own. A wait that uses a third of it is reported, as it may
+/// one day use all.
+#[track_caller]
 pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
+            Ok(value) if start.elapsed() > limit / 3 => {
+                let (taken, place) = (start.elapsed(), Location::caller());
+                eprintln!("slow wait: {taken:.1?} of {limit:?} until {what}, at {place}");
+                return Ok(value);
+            }
             Err(_) if start.elapsed() < limit => std::thread::sleep(Duration::from_millis(10)),
             result => return result.with_context(|| format!("waited {limit:?} until {what}")),
         }

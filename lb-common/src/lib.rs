@@ -19,6 +19,7 @@ mod rotation;
 mod service;
 mod sieve;
 mod traffic;
+mod visit;
 
 pub use counter::Counter;
 pub use dark::{Asker, Pairing, Silence, Standing};
@@ -42,6 +43,7 @@ pub use service::{
 };
 pub use sieve::Sieve;
 pub use traffic::{Account, Headless, Place, ServiceId, Tally, Target, Traffic, Volume};
+pub use visit::{Stage, Visit};
 
 /// Names the directory that maps are pinned in.
 pub const LAYOUT_VERSION: u32 = 1;

@@ -199,6 +199,13 @@ impl Tuple {
     pub const fn reversed(&self, side: Side) -> Self {
         Self::new(&self.destination(), &self.source(), self.protocol, side)
     }
+
+    /// A cheap hash that [`Self::reversed`] shares. Its upper bits are the best.
+    #[inline]
+    pub const fn hash_of_both_ways(&self) -> u32 {
+        let ports = (self.src_port.0 ^ self.dst_port.0) as u32;
+        (self.src.0[3] ^ self.dst.0[3] ^ ports).wrapping_mul(0x9e37_79b1)
+    }
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ use lb_common::{
 
 use crate::{
     pick::service,
-    sys::{atomic, global::global, kernel, maps::Table},
+    sys::{atomic, global::global, kernel, layout::rarely, maps::Table},
 };
 
 const RING: u32 = 64 << 10;
@@ -40,7 +40,7 @@ fn tracer(place: u32) -> Option<&'static mut Tracer> {
 #[inline(always)]
 pub fn is_traced() -> bool {
     let until = |place: u32| TRACERS.entry(&place).map_or(0, |it| it.until);
-    until(0) | until(1) | until(2) | until(3) != 0
+    rarely(until(0) | until(1) | until(2) | until(3) != 0)
 }
 
 #[inline(always)]

@@ -1,5 +1,7 @@
 //! The flow table: records in one of two budgets, and an index from tuples to records.
 
+use core::hint::cold_path;
+
 use aya_ebpf::Global;
 use lb_common::{Counter, Direction, Flow, FlowId, FlowRef, Side, Tuple, Worth};
 
@@ -8,6 +10,7 @@ use crate::sys::{
     atomic,
     global::{Output, global},
     kernel,
+    layout::apart,
     maps::{self, Refusal, count},
     resize::Pair,
 };
@@ -35,7 +38,8 @@ pub fn table(id: FlowId) -> Pair<FlowId, Flow> {
 /// Unless this CPU holds or has seized it, the record may turn into another at any moment.
 #[inline(always)]
 pub fn record(id: FlowId) -> Option<&'static mut Flow> {
-    table(id).entry(&id)
+    // The kernel speeds a lookup up only if it is always in the same map.
+    if id.is_outside() { apart(OUTSIDE.entry(&id)) } else { POD.entry(&id) }
 }
 
 /// A live flow, one of its directions, and the time, which costs too much to ask for twice.
@@ -54,11 +58,15 @@ pub fn find(tuple: &Tuple) -> Option<Found> {
 /// [`find`], for the lookup that every packet makes.
 #[inline(always)]
 pub fn find_again(tuple: &Tuple) -> Option<Found> {
-    hints::recall(tuple).and_then(|by| follow(by, tuple)).or_else(|| {
-        let by = *INDEX.entry(tuple)?;
-        hints::remember(tuple, by);
-        follow(by, tuple)
-    })
+    if let Some(by) = hints::recall(tuple)
+        && let Some(found) = follow(by, tuple)
+    {
+        return Some(found);
+    }
+    let by = *INDEX.entry(tuple)?;
+    cold_path();
+    hints::remember(tuple, by);
+    follow(by, tuple)
 }
 
 #[inline(always)]
@@ -103,8 +111,10 @@ impl Output for Claim {
 #[inline(always)]
 pub fn claim(tuple: &Tuple, claimant: FlowRef, evicts: Worth) -> Claim {
     if INDEX.add(tuple, &claimant).is_ok() {
+        hints::remember(tuple, claimant);
         return Claim::Won;
     }
+    cold_path();
     if let Some(holder) = INDEX.entry(tuple).copied() {
         if holder == claimant {
             return Claim::Won;

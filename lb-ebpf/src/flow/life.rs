@@ -4,7 +4,7 @@ use core::ops::ControlFlow;
 
 use lb_common::{
     Counter, Direction, EventKind, Flow, FlowId, FlowState, Protocol, REAP_BATCH, SECOND, Segment,
-    Share, TcpFlags,
+    Settings, Share, TcpFlags,
 };
 
 use super::{events, flows, hold, moves, room, shares};
@@ -14,6 +14,7 @@ use crate::{
         atomic,
         global::{Output, global},
         kernel,
+        layout::rarely,
         maps::{self, DEVICES, Table},
     },
 };
@@ -58,7 +59,9 @@ impl Output for Step {
 #[inline(always)]
 pub fn follow(flow: &mut Flow, direction: Direction, segment: &Segment, now: u64) -> bool {
     let step = track(flow, direction, segment, now);
-    if step != Step::Onward {
+    if rarely(step != Step::Onward)
+        && (events::is_traced() || maps::settings().is_some_and(Settings::fails_over))
+    {
         tell(flow, step as u64);
     }
     step != Step::Refused
@@ -68,7 +71,7 @@ global! {
     fn tell[tell_of_step](flow: &Flow, step: u64) -> () {
         let is_answer = step == Step::Answered as u64;
         let is_refusal = flow.reset == 1 + Direction::Reply as u8 && flow.reply.confirmed == 0;
-        if (is_answer || is_refusal) && maps::settings().is_some_and(lb_common::Settings::fails_over) {
+        if (is_answer || is_refusal) && maps::settings().is_some_and(Settings::fails_over) {
             moves::note_handshake(flow, 1);
         }
         if step == Step::Refused as u64 {
@@ -95,9 +98,9 @@ global! {
             }
         }
         expire_at(flow, now, now + flow.lifetime(direction, segment, &settings.timeouts));
-        if segment.flags.intersects(TcpFlags::FIN | TcpFlags::RST) {
+        if segment.flags.intersects(TcpFlags::FIN | TcpFlags::RST) && flow.state() == FlowState::Closed {
             room::note_recent(flow.id);
-            if !was_closed && flow.state() == FlowState::Closed {
+            if !was_closed {
                 return Step::Closed;
             }
         }

@@ -15,3 +15,4 @@ pub mod room;
 pub mod shares;
 pub mod sockets;
 pub mod source;
+pub mod visits;

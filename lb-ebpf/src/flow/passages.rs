@@ -5,8 +5,8 @@ use aya_ebpf::{
     maps::{Array, PerCpuArray},
 };
 use lb_common::{
-    AddressFlags, Chooser, Device, DeviceFlags, Direction, Endpoint, EventKind, Passage, Place,
-    Protocol, Role, ServiceId, SettingsFlags, Side, TcpFlags, Tuple,
+    AddressFlags, Chooser, DeviceFlags, Direction, Endpoint, EventKind, Passage, Place, Protocol,
+    Role, ServiceId, SettingsFlags, Side, TcpFlags, Tuple,
 };
 
 use super::{events, meter, sockets};
@@ -78,9 +78,7 @@ pub fn is_worth_a_look(skb: Skb, headers: &Headers) -> bool {
     {
         return true;
     }
-    let hash = (tuple.src.0[3] ^ tuple.dst.0[3] ^ u32::from(tuple.src_port.0 ^ tuple.dst_port.0))
-        .wrapping_mul(0x9e37_79b1)
-        >> 16;
+    let hash = tuple.hash_of_both_ways() >> 16;
     let Some(tally) = TALLIES.entry(&(hash >> 2)).map(|it| &mut it[hash as usize % 4]) else {
         return false;
     };
@@ -96,17 +94,26 @@ pub fn is_worth_a_look(skb: Skb, headers: &Headers) -> bool {
 }
 
 global! {
+    /// Whether a packet at egress is another host's, for a pod here that is an endpoint and may have
+    /// the shortcut.
+    pub fn is_served_here[check_local_endpoint](skb: Skb, headers: &Headers) -> bool {
+        let tuple = &headers.tuple;
+        !device::is_inside()
+            && maps::settings().is_some_and(|it| it.flags.contains(SettingsFlags::SHORTCUT_ALL))
+            && device::of(skb).is_some_and(|it| it.flags.contains(DeviceFlags::POD | DeviceFlags::SHORTCUT))
+            && DEVICES.entry(&skb.ingress_ifindex()).is_some_and(|it| !it.flags.contains(DeviceFlags::POD))
+            && service::target(&tuple.destination(), tuple.protocol).or_else(|| service::portless_target(&tuple.dst)).is_some()
+    }
+}
+
+global! {
     /// Drafts a record for the sake of the shortcut, once the stack has passed another host's packet
     /// to a pod here that is an endpoint.
     pub fn serve[draft_served_passage](skb: Skb, headers: &Headers) -> bool {
-        let (tuple, is_pod) = (&headers.tuple, |it: &Device| it.flags.contains(DeviceFlags::POD));
+        let tuple = &headers.tuple;
         let is_wanted = tuple.side == Side::EGRESS
-            && !device::is_inside()
             && headers.segment.flags.difference(TcpFlags::ACK).is_empty()
-            && maps::settings().is_some_and(|it| it.flags.contains(SettingsFlags::SHORTCUT_ALL))
-            && device::of(skb).is_some_and(|it| it.flags.contains(DeviceFlags::POD | DeviceFlags::SHORTCUT))
-            && DEVICES.entry(&skb.ingress_ifindex()).is_some_and(|it| !is_pod(it))
-            && service::target(&tuple.destination(), tuple.protocol).or_else(|| service::portless_target(&tuple.dst)).is_some()
+            && is_served_here(skb, headers)
             // Then each node has its own end's bytes to count.
             && service::target(&tuple.source(), tuple.protocol).is_none();
         let (true, Some([period, made]), Some(Work { request, draft, .. })) = (is_wanted, SERVED.entry(&0), work()) else { return false };

@@ -11,4 +11,5 @@ pub mod stack;
 pub mod stray;
 pub mod transit;
 mod turn;
+mod visit;
 pub mod xdp;

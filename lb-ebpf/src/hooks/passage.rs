@@ -6,7 +6,7 @@ use lb_common::{
     ServiceId, Side, TcpFlags, Tuple,
 };
 
-use super::transit;
+use super::{transit, visit};
 use crate::{
     flow::{
         events, meter,
@@ -44,6 +44,10 @@ struct Question {
 #[inline(always)]
 pub fn follow(skb: Skb, headers: &Headers) -> Verdict {
     if !passages::is_worth_a_look(skb, headers) {
+        let is_tcp = headers.tuple.protocol == Protocol::TCP;
+        if headers.tuple.side == Side::EGRESS && is_tcp && headers.segment.opens() {
+            visit::begin(skb, headers);
+        }
         return Verdict::Next;
     }
     follow_known(skb, headers).unwrap_or_else(|| {

@@ -11,7 +11,7 @@ use crate::{
         bytes::Packet,
         device,
         parse::{ETHERNET, Headers},
-        rewrite::rewrite,
+        rewrite::{lower_ttl, rewrite},
         skb::{Skb, Verdict},
         trace::{note, refuse},
     },
@@ -95,10 +95,19 @@ global! {
     }
 }
 
+/// Does the stack's work for a packet that is not translated, and sends it on.
+#[inline(always)]
+pub fn relay(mut skb: Skb, headers: &Headers, leg: &Leg) -> Verdict {
+    match lower_ttl(&mut skb, headers, leg.ttl_cost) {
+        Some(()) => send(skb, headers, leg),
+        None => refuse(Counter::Failed, &headers.tuple),
+    }
+}
+
 /// Sends a packet to its next hop. The stack leaves one in a pod's queue, which handing the next to
 /// the peer would jump, so the caller turns to that only once the pod has had them all.
 #[inline(always)]
-pub fn send(mut skb: Skb, headers: &Headers, leg: &Leg) -> Verdict {
+fn send(mut skb: Skb, headers: &Headers, leg: &Leg) -> Verdict {
     note(Counter::ShortcutPackets, &headers.tuple);
     let (hop, missing) = (leg.hop, if headers.l3 == ETHERNET { 0 } else { ETHERNET });
     if hop != Hop::PEER {

@@ -1,12 +1,14 @@
 //! The stack path: translate at the edges, and let the node's stack do everything between.
 
+use core::hint::cold_path;
+
 use aya_ebpf::{macros::map, maps::PerCpuArray};
 use lb_common::{
     AddressFlags, Counter, Direction, EventKind, Exit, Flow, PortId, Protocol, SECOND, Settings,
     SettingsFlags, Side,
 };
 
-use super::{exit, fragment, icmp, passage, reject, shortcut, stray, turn};
+use super::{exit, fragment, icmp, passage, reject, shortcut, stray, turn, visit};
 use crate::{
     flow::{
         events,
@@ -28,6 +30,7 @@ use crate::{
     pick::service,
     sys::{
         global::global,
+        layout::rarely,
         maps::{self, Table, count},
     },
 };
@@ -49,7 +52,8 @@ pub fn handle(skb: Skb, side: Side, l3: usize) -> Verdict {
     let family = Family::of(skb.ether_type() as u16).filter(|_| !skb.is_in_vlan());
     let (Some(family), Some(settings)) = (family, maps::settings()) else { return Verdict::Next };
     let is_unmarked = side == Side::INGRESS || skb.mark() & settings.masquerade_mark == 0;
-    let ends = if settings.flags.contains(SettingsFlags::SIEVED) {
+    let is_expected = side == Side::EGRESS && skb.note().is_expected();
+    let ends = if !is_expected && settings.flags.contains(SettingsFlags::SIEVED) {
         sift(skb, family, l3)
     } else {
         Ends::ANY
@@ -81,9 +85,9 @@ fn dispatch(skb: Skb, side: Side, headers: &mut Headers, settings: &Settings) ->
     {
         skb.set_mark(skb.mark() & !settings.masquerade_mark);
     }
-    if headers.part == Part::Later {
+    if rarely(headers.part == Part::Later) {
         fragment::translate(skb, headers)
-    } else if headers.is_icmp() {
+    } else if rarely(headers.is_icmp()) {
         icmp::translate(skb, headers)
     } else if side == Side::INGRESS {
         ingress(skb, headers, settings)
@@ -110,6 +114,9 @@ enum Attempt {
 /// Picks a backend and translates the destination, or undoes a translated source.
 #[inline(always)]
 fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
+    if let Some(verdict) = visit::arrive(skb, headers) {
+        return verdict;
+    }
     let mut found = current_flow(Side::INGRESS, headers, settings);
     let attempt = match &found {
         Some(Found { flow, direction: Direction::Request, now }) if headers.segment.opens() => {
@@ -123,6 +130,7 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         None => headers.may_open().then_some(Attempt::New),
     };
     if let Some(attempt) = attempt {
+        cold_path();
         let outcome = match (attempt, found.map(|old| old.flow)) {
             (Attempt::Retry, Some(old)) => open::retrying(skb, &headers.tuple, settings, old),
             (_, None) if !headers.ends.may_be_to_frontend() => {
@@ -132,7 +140,7 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         };
         found = match outcome {
             Outcome::NotOurs => None,
-            Outcome::Opened => match flows::find(&headers.tuple) {
+            Outcome::Opened => match flows::find_again(&headers.tuple) {
                 None => return refuse(Counter::Failed, &headers.tuple),
                 opened => opened,
             },
@@ -159,13 +167,13 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         }
         return untranslated(skb, headers);
     };
-    if headers.segment.opens() && settings.fails_over() && found.flow.is_unanswered() {
+    if rarely(headers.segment.opens()) && settings.fails_over() && found.flow.is_unanswered() {
         moves::note_handshake(found.flow, 0);
     }
     // The reset that `lbctl` has sent may have missed, so each end gets another for whatever it sends.
     let has_had_reset =
         found.flow.stack_only > found.flow.request.finished | found.flow.reply.finished;
-    if has_had_reset && stray::could_be(headers) && moves::is_evicted(found.flow) {
+    if rarely(has_had_reset) && stray::could_be(headers) && moves::is_evicted(found.flow) {
         return reject::reject(skb, headers);
     }
     if found.flow.protocol == Protocol::UDP {
@@ -182,7 +190,13 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     }
     shortcut::note_arrival(skb, headers, flow.leg(direction));
     note(Counter::StackPackets, &headers.tuple);
-    skb.set_note(Note::translated(flow.in_stack[direction as usize].enter()));
+    // The egress hook has nothing to change in such a request, and can learn no more from it.
+    let is_done = direction == Direction::Request && flow.masquerade == 0 && flow.has_source != 0;
+    if is_done && flow.stack_only != 0 && headers.is_plain() && !device::is_inside() {
+        skb.set_note(Note::FINISHED);
+    } else {
+        skb.set_note(Note::translated(flow.in_stack[direction as usize].enter()));
+    }
     // Firewalls that were written for kube-proxy forward such requests by this mark.
     if direction == Direction::Request && flow.masquerade != 0 && !device::is_inside() {
         skb.set_mark(skb.mark() | settings.masquerade_mark);
@@ -193,7 +207,11 @@ fn ingress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
 /// Translates the source where that is needed, or undoes a translated destination.
 #[inline(always)]
 fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
+    if visit::leave(skb, headers) {
+        return Verdict::Next;
+    }
     if let Some(number) = skb.note().asks() {
+        cold_path();
         passage::answer(skb, headers, number.into());
     }
     let mut found = current_flow(Side::EGRESS, headers, settings);
@@ -209,6 +227,7 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
     let may_clash =
         headers.ends.may_be_from_frontend() || settings.is_snat_port(headers.tuple.src_port);
     if found.is_none() && may_clash && headers.may_open() {
+        cold_path();
         found = match open::leaving(skb, &headers.tuple, settings) {
             Outcome::NotOurs => None,
             Outcome::Opened => flows::find(&headers.tuple),
@@ -216,7 +235,7 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         };
     }
     let Some(Found { flow, direction, now }) = found else { return untranslated(skb, headers) };
-    if direction == Direction::Request && flow.has_source == 0 {
+    if rarely(direction == Direction::Request && flow.has_source == 0) {
         if let Outcome::Refused(reason) = ports::settle_source(skb, flow) {
             events::refused_flow(reason, flow);
             flows::remove(flow);
@@ -224,8 +243,10 @@ fn egress(skb: Skb, headers: &Headers, settings: &Settings) -> Verdict {
         }
         events::of_flow(EventKind::LEFT, flow);
     }
-    flow.in_stack[direction as usize].leave(skb.note().serial());
-    if !life::follow(flow, direction, &headers.segment, now) {
+    let serial = skb.note().serial();
+    flow.in_stack[direction as usize].leave(serial);
+    // A packet that has a number was followed on its way in.
+    if serial.is_none() && !life::follow(flow, direction, &headers.segment, now) {
         return refuse(Counter::FlowTableFull, &headers.tuple);
     }
     let exit = exit::of(skb, Side::EGRESS, flow, direction);
@@ -251,6 +272,7 @@ fn current_flow(side: Side, headers: &Headers, settings: &Settings) -> Option<Fo
     if flow.is_unchecked(settings.generation) && !is_still_served(flow, settings)
         || may_move && moves::must_move_udp(flow)
     {
+        cold_path();
         if flow.stack_only == 0 {
             count(Counter::UdpHealed);
             // The answers that are on their way get half a second.
@@ -316,7 +338,7 @@ fn untranslated(skb: Skb, headers: &Headers) -> Verdict {
 
 #[inline(always)]
 fn not_ours(headers: &Headers) -> Verdict {
-    if headers.part == Part::First {
+    if rarely(headers.part == Part::First) {
         fragment::forget(headers);
     }
     Verdict::Next
@@ -336,7 +358,7 @@ fn translate(
         return not_ours(headers);
     }
     // Calls that follow each other take less stack than calls within calls.
-    if headers.part == Part::First {
+    if rarely(headers.part == Part::First) {
         fragment::follow(headers, flow, direction, exit);
     }
     if direction == meter::direction_at(headers.tuple.side) {

@@ -1,16 +1,14 @@
 //! The shortcut for connections to an endpoint that this node does not translate. On the backend's
 //! node, that is all of a Service's traffic.
 
-use lb_common::{Counter, Direction, Hop, Passage, Protocol, Role, SettingsFlags, Side};
+use lb_common::{Direction, Hop, Passage, Protocol, Role, SettingsFlags, Side};
 
 use super::shortcut;
 use crate::{
     flow::meter,
     packet::{
         parse::Headers,
-        rewrite::addresses,
         skb::{Note, Skb, Verdict},
-        trace::refuse,
     },
     sys::{global::global, kernel, maps},
 };
@@ -18,7 +16,7 @@ use crate::{
 /// Sends an arriving packet to its next hop, if it has a lease and would overtake none.
 #[inline(always)]
 pub fn take(
-    mut skb: Skb,
+    skb: Skb,
     headers: &Headers,
     passage: &mut Passage,
     direction: Direction,
@@ -40,19 +38,7 @@ pub fn take(
     if passage.counts(direction) {
         meter::bytes(&passage.account, direction, headers.size());
     }
-    let leg = passage.leg(direction);
-    if addresses(
-        &mut skb,
-        headers,
-        &headers.tuple.src,
-        &headers.tuple.dst,
-        headers.ttl - leg.ttl_cost,
-    )
-    .is_none()
-    {
-        return Some(refuse(Counter::Failed, &headers.tuple));
-    }
-    Some(shortcut::send(skb, headers, leg))
+    Some(shortcut::relay(skb, headers, passage.leg(direction)))
 }
 
 global! {

@@ -7,6 +7,7 @@ use lb_common::{Device, DeviceFlags};
 use super::skb::{PACKET_HOST, Skb};
 use crate::sys::{
     kernel::OWN_NETNS,
+    layout::rarely,
     maps::{DEVICES, Table},
 };
 
@@ -21,7 +22,7 @@ pub const SOURCE_TAIL: usize = 8;
 
 #[inline(always)]
 pub fn is_inside() -> bool {
-    INSIDE.load() != 0
+    rarely(INSIDE.load() != 0)
 }
 
 /// Programs inside pods do nothing without this entry. That is how they are switched off where a

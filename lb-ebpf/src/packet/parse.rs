@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use lb_common::{Addr, Port, Protocol, Segment, TcpFlags, Tuple};
 
 use super::{bytes::Packet, ends::Ends};
+use crate::sys::layout::rarely;
 
 /// The length of an Ethernet header.
 pub const ETHERNET: usize = 14;
@@ -190,14 +191,14 @@ impl Headers {
     /// BIG TCP leaves the length field zero, as the packet is too long for it.
     #[inline(always)]
     fn set_end<P: Packet>(&mut self, packet: &P, from: usize, len: u16) {
-        let big = len == 0 && packet.len() > usize::from(u16::MAX);
+        let big = rarely(len == 0) && packet.len() > usize::from(u16::MAX);
         self.end = if big { packet.len() } else { from + usize::from(u16::from_be(len)) } as u32;
     }
 
     #[inline(always)]
     fn read_ipv4<P: Packet>(&mut self, packet: &P) -> Option<()> {
         let header: Ipv4Header = packet.load(self.l3)?;
-        if header.version_and_len != 0x45 {
+        if rarely(header.version_and_len != 0x45) {
             if !P::VARIABLE_HEADERS || !matches!(header.version_and_len, 0x46..=0x4f) {
                 return None;
             }
@@ -230,7 +231,7 @@ impl Headers {
         self.set_end(packet, self.l4, header.payload_len);
         self.ttl = header.ttl;
         self.class = (first_word >> 20) as u8;
-        if P::VARIABLE_HEADERS && self.at_extension_header() {
+        if P::VARIABLE_HEADERS && rarely(self.at_extension_header()) {
             self.skip_extension_headers(packet)?;
         }
         Some(())

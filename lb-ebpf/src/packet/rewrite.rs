@@ -1,5 +1,7 @@
 //! The one routine that changes a packet's addresses and ports, in TC, in XDP and inside ICMP errors.
 
+use core::hint::cold_path;
+
 use lb_common::{Addr, Protocol, Tuple};
 
 use super::{
@@ -23,7 +25,9 @@ pub fn rewrite<P: Packet>(packet: &mut P, from: &Headers, to: &Tuple, ttl: u8) -
     } else {
         let at = from.l4 + UDP_CHECKSUM;
         let known = udp_checksum(packet, from, pseudo, change).unwrap_or(0);
-        packet.adjust_checksum(at, pseudo, change, Zero::IsAbsent)?;
+        // The kernel still has to hear of the addresses, for a sum that a NIC has handed over.
+        let rest = if known == 0 { change } else { Sum::default() };
+        packet.adjust_checksum(at, pseudo, rest, Zero::IsAbsent)?;
         if known == 0 { Some(()) } else { packet.store(at, &known) }
     }
 }
@@ -62,6 +66,7 @@ pub fn rewrite_any<P: Packet>(packet: &mut P, from: &Headers, to: &Tuple) -> Opt
     if from.tuple.protocol != Protocol::SCTP {
         return rewrite(packet, from, to, from.ttl);
     }
+    cold_path();
     addresses(packet, from, &to.src, &to.dst, from.ttl)?;
     sctp_ports(packet, from, ports(&from.tuple), ports(to))
 }
@@ -69,6 +74,25 @@ pub fn rewrite_any<P: Packet>(packet: &mut P, from: &Headers, to: &Tuple) -> Opt
 #[inline(always)]
 fn ports(tuple: &Tuple) -> u32 {
     bytemuck::cast([tuple.src_port, tuple.dst_port])
+}
+
+/// Takes `cost` off the TTL, and changes nothing else.
+#[inline(always)]
+pub fn lower_ttl<P: Packet>(packet: &mut P, from: &Headers, cost: u8) -> Option<()> {
+    let ttl = from.ttl - cost;
+    match from.family {
+        Family::V4 => packet.store(from.l3 + 8, &ttl_and_checksum(from, ttl, Sum::default())),
+        Family::V6 if cost == 0 => Some(()),
+        Family::V6 => packet.store_unbalanced(from.l3 + 7, &ttl),
+    }
+}
+
+/// The third word of an IPv4 header, whose addresses change by this much.
+#[inline(always)]
+fn ttl_and_checksum(from: &Headers, ttl: u8, addresses: Sum) -> u32 {
+    let word = |ttl| u16::from_ne_bytes([ttl, from.tuple.protocol.0]);
+    let change = addresses + Sum::of_half(word(ttl)) + Sum::of_half(!word(from.ttl));
+    bytemuck::cast([word(ttl), change.applied_to(from.ipv4_checksum)])
 }
 
 /// Rewrites the IP header alone, and returns the change to the pseudo-header.
@@ -83,10 +107,8 @@ pub fn addresses<P: Packet>(
     let change = Sum::of_addresses(src, dst) - Sum::of_addresses(&from.tuple.src, &from.tuple.dst);
     match from.family {
         Family::V4 => {
-            let word = |ttl| u16::from_ne_bytes([ttl, from.tuple.protocol.0]);
-            let header = change + Sum::of_half(word(ttl)) + Sum::of_half(!word(from.ttl));
-            let start = bytemuck::cast([word(ttl), header.applied_to(from.ipv4_checksum)]);
-            packet.store(from.l3 + 8, &[start, src.0[3], dst.0[3]])?;
+            packet
+                .store(from.l3 + 8, &[ttl_and_checksum(from, ttl, change), src.0[3], dst.0[3]])?;
         }
         Family::V6 => {
             if ttl != from.ttl {

@@ -1,6 +1,6 @@
 //! The socket buffer of a TC program, and where the program can send it.
 
-use core::{ffi::c_void, mem::MaybeUninit, ptr};
+use core::{ffi::c_void, hint::cold_path, mem::MaybeUninit, ptr};
 
 use aya_ebpf::{
     bindings::{
@@ -66,8 +66,10 @@ pub struct Skb(*mut __sk_buff);
 pub struct Note(u32);
 
 impl Note {
-    /// It has been redirected, and is already as it should be.
+    /// It is already as it should be, so the next hook has nothing to do.
     pub const FINISHED: Self = Self(0x7a6c);
+    /// It is part of a visit's handshake.
+    pub const VISITING: Self = Self(0x7a6d);
     /// It is the node's own, and was turned round at egress.
     pub const TURNED: Self = Self(0x7a6e);
 
@@ -100,6 +102,12 @@ impl Note {
     #[inline(always)]
     pub fn passes(self) -> Option<u8> {
         (self == Self::passing(self.0 as u8)).then_some(self.0 as u8)
+    }
+
+    /// Whether the ingress hook has left the egress hook work to do, so that no sieve need say so.
+    #[inline(always)]
+    pub fn is_expected(self) -> bool {
+        self == Self::VISITING || self.serial().is_some()
     }
 
     /// Whether nobody has written one.
@@ -388,12 +396,16 @@ impl Packet for Skb {
             // SAFETY: `linear` has checked the bounds, and any bits are a valid `T`.
             return Some(unsafe { at.read() });
         }
+        cold_path();
         self.read(offset)
     }
 
     #[inline(always)]
     fn store<T: Pod>(&mut self, offset: usize, value: &T) -> Option<()> {
-        let Some(at) = self.linear::<T>(offset) else { return self.write(offset, value, 0) };
+        let Some(at) = self.linear::<T>(offset) else {
+            cold_path();
+            return self.write(offset, value, 0);
+        };
         // SAFETY: `linear` has checked the bounds, and the kernel has made the area our own.
         unsafe { at.write(*value) };
         Some(())

@@ -1,5 +1,7 @@
 //! Counting what happens to packets and, when the agent asks for it, logging each one.
 
+use core::hint::cold_path;
+
 use aya_ebpf::Global;
 use lb_common::{Counter, Tuple};
 
@@ -7,6 +9,7 @@ use super::skb::Verdict;
 use crate::sys::{
     global::global,
     kernel,
+    layout::rarely,
     maps::{LAST_DROPS, Table, count},
 };
 
@@ -17,13 +20,14 @@ static TRACE: Global<u8> = Global::new(0);
 #[inline(always)]
 pub fn note(event: Counter, tuple: &Tuple) {
     count(event);
-    if TRACE.load() != 0 {
+    if rarely(TRACE.load() != 0) {
         log(event as u64, tuple);
     }
 }
 
 #[inline(always)]
 pub fn refuse(reason: Counter, tuple: &Tuple) -> Verdict {
+    cold_path();
     note(reason, tuple);
     remember_drop(reason as u64, tuple);
     Verdict::Drop

@@ -189,7 +189,10 @@ macro_rules! global {
                 fn body($($arg: $type),*) -> $output $body
                 $(
                     // SAFETY: the only caller is below.
-                    let Some($arg) = (unsafe { $crate::sys::global::Argument::from_raw($arg) }) else { return 0 };
+                    let Some($arg) = (unsafe { $crate::sys::global::Argument::from_raw($arg) }) else {
+                        core::hint::cold_path();
+                        return 0;
+                    };
                 )*
                 Output::into_raw(body($($arg),*))
             }

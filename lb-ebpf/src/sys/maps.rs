@@ -1,6 +1,6 @@
 //! The maps, and safe access to them. The agent sets their sizes when it creates them.
 
-use core::ffi::c_void;
+use core::{ffi::c_void, hint::cold_path};
 
 use aya_ebpf::{
     bindings::{BPF_ANY, BPF_F_NO_PREALLOC, BPF_NOEXIST, BPF_SK_STORAGE_GET_F_CREATE, bpf_sock},
@@ -194,6 +194,7 @@ pub unsafe trait Table: Sized {
     #[inline(always)]
     fn entry_or(&self, key: &Self::Key, value: &Self::Value) -> Option<&'static mut Self::Value> {
         self.entry(key).or_else(|| {
+            cold_path();
             // Another CPU may have been quicker.
             let _ = self.add(key, value);
             self.entry(key)

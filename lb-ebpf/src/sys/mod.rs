@@ -3,5 +3,6 @@
 pub mod atomic;
 pub mod global;
 pub mod kernel;
+pub mod layout;
 pub mod maps;
 pub mod resize;

@@ -2,7 +2,10 @@
 
 use aya_ebpf::{Global, maps::HashMap};
 
-use super::maps::{Refusal, Table};
+use super::{
+    layout::rarely,
+    maps::{Refusal, Table},
+};
 
 /// Set by the agent in the programs that run during a resize. In all others the verifier removes
 /// what depends on it.
@@ -22,7 +25,7 @@ impl<K, V> Pair<K, V> {
 
     #[inline(always)]
     fn in_other(&self, key: &K) -> Option<&'static mut V> {
-        if RESIZING.load() == 0 { None } else { self.other.entry(key) }
+        if rarely(RESIZING.load() != 0) { self.other.entry(key) } else { None }
     }
 
     #[inline(always)]

@@ -41,6 +41,7 @@ mod topology;
 mod trace;
 mod uninstall;
 mod upgrade;
+mod visits;
 mod zones;
 
 use std::{
@@ -228,6 +229,7 @@ const SCENARIOS: &[&[Scenario]] = &[
     links::ALL,
     node::ALL,
     shortcut::ALL,
+    visits::ALL,
     order::ALL,
     health::ALL,
     flags::ALL,

@@ -1,0 +1,115 @@
+//! A connection's first packets have the shortcut on the backend's node, and lose nothing by it.
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+    thread::sleep,
+};
+
+use lb_common::SECOND;
+
+use crate::{
+    neighbours::block,
+    prelude::*,
+    shortcut::{await_extension, connection, conntrack_timeouts},
+};
+
+scenarios! {
+    short_connections_to_an_endpoint_have_the_shortcut_on_its_node[Shortcut, Alone],
+    a_firewall_on_the_backends_node_stops_a_young_connection,
+    conntrack_keeps_a_short_conversation_until_it_is_closed[AnyNetwork, Alone],
+}
+
+fn short_connections_to_an_endpoint_have_the_shortcut_on_its_node(cluster: &Cluster) -> Result<()> {
+    const CONNECTIONS: u64 = 100;
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let (server, bystander) = (a1.add_pod()?, a1.add_pod()?);
+    let web = cluster.service(&json!({}), &[(&server).into()])?;
+    let taken = |to| {
+        let before = a1.counter("shortcut_packets")?;
+        (0..CONNECTIONS).try_for_each(|_| Client::connect(&b1.client, Tcp, to)?.ask().map(drop))?;
+        anyhow::Ok(a1.counter("shortcut_packets")? - before)
+    };
+    // By clsact, a pod is hooked from inside for its first seconds, and has no shortcut there.
+    eventually("the server's link has its hooks", || {
+        ensure!(taken(web.at(Family::V4))? > 0, "no packet takes the shortcut");
+        Ok(())
+    })?;
+    for family in FAMILIES {
+        for to in [web.at(family), server.ips.at(family, SERVER_PORT)] {
+            let taken = taken(to)?;
+            ensure!(taken > 2 * CONNECTIONS * 9 / 10, "{taken} packets to {to}");
+        }
+        assert_eq!(taken(bystander.ips.at(family, SERVER_PORT))?, 0);
+    }
+    cluster.restart_proxy(a1, &["--fast-path=on"])?;
+    assert_eq!(taken(web.at(Family::V4))?, 0);
+    Ok(())
+}
+
+fn a_firewall_on_the_backends_node_stops_a_young_connection(cluster: &Cluster) -> Result<()> {
+    let [_, a2, _, c1] = cluster.nodes()?;
+    let (pod, server) = (a2.add_pod()?, &c1.servers[1]);
+    let web = cluster.service(&json!({}), &[server.into()])?;
+    let fate = |client: &Client| {
+        client.socket.set_read_timeout(Some(SILENCE))?;
+        Fate::of(client.ask())
+    };
+    let client = Client::connect(&pod, Tcp, web.at(Family::V4))?;
+    client.ask()?;
+    let lift = block(c1, &pod, server)?;
+    // The running out of the lease is the very thing under test.
+    sleep(Duration::from_nanos(SECOND));
+    assert_eq!(fate(&client)?, Fate::Dropped);
+    c1.host.nft(&lift)?;
+
+    // This lets the client believe in a connection, of which nothing more may arrive.
+    c1.host.nft(&format!(
+        "table inet syns {{ chain rules {{ type filter hook forward priority -1; ip saddr {} tcp flags != syn drop; }}; }}",
+        pod.ips.of(Family::V4)
+    ))?;
+    assert_eq!(fate(&Client::connect(&pod, Tcp, web.at(Family::V4))?)?, Fate::Dropped);
+    c1.host.nft("delete table inet syns")
+}
+
+/// Who sends a message.
+#[derive(Clone, Copy, Debug)]
+enum By {
+    Client,
+    Server,
+}
+
+fn conntrack_keeps_a_short_conversation_until_it_is_closed(cluster: &Cluster) -> Result<()> {
+    // The lease does not cover a long message, so conntrack first sees data from there on.
+    const SHORT: usize = 10;
+    const LONG: usize = 1000;
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let conversations: [&[(By, usize)]; 5] = [
+        &[(By::Client, SHORT), (By::Server, SHORT)],
+        &[(By::Client, SHORT), (By::Server, LONG)],
+        &[(By::Client, SHORT), (By::Client, LONG)],
+        &[(By::Server, SHORT), (By::Server, LONG), (By::Client, SHORT)],
+        &[(By::Client, SHORT), (By::Server, SHORT), (By::Client, LONG)],
+    ];
+    for (messages, reset) in conversations.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let (_web, client, server) = connection(cluster, &b1.client, &a1.servers[0])?;
+        client.set_linger(reset.then_some(Duration::ZERO))?;
+        let ends = [TcpStream::from(client), server];
+        for &(by, len) in messages {
+            (&ends[by as usize]).write_all(&vec![0; len])?;
+            (&ends[1 - by as usize]).read_exact(&mut vec![0; len])?;
+        }
+        let [client, mut server] = ends;
+        await_extension(a1, &server).with_context(|| format!("after {messages:?}"))?;
+        let port = server.local_addr()?.port();
+        drop(client);
+        assert_eq!(server.read(&mut [0]).is_err(), reset);
+        drop(server);
+        eventually("conntrack has seen the end", || {
+            let timeouts = conntrack_timeouts(a1, port)?;
+            ensure!(timeouts.iter().all(|it| *it <= 120), "{timeouts:?}: {messages:?}, {reset}");
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

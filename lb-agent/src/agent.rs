@@ -94,6 +94,9 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
     let outcome = runtime.block_on(async {
         let api = lb_kube::client_config(config.kubeconfig.as_deref()).await?;
         let servers = Servers::new(api, &config.api_server)?;
+        if Maps::folder(&config.pin_dir).is_ok_and(|it| !it.exists()) {
+            servers.accept_old_first_lists();
+        }
         if !unused.is_empty() {
             warn!("these settings do not apply, and are ignored: {}", unused.join(", "));
         }
@@ -195,7 +198,6 @@ impl Start {
         let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
         let maps = Arc::new(Maps::open(&config.pin_dir)?);
         maps.set_notices(NoticeKind::SIZE, unresized.iter())?;
-        let reaper = Reaper::new(&mut programs)?;
         self.metrics.maps.get_or_init(|| Arc::clone(&maps));
 
         let (wake, wakes) = mpsc::channel();
@@ -203,6 +205,8 @@ impl Start {
         let reconciler =
             Reconciler::new(config.for_tables(), node_name, shared, wake.clone(), reporter)?;
         self.workers.spawn("netlink", devices::subscribe(wake)?)?;
+        programs.verify()?;
+        let reaper = Reaper::new(&mut programs)?;
         let wiring = self.wiring(programs, Arc::clone(&maps))?;
         let (shared, sighted) = (Arc::clone(&maps), report.clone());
         self.workers.spawn("lookout", move || {

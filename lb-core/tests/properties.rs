@@ -268,6 +268,25 @@ proptest! {
 }
 
 #[test]
+fn many_services_at_once_are_written_as_they_are_one_by_one_also_after_a_crash() {
+    let (mut truth, store) = (Truth::default(), ModelStore::new(1000, 1000));
+    let mut singly = Agent::start(&truth, ModelStore::new(1000, 1000));
+    for index in 0..600_u16 {
+        let [high, low] = index.to_be_bytes();
+        let (cluster_ips, ports) =
+            (vec![[10, 96, high, low].into()], vec![port("a", Protocol::TCP, None)]);
+        let service = Service { cluster_ips, ports, ..Service::default() };
+        let change = set(&mut truth.services, &index.to_string(), Some(service));
+        singly.cluster.apply(Update::Service(change));
+        singly.sync().unwrap();
+    }
+    store.steps_left.replace(100);
+    assert!(Agent::start(&truth, store.clone()).sync().is_err());
+    store.steps_left.replace(usize::MAX);
+    assert_eq!(Agent::start(&truth, store).settled(), singly.settled());
+}
+
+#[test]
 fn one_endpoint_change_writes_the_same_among_any_number_of_services() {
     let writes = [1_u8, 100].map(|count| {
         let mut truth = Truth::default();

@@ -31,6 +31,8 @@ pub fn client(config: kube::Config) -> Result<Client> {
 fn build(config: &kube::Config) -> kube::Result<Client> {
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
+    // Otherwise a connection's first request waits for the server's delayed acknowledgement.
+    tcp.set_nodelay(true);
     tcp.set_keepalive(Some(IDLE));
     tcp.set_keepalive_interval(Some(INTERVAL));
     tcp.set_keepalive_retries(Some(PROBES));

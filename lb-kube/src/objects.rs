@@ -17,7 +17,7 @@ use lb_core::{
 };
 use log::warn;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 
 use crate::{lenient, names::shared};
 
@@ -39,7 +39,7 @@ pub trait Kind: Clone + Debug + Send + Sized + 'static {
     /// The API's own type, which knows the kind's names and paths.
     type Api: Resource<DynamicType = ()>;
     /// The fields that are read.
-    type Fields: DeserializeOwned;
+    type Fields: DeserializeOwned + AsRef<Metadata>;
 
     /// The model of an object, or `None` if it is not ours to use.
     fn reduce(name: &ObjectName, fields: Self::Fields) -> Result<Option<Self>>;
@@ -56,6 +56,7 @@ pub struct Object<T> {
     pub model: Option<T>,
 }
 
+/// What is read of an object that is malformed.
 #[derive(Deserialize)]
 struct Identity {
     metadata: IdentityFields,
@@ -72,17 +73,24 @@ struct IdentityFields {
 impl<'de, T: Kind> Deserialize<'de> for Object<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let raw = Box::<RawValue>::deserialize(deserializer)?;
-        let Identity { metadata } =
-            serde_json::from_str(raw.get()).map_err(serde::de::Error::custom)?;
-        let name = ObjectName::new(&metadata.namespace, &metadata.name);
-        let model = serde_json::from_str(raw.get())
+        let fields = serde_json::from_str::<T::Fields>(raw.get());
+        let (name, resource_version) = if let Ok(fields) = &fields {
+            let Metadata { namespace, name, resource_version, .. } = fields.as_ref();
+            let [namespace, name] = [namespace, name].map(|it| it.as_str().unwrap_or_default());
+            (ObjectName::new(namespace, name), resource_version.as_str().map(String::from))
+        } else {
+            let Identity { metadata } =
+                serde_json::from_str(raw.get()).map_err(serde::de::Error::custom)?;
+            (ObjectName::new(&metadata.namespace, &metadata.name), metadata.resource_version)
+        };
+        let model = fields
             .map_err(anyhow::Error::from)
             .and_then(|fields| T::reduce(&name, fields))
             .unwrap_or_else(|error| {
                 warn!("skipping malformed {} {name}: {error:#}", T::Api::kind(&()));
                 None
             });
-        let meta = ObjectMeta { resource_version: metadata.resource_version, ..Default::default() };
+        let meta = ObjectMeta { resource_version, ..Default::default() };
         Ok(Self { meta: Box::new(meta), name, model })
     }
 }
@@ -135,6 +143,10 @@ fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
 
 fields! {
     Metadata {
+        // In a file, these three may be anything.
+        namespace: Value,
+        name: Value,
+        resource_version: Value,
         labels: BTreeMap<String, String>,
         annotations: Annotations,
         creation_timestamp: Box<str>,
@@ -157,7 +169,7 @@ fields! {
         #[serde(rename = "clusterIPs")] cluster_ips: Vec<String>,
         #[serde(rename = "externalIPs")] external_ips: Vec<String>,
         ports: Vec<PortFields>,
-        selector: BTreeMap<String, serde_json::Value>,
+        selector: BTreeMap<String, Value>,
         internal_traffic_policy: String,
         external_traffic_policy: String,
         traffic_distribution: String,
@@ -189,7 +201,7 @@ fields! {
     Hints { for_zones: Vec<Hint>, for_nodes: Vec<Hint> }
     Hint { name: Box<str> }
 
-    ConfigFields { data: BTreeMap<String, String> }
+    ConfigFields { metadata: Metadata, data: BTreeMap<String, String> }
 
     NodeFields { metadata: Metadata, spec: NodeSpec, status: NodeStatus }
     NodeSpec { #[serde(rename = "podCIDRs")] pod_cidrs: Vec<String>, taints: Vec<Taint> }
@@ -197,6 +209,18 @@ fields! {
     NodeStatus { addresses: Vec<NodeAddress> }
     NodeAddress { r#type: String, address: String }
 }
+
+macro_rules! with_metadata {
+    ($($name:ident),*) => {$(
+        impl AsRef<Metadata> for $name {
+            fn as_ref(&self) -> &Metadata {
+                &self.metadata
+            }
+        }
+    )*};
+}
+
+with_metadata!(ServiceFields, SliceFields, ConfigFields, NodeFields);
 
 impl Metadata {
     fn is_skipped(&self) -> bool {
@@ -237,6 +261,14 @@ fn usable_ip(text: &str) -> Option<IpAddr> {
     lenient::ip(text).filter(|ip| !ip.is_unspecified())
 }
 
+/// A list that is collected from its wire form keeps that one's larger buffer, and one that has
+/// grown has room for four. Most hold one item, and there are tens of thousands of them.
+fn snug<T>(mut list: Vec<T>) -> Vec<T> {
+    let mut snug = Vec::with_capacity(list.len());
+    snug.append(&mut list);
+    snug
+}
+
 /// Parses what it can. A bad entry does not take the rest of its Service with it.
 fn each<T>(
     service: &ObjectName,
@@ -251,7 +283,7 @@ fn each<T>(
         }
         parsed
     };
-    texts.into_iter().filter_map(parse).collect()
+    snug(texts.into_iter().filter_map(parse).collect())
 }
 
 /// A bad value is logged, and ignored alone.
@@ -323,11 +355,11 @@ impl Kind for Service {
             ),
             max_overload: annotation(name, overload::ANNOTATION, max_overload),
             created: metadata.creation_timestamp,
-            cluster_ips,
+            cluster_ips: snug(cluster_ips),
             external_ips: each(name, "external IP", spec.external_ips, usable_ip),
             ingress_ips: each(name, "ingress IP", ingress.map(|it| it.ip), usable_ip),
             source_ranges: each(name, "range", spec.load_balancer_source_ranges, lenient::cidr),
-            ports: ports.collect::<Result<_>>()?,
+            ports: snug(ports.collect::<Result<_>>()?),
             internal_policy: policy(&spec.internal_traffic_policy),
             external_policy,
             affinity_seconds: match spec.session_affinity.as_str() {
@@ -390,7 +422,7 @@ impl Kind for Slice {
         let Some(service) = service.filter(|_| !fields.metadata.is_skipped()) else {
             return Ok(None);
         };
-        let mut ports = Vec::new();
+        let mut ports = Vec::with_capacity(fields.ports.len());
         for fields in fields.ports {
             // The API does not check a slice's port numbers, so one bad port spares the others.
             let number = port_number(fields.port).unwrap_or_else(|error| {
@@ -404,7 +436,7 @@ impl Kind for Slice {
                 port,
             }));
         }
-        let names = |hints: Vec<Hint>| hints.into_iter().map(|hint| shared(&hint.name)).collect();
+        let names = |hints: Vec<Hint>| hints.iter().map(|hint| shared(&hint.name)).collect();
         let mut endpoints = Vec::with_capacity(fields.endpoints.len());
         for endpoint in fields.endpoints {
             let Some(text) = endpoint.addresses.first() else { continue };

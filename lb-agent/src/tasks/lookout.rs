@@ -66,8 +66,10 @@ impl Lookout {
             (self.in_nftables, self.generation) = (found?, generation);
         }
         let bypassed = [&self.in_nftables[..], &firewall::bypassed_in_legacy()?].concat();
-        let is_known = maps.read_settings()?.flags.contains(SettingsFlags::SOLE_PROXY);
-        let is_sole_proxy = !is_known
+        // The answer counts only once the frontends are ours.
+        let flags = maps.read_settings()?.flags;
+        let is_sole_proxy = flags.contains(SettingsFlags::COMPLETE)
+            && !flags.contains(SettingsFlags::SOLE_PROXY)
             && self.proxies.when_due(|| is_sole_proxy(maps)).is_some_and(|it| it.unwrap_or(false));
         Ok(Sighting { at, bypassed, ipsec: gaps::of_ipsec()?, is_sole_proxy })
     }

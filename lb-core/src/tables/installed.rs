@@ -293,9 +293,7 @@ impl<S: Store> Installed<S> {
         } else {
             let set = SetRef { id: self.new_set_id(), len: backends.len().try_into()? };
             self.places += backends.len();
-            for (index, backend) in (0..).zip(&backends) {
-                self.store.put(Entry::Backend(BackendKey { set: set.id, index }, *backend))?;
-            }
+            self.store.put_set(set.id, &backends)?;
             set
         };
         is.sets.reserve_exact(1);

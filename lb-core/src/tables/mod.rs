@@ -1,5 +1,7 @@
 //! Keeps the Service tables equal to the cluster, one Service at a time.
 
+mod ahead;
+mod backlog;
 mod claims;
 mod frontends;
 mod installed;
@@ -14,9 +16,9 @@ use std::{
 };
 
 use anyhow::Result;
-use log::{info, warn};
 
 use self::{
+    backlog::Backlog,
     claims::Claims,
     frontends::{frontend_count, frontends},
     installed::{Installed, Leftovers, NoRoom},
@@ -37,12 +39,7 @@ pub struct Tables<S> {
     installed: Installed<S>,
     claims: Claims,
     has_failover: bool,
-    /// Services to look at again in the next sync, touched or not.
-    due: BTreeSet<ObjectName>,
-    /// Services that do not fit until another one shrinks or goes.
-    waiting: BTreeSet<ObjectName>,
-    /// Services that have been reported as not fitting.
-    reported: BTreeSet<ObjectName>,
+    backlog: Backlog,
 }
 
 impl<S: Store> Tables<S> {
@@ -50,12 +47,10 @@ impl<S: Store> Tables<S> {
     pub fn adopt(store: S, now: Instant) -> Result<Self> {
         let installed = Installed::adopt(store, now)?;
         Ok(Self {
-            due: installed.services().cloned().collect(),
+            backlog: Backlog { due: installed.services().cloned().collect(), ..Backlog::default() },
             installed,
             claims: Claims::default(),
             has_failover: false,
-            waiting: BTreeSet::new(),
-            reported: BTreeSet::new(),
         })
     }
 
@@ -73,15 +68,16 @@ impl<S: Store> Tables<S> {
         now: Instant,
     ) -> Result<UdpChanges> {
         // Freeing takes time, so it goes first only if a Service is waiting for the room.
-        if !self.due.is_empty() {
+        if !self.backlog.due.is_empty() {
             self.installed.free_retired(now)?;
         }
-        touched.append(&mut self.due);
-        let limit = self.installed.capacity().frontends;
+        touched.append(&mut self.backlog.due);
+        let capacity = self.installed.capacity();
         let rivals: Vec<_> = touched
             .iter()
             .flat_map(|name| {
-                let service = cluster.service(name).filter(|it| frontend_count(it) <= limit);
+                let service =
+                    cluster.service(name).filter(|it| frontend_count(it) <= capacity.frontends);
                 self.claims.update(name, service)
             })
             .collect();
@@ -91,59 +87,32 @@ impl<S: Store> Tables<S> {
             let mut leftovers = Leftovers::default();
             // A big Service takes milliseconds to write, which the small ones need not wait for.
             let is_big = |name: &ObjectName| self.installed.size(name).backends > BIG;
-            let (big, small): (Vec<_>, Vec<_>) = touched.into_iter().partition(is_big);
-            for name in small.into_iter().chain(big) {
-                self.program(cluster, name, &mut leftovers)?;
-            }
+            let (big, mut names): (Vec<_>, Vec<_>) = touched.into_iter().partition(is_big);
+            names.extend(big);
+            let (claims, has_failover) = (&self.claims, self.has_failover);
+            let plan = |name: &_| plan::plan(cluster, name, claims, capacity, has_failover);
+            ahead::plan_and_write(names, plan, |(plan, name)| {
+                let outcome = match plan {
+                    Some(plan) => self.installed.write(&name, plan, &mut leftovers)?,
+                    None => Err(NoRoom::Ever),
+                };
+                self.backlog.note(cluster, name, outcome, capacity);
+                Ok(())
+            })?;
             // Nothing is deleted until all is written, so a frontend that changes hands has no gap.
             let made_room = self.installed.prune(leftovers, now)?;
-            touched = if made_room { std::mem::take(&mut self.waiting) } else { BTreeSet::new() };
+            touched =
+                if made_room { std::mem::take(&mut self.backlog.waiting) } else { BTreeSet::new() };
         }
         self.installed.free_retired(now)?;
         Ok(self.installed.take_udp_changes())
     }
 
-    fn program(
-        &mut self,
-        cluster: &Cluster,
-        name: ObjectName,
-        leftovers: &mut Leftovers,
-    ) -> Result<()> {
-        self.waiting.remove(&name);
-        let capacity = self.installed.capacity();
-        let outcome = match plan::plan(cluster, &name, &self.claims, capacity, self.has_failover) {
-            Some(plan) => self.installed.write(&name, plan, leftovers)?,
-            None => Err(NoRoom::Ever),
-        };
-        match outcome {
-            Ok(()) => {
-                if self.reported.remove(&name) && cluster.service(&name).is_some() {
-                    info!("Service {name} fits now and is programmed");
-                }
-            }
-            Err(NoRoom::UntilRetiredSetsGo) => {
-                self.due.insert(name);
-            }
-            Err(room) => {
-                if self.reported.insert(name.clone()) {
-                    let Capacity { frontends, backends } = capacity;
-                    warn!(
-                        "Service {name} does not fit in the tables and is left as it was until \
-                         there is room (raise --max-frontends from {frontends} or --max-backends \
-                         from {backends})"
-                    );
-                }
-                if room == NoRoom::Now {
-                    self.waiting.insert(name);
-                }
-            }
-        }
-        Ok(())
-    }
-
     /// When [`Self::sync`] next has work of its own, if ever.
     pub fn next_due(&self) -> Option<Instant> {
-        self.installed.next_retirement().or_else(|| (!self.due.is_empty()).then(Instant::now))
+        self.installed
+            .next_retirement()
+            .or_else(|| (!self.backlog.due.is_empty()).then(Instant::now))
     }
 
     /// The space that is in use.
@@ -153,17 +122,17 @@ impl<S: Store> Tables<S> {
 
     /// How many Services do not fit.
     pub fn left_out(&self) -> usize {
-        self.reported.len()
+        self.backlog.reported.len()
     }
 
     /// The Services that do not fit.
     pub const fn left_out_names(&self) -> &BTreeSet<ObjectName> {
-        &self.reported
+        &self.backlog.reported
     }
 
     /// The Services whose entries are not as the cluster has them, for good or for a moment.
     pub fn behind(&self) -> impl Iterator<Item = &ObjectName> {
-        self.reported.union(&self.due)
+        self.backlog.reported.union(&self.backlog.due)
     }
 
     /// For one that is [`Self::behind`], the addresses of the backends that it has all the same.
@@ -175,7 +144,7 @@ impl<S: Store> Tables<S> {
     ) -> Option<HashSet<IpAddr>> {
         let service = cluster
             .service(name)
-            .filter(|_| self.reported.contains(name) || self.due.contains(name))?;
+            .filter(|_| self.backlog.reported.contains(name) || self.backlog.due.contains(name))?;
         let is_whole = service.cluster_ips.iter().all(|ip| {
             let mut wanted = service.ports.iter().flat_map(|port| frontends(service, port, *ip));
             wanted.all(|(key, _)| self.installed.has_frontend(&key))

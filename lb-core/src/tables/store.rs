@@ -35,6 +35,10 @@ pub enum Key {
     Frontend(FrontendKey),
 }
 
+fn places(set: u32, backends: &[Backend]) -> impl Iterator<Item = Entry> {
+    (0..).zip(backends).map(move |(index, it)| Entry::Backend(BackendKey { set, index }, *it))
+}
+
 /// Each call is one atomic step, and packets may look between any two.
 pub trait Store {
     /// What may be in use at once. The store holds twice that, so that the old and the new fit
@@ -47,6 +51,11 @@ pub trait Store {
     /// Adds or replaces an entry.
     fn put(&mut self, entry: Entry) -> Result<()>;
 
+    /// Adds the places of a new backend set in order, each in a step of its own.
+    fn put_set(&mut self, set: u32, backends: &[Backend]) -> Result<()> {
+        places(set, backends).try_for_each(|it| self.put(it))
+    }
+
     /// Deletes an entry, if it is there.
     fn delete(&mut self, key: Key) -> Result<()>;
 }
@@ -57,6 +66,9 @@ pub trait SharedStore {
     fn capacity(&self) -> Capacity;
     fn entries(&self) -> Result<impl Iterator<Item = Entry>>;
     fn put(&self, entry: Entry) -> Result<()>;
+    fn put_set(&self, set: u32, backends: &[Backend]) -> Result<()> {
+        places(set, backends).try_for_each(|it| self.put(it))
+    }
     fn delete(&self, key: Key) -> Result<()>;
 }
 
@@ -71,6 +83,10 @@ impl<S: SharedStore> Store for Arc<S> {
 
     fn put(&mut self, entry: Entry) -> Result<()> {
         S::put(self, entry)
+    }
+
+    fn put_set(&mut self, set: u32, backends: &[Backend]) -> Result<()> {
+        S::put_set(self, set, backends)
     }
 
     fn delete(&mut self, key: Key) -> Result<()> {

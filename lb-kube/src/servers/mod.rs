@@ -1,6 +1,7 @@
 //! Sends requests to one API server, and moves on to the next when that fails. A watch goes on from
 //! where it was, so a failover costs no list.
 
+mod freshness;
 mod near;
 
 use std::{
@@ -42,6 +43,8 @@ const WARM_UP: Duration = Duration::from_secs(30);
 
 /// So many watches come first, without which the agent cannot work.
 const VITAL: usize = 3;
+/// The first of those are of whole kinds.
+const LARGE: usize = 2;
 
 #[derive(Clone)]
 struct Connection {
@@ -60,6 +63,8 @@ struct Progress {
     /// Whether the current server has taken its last request.
     is_served: bool,
     is_listing: bool,
+    /// Whether its next list may be out of date.
+    may_lag: bool,
     heard_at: Instant,
     watched_at: Option<Instant>,
 }
@@ -115,16 +120,6 @@ async fn config_for(usual: &kube::Config, url: &Uri, round: usize) -> Result<kub
     Ok(config)
 }
 
-/// kube asks for a streamed list of any age. From a server that lags, that would undo changes that
-/// the tables already have.
-fn most_recent(uri: &Uri) -> Result<Uri> {
-    let Some(query) = uri.query().filter(|it| it.contains("sendInitialEvents=true")) else {
-        return Ok(uri.clone());
-    };
-    let pairs: Vec<_> = query.split('&').filter(|it| *it != "resourceVersion=0").collect();
-    Ok(format!("{}?{}", uri.path(), pairs.join("&")).parse()?)
-}
-
 impl Servers {
     /// With no `urls`, the one in `config` is used. Each agent begins with a random one.
     pub fn new(mut config: kube::Config, urls: &[Uri]) -> Result<Arc<Self>> {
@@ -134,8 +129,13 @@ impl Servers {
         let client = keepalive::client(config.clone())?;
         info!("using the API server at {}", urls[server]);
         let current = watch::Sender::new(Connection { turn: 0, abandoned: 0, server, client });
-        let progress =
-            Progress { is_served: false, is_listing: true, heard_at: now, watched_at: None };
+        let progress = Progress {
+            is_served: false,
+            is_listing: true,
+            may_lag: false,
+            heard_at: now,
+            watched_at: None,
+        };
         let state =
             State { watches: [progress; 5], paused: vec![now; urls.len()], unreached_at: None };
         Ok(Arc::new(Self {
@@ -158,7 +158,15 @@ impl Servers {
     }
 
     pub(super) fn set_listing(&self, watch: usize, is_listing: bool) {
-        self.state().watches[watch].is_listing = is_listing;
+        let progress = &mut self.state().watches[watch];
+        progress.is_listing = is_listing;
+        progress.may_lag &= is_listing;
+    }
+
+    /// For an agent without tables, of which an old list could undo nothing. The watch that follows
+    /// brings it up to date.
+    pub fn accept_old_first_lists(&self) {
+        self.state().watches[..LARGE].iter_mut().for_each(|it| it.may_lag = true);
     }
 
     /// Waits after a watch has failed, but no longer than until a server that was away is back.
@@ -227,7 +235,14 @@ impl Servers {
         request: Request<Body>,
     ) -> Result<Response<UnsyncBoxBody<Bytes, kube::Error>>> {
         let (mut head, _) = request.into_parts();
-        head.uri = most_recent(&head.uri)?;
+        let is_watch = head.uri.query().is_some_and(|it| it.contains("watch=true"));
+        // Just once: a server that cannot serve the later pages of such a list would fail again.
+        let may_lag = !is_watch && std::mem::take(&mut self.state().watches[watch].may_lag);
+        head.uri = if may_lag {
+            freshness::of_any_age(&head.uri)
+        } else {
+            freshness::most_recent(&head.uri)
+        }?;
         let watched_at = self.state().watches[watch].watched_at.take();
         ensure!(
             watched_at.is_none_or(|it| it.elapsed() > SHORTEST_WATCH),
@@ -263,7 +278,6 @@ impl Servers {
             }
         };
         let is_served = response.status().is_success();
-        let is_watch = head.uri.query().is_some_and(|it| it.contains("watch=true"));
         let progress = &mut self.state().watches[watch];
         (progress.is_served, progress.watched_at) =
             (is_served, (is_served && is_watch).then(Instant::now));

@@ -38,6 +38,10 @@ pub fn status(error: &watcher::Error) -> Option<&Status> {
     }
 }
 
+fn is_expired_page(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(it)) if it.code == StatusCode::GONE)
+}
+
 pub async fn watch<T: Kind>(
     servers: &Arc<Servers>,
     place: usize,
@@ -47,6 +51,7 @@ pub async fn watch<T: Kind>(
     let plural = Object::<T>::plural(&());
     let (mut delays, mut has_failed, mut listing) =
         (DefaultBackoff::default(), false, Listing::Streamed);
+    let mut has_expired = false;
     loop {
         let config = config.clone().timeout(fastrand::u32(WATCH_SECONDS));
         let config = if listing == Listing::Streamed { config.streaming_lists() } else { config };
@@ -82,6 +87,11 @@ pub async fn watch<T: Kind>(
                 Err(error) => error,
             };
             patience = Duration::MAX;
+            // etcd may have compacted the version of a cached list. One that it serves will do.
+            if is_expired_page(&error) && !std::mem::replace(&mut has_expired, true) {
+                debug!("the list of {plural} begins again: {}", describe(error));
+                continue;
+            }
             let code = status(&error).and_then(|it| StatusCode::from_u16(it.code).ok());
             let asked =
                 status(&error).and_then(|it| it.details.as_ref()).map(|it| it.retry_after_seconds);

@@ -27,6 +27,7 @@ scenarios! {
     only_an_agent_that_has_synced_is_ready[Shortcut, AnyNetwork, Alone],
     a_server_that_asks_for_a_pause_gets_it[Shortcut, AnyNetwork],
     a_slow_list_is_waited_for_and_an_old_server_is_asked_for_pages[Shortcut, AnyNetwork],
+    only_an_agent_without_tables_accepts_an_old_list_and_only_once[Shortcut, AnyNetwork],
     agents_begin_with_different_servers_and_resolve_names_again[Shortcut, AnyNetwork],
     two_hundred_agents_come_back_to_a_restarted_server_little_by_little[Shortcut, AnyNetwork, Alone],
 }
@@ -99,8 +100,7 @@ fn a_slow_list_is_waited_for_and_an_old_server_is_asked_for_pages(cluster: &Clus
     })?;
     let host = spare_node(cluster, "patient", 71)?;
     await_ready(&host, &mut start_agent(cluster, &host, &[&relay.flag()])?)?;
-    let heads: Vec<_> =
-        relay.seen().into_iter().map(|it| it.head).filter(|it| it.contains("/services?")).collect();
+    let heads = asked_for_services(&relay);
     let [streamed, paged, ..] = &heads[..] else { anyhow::bail!("{heads:?}") };
     ensure!(
         streamed.contains("sendinitialevents=true") && !streamed.contains("resourceversion=0"),
@@ -111,6 +111,30 @@ fn a_slow_list_is_waited_for_and_an_old_server_is_asked_for_pages(cluster: &Clus
     let seconds =
         streamed.split("timeoutseconds=").nth(1).and_then(|it| it.get(..3)?.parse::<u32>().ok());
     ensure!(seconds.is_some_and(|it| (300..600).contains(&it)), "{streamed}");
+    Ok(())
+}
+
+fn asked_for_services(relay: &Relay) -> Vec<String> {
+    relay.seen().into_iter().map(|it| it.head).filter(|it| it.contains("/services?")).collect()
+}
+
+fn only_an_agent_without_tables_accepts_an_old_list_and_only_once(cluster: &Cluster) -> Result<()> {
+    let host = spare_node(cluster, "fresh", 74)?;
+    let is_old = |head: &str| head.contains("resourceversionmatch=notolderthan");
+    for expected in [&[true, false][..], &[false]] {
+        let relay = Relay::start(cluster.switch.ips.0[0], move |request| match &request.head {
+            head if head.contains("sendinitialevents") => Treatment::Refuse(422, ""),
+            head if is_old(head) && head.contains("/services?") => Treatment::Refuse(410, ""),
+            _ => Treatment::Forward,
+        })?;
+        let mut agent = start_agent(cluster, &host, &[&relay.flag()])?;
+        await_ready(&host, &mut agent)?;
+        ensure!(!agent.log().contains("cannot watch services"), "it has waited: {}", agent.tail());
+        let heads = asked_for_services(&relay);
+        let lists =
+            heads.iter().filter(|it| !it.contains("watch=true") && !it.contains("continue="));
+        assert_eq!(lists.map(|it| is_old(it)).collect::<Vec<_>>(), expected, "{heads:?}");
+    }
     Ok(())
 }
 

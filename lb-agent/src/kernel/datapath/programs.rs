@@ -2,7 +2,9 @@
 
 use std::{
     fs,
+    panic::resume_unwind,
     path::{Path, PathBuf},
+    thread,
 };
 
 use anyhow::{Context, Result, anyhow};
@@ -148,10 +150,28 @@ impl Programs {
         recipe.load()
     }
 
-    /// Verifies every program that is always needed.
+    /// Verifies every program that is always needed, on three threads with about equal work.
     pub(crate) fn verify(&mut self) -> Result<()> {
-        let mut needed = SOCKET_HOOKS.into_iter().chain(["tc_egress", "tc_ingress"]);
-        needed.try_for_each(|name| self.get(name).map(drop))
+        let mut shares = [const { Vec::new() }; 3];
+        for (name, program) in self.0.programs_mut() {
+            let share = match name {
+                "tc_ingress" => 0,
+                "tc_egress" => 1,
+                _ if name == "reap" || SOCKET_HOOKS.contains(&name) => 2,
+                _ => continue,
+            };
+            shares[share].push((name, program));
+        }
+        let load_all = |share: Vec<_>| share.into_iter().try_for_each(|(name, it)| load(name, it));
+        thread::scope(|scope| {
+            let start = |share| thread::Builder::new().spawn_scoped(scope, move || load_all(share));
+            shares.map(start).into_iter().try_for_each(|thread| {
+                thread
+                    .context("cannot start a thread")?
+                    .join()
+                    .unwrap_or_else(|it| resume_unwind(it))
+            })
+        })
     }
 
     /// The names of all programs.
@@ -163,17 +183,7 @@ impl Programs {
     pub fn get(&mut self, name: &str) -> Result<&mut Program> {
         let program =
             self.0.program_mut(name).with_context(|| format!("no program named {name}"))?;
-        if program.fd().is_err() {
-            match program {
-                Program::SchedClassifier(program) => program.load(),
-                Program::Xdp(program) => program.load(),
-                Program::CgroupSock(program) => program.load(),
-                Program::CgroupSockAddr(program) => program.load(),
-                _ => Err(ProgramError::UnexpectedProgramType),
-            }
-            .map_err(|error| refusal(name, error))?;
-        }
-        Ok(program)
+        load(name, program).map(|()| program)
     }
 
     /// A TC program, loaded.
@@ -190,6 +200,18 @@ impl Programs {
     pub fn socket(&mut self, name: &str) -> Result<&mut CgroupSockAddr> {
         Ok(self.get(name)?.try_into()?)
     }
+}
+
+fn load(name: &str, program: &mut Program) -> Result<()> {
+    match program {
+        _ if program.fd().is_ok() => Ok(()),
+        Program::SchedClassifier(program) => program.load(),
+        Program::Xdp(program) => program.load(),
+        Program::CgroupSock(program) => program.load(),
+        Program::CgroupSockAddr(program) => program.load(),
+        _ => Err(ProgramError::UnexpectedProgramType),
+    }
+    .map_err(|error| refusal(name, error))
 }
 
 /// The verifier's log runs to megabytes, and gives its reason at the end.

@@ -1,7 +1,7 @@
 //! The maps, as the store of the Service tables.
 
 use anyhow::Result;
-use lb_common::{PortId, Sieve};
+use lb_common::{Backend, BackendKey, PortId, Sieve};
 use lb_core::tables::{Capacity, Entry, Key, SharedStore};
 
 use super::Maps;
@@ -39,6 +39,13 @@ impl SharedStore for Maps {
                 .admit(Sieve::for_frontend(&key.endpoint()))
                 .and_then(|()| self.frontends.put(&key, &frontend)),
         }
+    }
+
+    fn put_set(&self, set: u32, backends: &[Backend]) -> Result<()> {
+        backends.iter().try_for_each(|it| self.admit(Sieve::for_endpoint(&it.endpoint)))?;
+        let keys: Vec<_> =
+            (0..).zip(backends).map(|(index, _)| BackendKey { set, index }).collect();
+        self.backends.put_all(&keys, backends)
     }
 
     fn delete(&self, key: Key) -> Result<()> {

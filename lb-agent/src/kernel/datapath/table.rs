@@ -102,13 +102,7 @@ impl<K: Pod, V: Pod> Table<K, V> {
             return Ok(false);
         }
         let new = growth.create::<K, V>(size)?;
-        let (count, fd) = (keys.len().try_into()?, fd(&new));
-        let (keys, values) = (readable(&*keys), readable(&*values));
-        // SAFETY: `count` keys and values, of the sizes that the map was made with.
-        unsafe {
-            bpf(UPDATE_BATCH, &mut BatchAttr { keys, values, count, fd, ..BatchAttr::default() })
-        }
-        .with_context(|| format!("cannot copy the {} map", self.name))?;
+        self.put_all_in(&new, &keys, &values)?;
         growth.install(&new)?;
         *map = new.into();
         Ok(true)
@@ -153,6 +147,27 @@ impl<K: Pod, V: Pod> Table<K, V> {
             outcome => outcome,
         }
         .map(drop)
+    }
+
+    /// [`Self::put`], for each key in turn with its value.
+    pub(super) fn put_all(&self, keys: &[K], values: &[V]) -> Result<()> {
+        let put = || self.put_all_in(&self.map(), keys, values);
+        loop {
+            match put() {
+                Err(error) if is_full(&error) && self.refit()? => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn put_all_in(&self, map: &MapData, keys: &[K], values: &[V]) -> Result<()> {
+        let count = keys.len().min(values.len()).try_into()?;
+        let (keys, values) = (readable(keys), readable(values));
+        let mut attr = BatchAttr { keys, values, count, fd: fd(map), ..BatchAttr::default() };
+        // SAFETY: `count` keys and values, of the sizes that the map was made with.
+        unsafe { bpf(UPDATE_BATCH, &mut attr) }
+            .map(drop)
+            .with_context(|| format!("cannot write to the {} map", self.name))
     }
 
     /// Deletes an entry, if it is there.

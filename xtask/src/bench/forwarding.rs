@@ -5,7 +5,7 @@
 //! comes back translated. Each end of the link has a NAPI thread, and the node's thread's CPU time
 //! is the node's alone.
 
-use std::{collections::BTreeSet, fs, os::fd::AsRawFd, path::PathBuf};
+use std::{collections::BTreeSet, fs, net::SocketAddr, os::fd::AsRawFd, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use aya::{
@@ -29,7 +29,7 @@ use nix::{
 use serde_json::json;
 use socket2::{Domain, Socket, Type};
 
-use super::{FAR, IPTABLES, NFTABLES, XDP, ZONELB, node, pair::mac_of};
+use super::{FAR, IPTABLES, LIMIT, NFTABLES, XDP, ZONELB, node, pair::mac_of};
 use crate::report::{Measure, Report, Samples};
 
 /// The port that `lb-wire`'s sink looks for.
@@ -83,7 +83,7 @@ impl Wire {
     fn attach(
         cluster: &Cluster,
         node: &Node,
-        node_port: u16,
+        to: SocketAddr,
         threads: &KernelThreads,
     ) -> Result<Self> {
         let (switch, port) = (&cluster.switch, node.host.name.as_str());
@@ -109,7 +109,6 @@ impl Wire {
         let mac = mac_of(&node.host, "eth0")?;
         let frame = |flow| {
             let from = cluster.outside.ips.at(Family::V4, 10_000 + flow);
-            let to = node.host.ips.at(Family::V4, node_port);
             let mut packet = Packet { payload: vec![0; 18], ..Packet::new(from, to, Body::Udp) };
             packet.macs[0] = mac;
             packet.bytes()
@@ -151,7 +150,7 @@ fn packet_socket(device: &str) -> Result<Socket> {
 }
 
 pub fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<()> {
-    let contenders = [ZONELB, XDP, NFTABLES, IPTABLES];
+    let contenders = [ZONELB, XDP, NFTABLES, IPTABLES, LIMIT];
     let service = Service::create(&cluster.api, &json!({ "type": "NodePort" }))?;
     service.set_slices("main", &ports(DISCARD), &[(&node(cluster, FAR)?.servers[0]).into()])?;
     cluster.settle()?;
@@ -159,7 +158,12 @@ pub fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<
     let (threads, node_port) = (KernelThreads(proc), service.allocated("/ports/1/nodePort")?);
     let mut wires = std::collections::HashMap::new();
     for name in contenders {
-        let wire = Wire::attach(cluster, node(cluster, name)?, node_port, &threads)?;
+        // The limit translates nothing, so its packets are for the backend to begin with.
+        let to = match name {
+            LIMIT => node(cluster, "limit2")?.servers[0].ips.at(Family::V4, DISCARD),
+            _ => node(cluster, name)?.host.ips.at(Family::V4, node_port),
+        };
+        let wire = Wire::attach(cluster, node(cluster, name)?, to, &threads)?;
         eventually("the flows are open", || wire.sample())?;
         wires.insert(name, wire);
     }

@@ -105,9 +105,11 @@ fn conntrack_keeps_a_short_conversation_until_it_is_closed(cluster: &Cluster) ->
         drop(client);
         assert_eq!(server.read(&mut [0]).is_err(), reset);
         drop(server);
+        // Conntrack doubts a reset that follows data which it has not seen, and waits for longer.
+        let most = if reset { 300 } else { 120 };
         eventually("conntrack has seen the end", || {
             let timeouts = conntrack_timeouts(a1, port)?;
-            ensure!(timeouts.iter().all(|it| *it <= 120), "{timeouts:?}: {messages:?}, {reset}");
+            ensure!(timeouts.iter().all(|it| *it <= most), "{timeouts:?}: {messages:?}, {reset}");
             Ok(())
         })?;
     }

@@ -141,7 +141,7 @@ fn a_failed_upgrade_leaves_the_old_datapath_running(cluster: &Cluster) -> Result
         );
         fs::remove_dir(format!("{dir}/v2"))?;
         newer?;
-        // With a map of the wrong kind, the verifier refuses the socket hooks but takes the rest.
+        // With a map of the wrong kind, the verifier refuses the socket hooks.
         fs::remove_file(format!("{dir}/v1/tcp_sockets"))?;
         fs::hard_link(format!("{dir}/v1/settings"), format!("{dir}/v1/tcp_sockets"))?;
         for words in ["the kernel refuses the program sock_", "the old datapath is left running"] {

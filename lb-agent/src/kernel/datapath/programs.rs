@@ -155,13 +155,15 @@ impl Programs {
         let mut shares = [const { Vec::new() }; 3];
         for (name, program) in self.0.programs_mut() {
             let share = match name {
-                "tc_ingress" => 0,
+                _ if name == "reap" || SOCKET_HOOKS.contains(&name) => 0,
                 "tc_egress" => 1,
-                _ if name == "reap" || SOCKET_HOOKS.contains(&name) => 2,
+                "tc_ingress" => 2,
                 _ => continue,
             };
             shares[share].push((name, program));
         }
+        // So that the same fault is always reported in the same words.
+        shares[0].sort_by_key(|(name, _)| *name);
         let load_all = |share: Vec<_>| share.into_iter().try_for_each(|(name, it)| load(name, it));
         thread::scope(|scope| {
             let start = |share| thread::Builder::new().spawn_scoped(scope, move || load_all(share));

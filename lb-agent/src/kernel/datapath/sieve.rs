@@ -58,14 +58,7 @@ impl Maps {
         let allowance = SLACK.max(words.iter().map(|it: &u64| it.count_ones()).sum());
         // If a write fails, the filter is not fit for use, and is made again.
         let copy = copy.insert(SieveCopy { table, words, allowance: 0 });
-        for (word, _) in copy
-            .table
-            .entries()?
-            .into_iter()
-            .filter(|(word, old)| copy.words[*word as usize] != *old)
-        {
-            copy.table.put(&word, &copy.words[word as usize])?;
-        }
+        copy.table.put_all(&Vec::from_iter(0..Sieve::WORDS), &copy.words)?;
         copy.allowance = allowance;
         Ok(())
     }

@@ -73,8 +73,7 @@ pub fn is_worth_a_look(skb: Skb, headers: &Headers) -> bool {
     if is_far_end_served
         || !is_pod && (ends.may_be_to_frontend() || ends.may_be_from_frontend())
         || is_pod && is_arriving && ADDRESSES.entry(&{ tuple.dst }).is_some()
-        || !is_arriving
-            && (skb.note().passes().is_some() || headers.may_open() && events::is_traced())
+        || !is_arriving && skb.note().passes().is_some()
     {
         return true;
     }

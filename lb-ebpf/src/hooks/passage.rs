@@ -43,17 +43,20 @@ struct Question {
 
 #[inline(always)]
 pub fn follow(skb: Skb, headers: &Headers) -> Verdict {
-    if !passages::is_worth_a_look(skb, headers) {
-        let is_tcp = headers.tuple.protocol == Protocol::TCP;
-        if headers.tuple.side == Side::EGRESS && is_tcp && headers.segment.opens() {
-            visit::begin(skb, headers);
-        }
-        return Verdict::Next;
+    let is_worth_a_look = passages::is_worth_a_look(skb, headers);
+    let is_leaving = headers.tuple.side == Side::EGRESS;
+    // A trace wants to hear that a request has left. It must not change any packet's way.
+    if (is_worth_a_look || is_leaving && headers.may_open() && events::is_traced())
+        && let Some(verdict) = follow_known(skb, headers)
+    {
+        return verdict;
     }
-    follow_known(skb, headers).unwrap_or_else(|| {
+    if is_worth_a_look {
         begin(skb, headers);
-        Verdict::Next
-    })
+    } else if is_leaving && headers.tuple.protocol == Protocol::TCP && headers.segment.opens() {
+        visit::begin(skb, headers);
+    }
+    Verdict::Next
 }
 
 global! {

@@ -12,6 +12,7 @@ use crate::{
     neighbours::block,
     prelude::*,
     shortcut::{await_extension, connection, conntrack_timeouts},
+    trace::Trace,
 };
 
 scenarios! {
@@ -42,6 +43,10 @@ fn short_connections_to_an_endpoint_have_the_shortcut_on_its_node(cluster: &Clus
         }
         assert_eq!(taken(bystander.ips.at(family, SERVER_PORT))?, 0);
     }
+    let trace = Trace::start(a1, "", || drop(ask(&a1.client, Udp, web.at(Family::V4))))?;
+    let traced = taken(web.at(Family::V4))?;
+    ensure!(traced > 2 * CONNECTIONS * 9 / 10, "{traced} packets while a trace runs");
+    drop(trace);
     cluster.restart_proxy(a1, &["--fast-path=on"])?;
     assert_eq!(taken(web.at(Family::V4))?, 0);
     Ok(())

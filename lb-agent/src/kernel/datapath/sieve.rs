@@ -58,7 +58,7 @@ impl Maps {
         let allowance = SLACK.max(words.iter().map(|it: &u64| it.count_ones()).sum());
         // If a write fails, the filter is not fit for use, and is made again.
         let copy = copy.insert(SieveCopy { table, words, allowance: 0 });
-        copy.table.put_all(&Vec::from_iter(0..Sieve::WORDS), &copy.words)?;
+        copy.table.put_all(&(0..Sieve::WORDS).collect::<Vec<_>>(), &copy.words)?;
         copy.allowance = allowance;
         Ok(())
     }

@@ -129,6 +129,8 @@ fn a_link_changes_sides_with_flows_open(cluster: &Cluster) -> Result<()> {
         [(&pod, web.at(it)), (&pod, own.ips.at(it, 81)), (&cluster.outside, c1.host.ips.at(it, 81))]
     });
     await_hooks(c1, &pod, false)?;
+    // A link is hooked before it joins its bridge, whose address a hairpin needs.
+    eventually("the pod reaches itself", || ask(&pod, Tcp, own.ips.at(Family::V6, 81)))?;
     // The kernel drops what a device sends while a qdisc is added or removed.
     eventually("the pod has no qdisc of ours", || pod.run("tc qdisc add dev eth0 clsact"))?;
     c1.host.run(&format!("tc qdisc replace dev {} clsact", pod.name))?;

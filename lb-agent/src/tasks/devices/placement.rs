@@ -125,7 +125,9 @@ impl Placer {
             let search = Search { dir: &dir, links, peers: &|it| it == index, guests: false };
             return search.run(|end| self.attach_inside(end, devices, links, sources));
         }
-        self.attach(index, device, *framing, standing).map(drop)
+        // One that has joined a bridge has its hooks already, and now takes the bridge's addresses.
+        self.describe(index, device)?;
+        self.hooks.attach_tc(Site::on_node(index), *framing, standing).map(drop)
     }
 
     /// Tells the programs of a device that is new or has changed, without the flags that take longer.

@@ -7,7 +7,8 @@
 
 #![no_std]
 #![no_main]
-#![feature(asm_experimental_arch)]
+#![feature(asm_experimental_arch, core_intrinsics)]
+#![expect(internal_features, reason = "only an intrinsic tells whether an offset is a constant")]
 #![expect(
     clippy::inline_always,
     reason = "BPF calls take five registers and return one, and the call chain shares 512 bytes of stack"

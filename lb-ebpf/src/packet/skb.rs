@@ -1,6 +1,9 @@
 //! The socket buffer of a TC program, and where the program can send it.
 
-use core::{ffi::c_void, hint::cold_path, mem::MaybeUninit, ptr};
+use core::{
+    arch::asm, ffi::c_void, hint::cold_path, intrinsics::is_val_statically_known, mem::MaybeUninit,
+    ptr,
+};
 
 use aya_ebpf::{
     bindings::{
@@ -325,7 +328,7 @@ impl Skb {
         if offset > MAX_DIRECT_OFFSET || size_of::<T>() < 2 {
             return None;
         }
-        let start = self.data() as usize + offset;
+        let start = advance(self.data() as usize, offset);
         (start + size_of::<T>() <= self.data_end() as usize).then_some(start as *mut T)
     }
 
@@ -373,6 +376,27 @@ fn succeeded(status: i64) -> Option<()> {
 
 /// The verifier wants a bound on every offset that is added to a packet pointer.
 const MAX_DIRECT_OFFSET: usize = 255;
+
+/// Adds an offset of at most [`MAX_DIRECT_OFFSET`]. The compiler may have checked one copy of it and
+/// kept another on the stack, of which Linux 6.1 then knows nothing, so it is bounded again here.
+#[inline(always)]
+fn advance(mut pointer: usize, offset: usize) -> usize {
+    if is_val_statically_known(offset) {
+        return pointer + offset;
+    }
+    // SAFETY: it changes only these two registers.
+    unsafe {
+        asm!(
+            "{offset} &= {most}",
+            "{pointer} += {offset}",
+            pointer = inout(reg) pointer,
+            offset = inout(reg) offset => _,
+            most = const MAX_DIRECT_OFFSET,
+            options(pure, nomem, nostack),
+        );
+    }
+    pointer
+}
 
 // The helpers cost several times as much as direct access, but reach outside the linear area.
 impl Packet for Skb {

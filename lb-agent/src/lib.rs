@@ -12,13 +12,6 @@ mod serve;
 mod tasks;
 
 pub use kernel::datapath;
-// The paths by which the first release offered what has since moved.
-#[doc(hidden)]
-pub use lb_core::{cluster, model, overload, select, tables};
-#[doc(hidden)]
-pub mod api {
-    pub use lb_kube::{Kind, Object, simulate_agent};
-}
 
 /// A shell's completion script for a command line.
 pub fn completions(shell: clap_complete::Shell, mut command: clap::Command) -> Vec<u8> {

@@ -3,10 +3,8 @@
 use std::{fs, time::Duration};
 
 use anyhow::Result;
-use lb_agent::{
-    config::{Config, Loaded, ProxyMode},
-    model::Family,
-};
+use lb_agent::config::{Config, Loaded, ProxyMode};
+use lb_core::model::Family;
 
 const KUBEADM: &str = include_str!("configuration/kubeadm.yaml");
 const HEAD: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
@@ -72,7 +70,10 @@ nftables: {masqueradeAll: true, masqueradeBit: 31}\n";
             (config.proxy_mode == ProxyMode::Nftables, config.masquerade_all),
             (nftables, nftables)
         );
-        assert_eq!(config.node_port_ranges(Family::V4, &primary).len(), usize::from(nftables));
+        assert_eq!(
+            config.open_addresses().ranges(Family::V4, &primary).len(),
+            usize::from(nftables)
+        );
         assert_eq!(config.iptables_masquerade_bit, if nftables { 31 } else { 0 });
         assert!(!config.has_loopback_node_ports());
     }

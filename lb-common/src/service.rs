@@ -120,9 +120,6 @@ pub enum Client {
 pub enum Masquerade {
     /// Only if the client turns out to be its own backend.
     Never,
-    /// If the backend is on another node. No route asks for this: a local backend may have a way
-    /// out of its own.
-    IfRemote,
     /// Whatever the backend.
     Always,
 }

@@ -131,13 +131,13 @@ impl Atlas {
             .find_map(|length| self.ranges.get(&IpNet::new(ip, *length).ok()?.trunc()))
     }
 
-    /// Gives each endpoint that has no zone that of its address, and returns the places of those.
-    pub fn place(&self, slice: &mut Slice) -> Vec<usize> {
-        let unplaced = slice.endpoints.iter_mut().enumerate().filter(|(_, it)| it.zone.is_none());
-        unplaced
-            .filter_map(|(place, it)| {
-                self.zone_of(it.ip).map(|zone| it.zone = Some(Arc::clone(zone))).map(|()| place)
-            })
-            .collect()
+    /// Gives each endpoint whose slice names no zone the zone of its address.
+    pub fn infer_zones(&self, slice: &mut Slice) {
+        for endpoint in &mut slice.endpoints {
+            if endpoint.zone.is_none() || endpoint.is_zone_inferred {
+                endpoint.zone = self.zone_of(endpoint.ip).cloned();
+                endpoint.is_zone_inferred = endpoint.zone.is_some();
+            }
+        }
     }
 }

@@ -4,8 +4,9 @@ use std::collections::HashSet;
 
 use crate::{
     cluster::Cluster,
-    model::{Family, ObjectName},
-    select::{is_local, select},
+    model::{Family, ObjectName, is_local},
+    select::select,
+    steering::Steering,
     tables::{Store, Tables},
 };
 
@@ -26,8 +27,9 @@ impl Check {
         let stale = tables.stale_backends(cluster, name);
         let count = |family| {
             let ports = service.ports.iter();
-            let all =
-                ports.flat_map(|port| select(port, family, cluster.slices(name), here, None).all);
+            let all = ports.flat_map(|port| {
+                select(port, family, cluster.slices(name), here, &Steering::default()).all
+            });
             let ready = all.filter(|it| it.endpoint.ready && is_local(it.endpoint, here));
             let installed = ready
                 .map(|it| it.endpoint.ip)

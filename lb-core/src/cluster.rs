@@ -5,7 +5,6 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use crate::{
     atlas::Atlas,
     demand::Demand,
-    listed::{ListedService, ListedSlice},
     model::{Node, ObjectName, Service, Slice, Viewpoint},
     steering::Steering,
 };
@@ -28,28 +27,6 @@ pub enum Update {
     Service(Change<Service>),
     /// Of the EndpointSlices.
     Slice(Change<Slice>),
-    /// Of the agent's own Node.
-    Node(Change<Node>),
-}
-
-impl<T> Change<T> {
-    fn widen<U: From<T>>(self) -> Change<U> {
-        match self {
-            Self::ListBegins => Change::ListBegins,
-            Self::Set(name, object) => Change::Set(name, object.map(U::from)),
-            Self::ListEnds => Change::ListEnds,
-        }
-    }
-}
-
-/// An [`Update`], with all that the agent reads.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum News {
-    /// Of the Services.
-    Service(Change<ListedService>),
-    /// Of the EndpointSlices.
-    Slice(Change<ListedSlice>),
     /// Of the agent's own Node.
     Node(Change<Node>),
 }
@@ -94,18 +71,18 @@ impl Listing {
 
 /// One Service's slices, in the order of their names. Most have one, and a tree has room for eleven.
 #[derive(Default)]
-struct Siblings(Vec<(Box<str>, ListedSlice)>);
+struct Siblings(Vec<(Box<str>, Slice)>);
 
 impl Siblings {
     fn place_of(&self, name: &str) -> Result<usize, usize> {
         self.0.binary_search_by(|(other, _)| (**other).cmp(name))
     }
 
-    fn get(&self, name: &str) -> Option<&ListedSlice> {
+    fn get(&self, name: &str) -> Option<&Slice> {
         self.place_of(name).ok().map(|place| &self.0[place].1)
     }
 
-    fn set(&mut self, name: Box<str>, slice: Option<ListedSlice>) {
+    fn set(&mut self, name: Box<str>, slice: Option<Slice>) {
         match (self.place_of(&name), slice) {
             (Ok(place), Some(slice)) => self.0[place].1 = slice,
             (Ok(place), None) => drop(self.0.remove(place)),
@@ -123,7 +100,7 @@ impl Siblings {
 pub struct Cluster {
     node_name: Box<str>,
     node: Option<Node>,
-    services: HashMap<ObjectName, Box<ListedService>>,
+    services: HashMap<ObjectName, Box<Service>>,
     /// By Service. A slice may come before its Service.
     slices: HashMap<ObjectName, Siblings>,
     owners: HashMap<ObjectName, Box<str>>,
@@ -141,28 +118,19 @@ impl Cluster {
 
     /// Takes in one step of a watch.
     pub fn apply(&mut self, update: Update) {
-        self.hear(match update {
-            Update::Service(change) => News::Service(change.widen()),
-            Update::Slice(change) => News::Slice(change.widen()),
-            Update::Node(change) => News::Node(change),
-        });
-    }
-
-    /// [`Self::apply`], for all that the agent reads.
-    pub fn hear(&mut self, news: News) {
         let [services, slices, nodes] = &mut self.listings;
-        match news {
-            News::Service(change) => {
+        match update {
+            Update::Service(change) => {
                 for (name, service) in services.step(change, self.services.keys().cloned()) {
                     self.set_service(name, service);
                 }
             }
-            News::Slice(change) => {
+            Update::Slice(change) => {
                 for (name, slice) in slices.step(change, self.owners.keys().cloned()) {
                     self.set_slice(name, slice);
                 }
             }
-            News::Node(change) => {
+            Update::Node(change) => {
                 let known = self.node.iter().map(|_| ObjectName::new("", &self.node_name));
                 for (_, node) in nodes.step(change, known) {
                     self.set_node(node);
@@ -171,8 +139,8 @@ impl Cluster {
         }
     }
 
-    fn set_service(&mut self, name: ObjectName, service: Option<ListedService>) {
-        if self.listed(&name) == service.as_ref() {
+    fn set_service(&mut self, name: ObjectName, service: Option<Service>) {
+        if self.service(&name) == service.as_ref() {
             return;
         }
         match service {
@@ -182,9 +150,9 @@ impl Cluster {
         self.touched.insert(name);
     }
 
-    fn set_slice(&mut self, name: ObjectName, mut slice: Option<ListedSlice>) {
+    fn set_slice(&mut self, name: ObjectName, mut slice: Option<Slice>) {
         if let Some(slice) = &mut slice {
-            slice.place(&self.atlas);
+            self.atlas.infer_zones(slice);
         }
         let service_named = |service: &str| ObjectName::new(&name.namespace, service);
         if let Some(owner) = self.owners.get(&name).map(|owner| service_named(owner))
@@ -201,8 +169,8 @@ impl Cluster {
             self.touched.insert(owner);
         }
         if let Some(slice) = slice {
-            let owner = service_named(&slice.slice.service);
-            self.owners.insert(name.clone(), slice.slice.service.clone());
+            let owner = service_named(&slice.service);
+            self.owners.insert(name.clone(), slice.service.clone());
             self.slices.entry(owner.clone()).or_default().set(name.name, Some(slice));
             self.touched.insert(owner);
         }
@@ -224,7 +192,7 @@ impl Cluster {
             self.slices
                 .values_mut()
                 .flat_map(|siblings| &mut siblings.0)
-                .for_each(|(_, slice)| slice.place(&atlas));
+                .for_each(|(_, slice)| atlas.infer_zones(slice));
             self.atlas = atlas;
             self.touch_all();
         }
@@ -248,11 +216,11 @@ impl Cluster {
 
     /// All that steers a Service. Its annotation wins over the measured demand.
     pub fn steering(&self, name: &ObjectName) -> Steering<'_> {
-        let listed = self.listed(name);
+        let service = self.service(name);
         Steering {
-            cap: listed.and_then(|it| it.service.max_overload),
-            demand: listed.and_then(|it| it.demand.as_ref()).or(self.demands.get(name)),
-            tiers: listed.and_then(|it| it.tiers.as_ref()),
+            cap: service.and_then(|it| it.max_overload),
+            demand: service.and_then(|it| it.demand.as_ref()).or(self.demands.get(name)),
+            tiers: service.and_then(|it| it.tiers.as_ref()),
             atlas: &self.atlas,
         }
     }
@@ -274,11 +242,6 @@ impl Cluster {
 
     /// The Service with this name.
     pub fn service(&self, name: &ObjectName) -> Option<&Service> {
-        self.listed(name).filter(|it| !it.is_headless()).map(|it| &it.service)
-    }
-
-    /// [`Self::service`], headless or not.
-    pub fn listed(&self, name: &ObjectName) -> Option<&ListedService> {
         self.services.get(name).map(Box::as_ref)
     }
 
@@ -289,18 +252,13 @@ impl Cluster {
 
     /// A Service's slices, in the order of their names.
     pub fn slices(&self, service: &ObjectName) -> impl Iterator<Item = &Slice> {
-        self.listed_slices(service).filter(|it| !it.is_headless).map(|it| &it.slice)
-    }
-
-    /// [`Self::slices`], headless or not.
-    pub fn listed_slices(&self, service: &ObjectName) -> impl Iterator<Item = &ListedSlice> {
         self.slices.get(service).into_iter().flat_map(|it| &it.0).map(|(_, slice)| slice)
     }
 
     /// The slice with this name.
     pub fn slice(&self, name: &ObjectName) -> Option<&Slice> {
         let owner = ObjectName::new(&name.namespace, self.owners.get(name)?);
-        self.slices.get(&owner)?.get(&name.name).map(|it| &it.slice)
+        self.slices.get(&owner)?.get(&name.name)
     }
 
     /// This Node, if the API has ever had it.

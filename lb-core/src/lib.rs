@@ -11,7 +11,6 @@ pub mod cluster;
 pub mod demand;
 pub mod force;
 pub mod ledger;
-pub mod listed;
 pub mod model;
 pub mod overload;
 pub mod select;

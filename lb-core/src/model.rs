@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 use lb_common::Protocol;
 
-use crate::overload::Overload;
+use crate::{demand::Demand, overload::Overload, steering::Tiers};
 
 /// An address family. Each is proxied on its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -135,12 +135,12 @@ impl Preference {
     }
 }
 
-/// A Service that is ours to proxy.
+/// A Service that is ours to proxy, or a headless one, whose traffic is only counted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Service {
     /// Its creation time in RFC 3339, which sorts as text. The older Service wins a clash.
     pub created: Box<str>,
-    /// One for each family that it exists in.
+    /// One for each family that it exists in, unless it is headless.
     pub cluster_ips: Vec<IpAddr>,
     /// `spec.externalIPs`.
     pub external_ips: Vec<IpAddr>,
@@ -162,6 +162,19 @@ pub struct Service {
     pub preference: Preference,
     /// Its cap on the load of an endpoint.
     pub max_overload: Option<Overload>,
+    /// Where its annotation says that its clients are.
+    pub demand: Option<Demand>,
+    /// What its annotation prefers.
+    pub tiers: Option<Tiers>,
+    /// Whether the controller writes its slices.
+    pub has_selector: bool,
+}
+
+impl Service {
+    /// Whether clients get its pods' addresses from DNS.
+    pub const fn is_headless(&self) -> bool {
+        self.cluster_ips.is_empty()
+    }
 }
 
 /// One port of a Service.
@@ -178,7 +191,7 @@ pub struct ServicePort {
 }
 
 /// An EndpointSlice that belongs to a Service.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Slice {
     /// The Service's name, in the slice's own namespace.
     pub service: Box<str>,
@@ -188,6 +201,11 @@ pub struct Slice {
     pub endpoints: Vec<SliceEndpoint>,
     /// Its family, and when the change that led to this version of it happened. Only metrics use it.
     pub triggered: Option<(Family, jiff::Timestamp)>,
+    /// Whether it is labelled as a headless Service's, which a proxy must leave alone.
+    pub is_headless: bool,
+    /// Whether it is labelled as the controller's. The controller mends or deletes any such slice
+    /// of a Service with a selector, so there the label cannot be forged for long.
+    pub is_managed: bool,
 }
 
 /// One port of a slice.
@@ -203,6 +221,7 @@ pub struct SlicePort {
 
 /// One endpoint of a slice, with null conditions resolved.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::struct_excessive_bools, reason = "three are the API's conditions")]
 pub struct SliceEndpoint {
     /// Its first address.
     pub ip: IpAddr,
@@ -216,10 +235,29 @@ pub struct SliceEndpoint {
     pub node: Option<Arc<str>>,
     /// The zone that it is in. kube-proxy's routing goes by hints, and not by this.
     pub zone: Option<Arc<str>>,
+    /// Whether that zone is inferred from its address, as its slice names none.
+    pub is_zone_inferred: bool,
     /// The nodes that should use it.
     pub for_nodes: Box<[Arc<str>]>,
     /// The zones that should use it.
     pub for_zones: Box<[Arc<str>]>,
+}
+
+impl SliceEndpoint {
+    /// One of which its slice gives only the address, and which is therefore ready.
+    pub fn at(ip: IpAddr) -> Self {
+        Self {
+            ip,
+            ready: true,
+            serving: true,
+            terminating: false,
+            node: None,
+            zone: None,
+            is_zone_inferred: false,
+            for_nodes: Box::default(),
+            for_zones: Box::default(),
+        }
+    }
 }
 
 /// The agent's own Node. The default stands for one that the API does not have.

@@ -42,20 +42,9 @@ impl Overload {
         f64::from(self.0) / f64::from(ONE)
     }
 
-    /// The share of the traffic of `zone` that each zone gets, given how many ready `endpoints` each
-    /// has, and equal demand from each. `None` if it all stays.
-    pub fn split<'a>(
-        self,
-        endpoints: &BTreeMap<&'a str, usize>,
-        zone: &str,
-    ) -> Option<BTreeMap<&'a str, f64>> {
-        endpoints.get(zone)?;
-        let demand = endpoints.keys().map(|zone| (*zone, 1.0)).collect();
-        self.divide(&Loads { endpoints: endpoints.clone(), demand }, zone, |_| None)
-    }
-
-    /// [`Self::split`], for any demand. Every zone keeps all that it can, so no routing within the cap
-    /// crosses zones less. An excess fills the room in its own `region` before any other.
+    /// The share of the traffic of `zone` that each zone gets, or `None` if it all stays. Every zone
+    /// keeps all that it can, so no routing within the cap crosses zones less. An excess fills the
+    /// room in its own `region` before any other.
     pub fn divide<'a>(
         self,
         loads: &Loads<'a>,

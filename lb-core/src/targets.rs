@@ -110,22 +110,20 @@ impl Targets {
 
     fn wanted(&mut self, cluster: &Cluster, name: &ObjectName, id: ServiceId) -> BTreeSet<Claim> {
         let mut wanted = BTreeSet::new();
-        let Some(listed) = cluster.listed(name) else { return wanted };
-        let (is_headless, created) = (listed.is_headless(), listed.service.created.clone());
+        let Some(service) = cluster.service(name) else { return wanted };
+        let (is_headless, created) = (service.is_headless(), service.created.clone());
         let owner =
             Arc::new(Owner { is_headless: Reverse(is_headless), created, name: name.clone(), id });
-        for from in cluster.listed_slices(name).filter(|it| is_headless || !it.is_headless) {
-            let any =
-                (is_headless && from.slice.ports.is_empty()).then_some((Port(0), Protocol(0)));
-            let ports =
-                from.slice.ports.iter().map(|it| (Port::new(it.port), it.protocol)).chain(any);
-            for endpoint in &from.slice.endpoints {
+        for from in cluster.slices(name).filter(|it| is_headless || !it.is_headless) {
+            let any = (is_headless && from.ports.is_empty()).then_some((Port(0), Protocol(0)));
+            let ports = from.ports.iter().map(|it| (Port::new(it.port), it.protocol)).chain(any);
+            for endpoint in &from.endpoints {
                 let code = endpoint.zone.as_ref().map_or(0, |zone| self.code_of(zone));
                 let Place { zone, locality, .. } =
                     Place::new(locality(endpoint, cluster.viewpoint()), Domain(code));
                 wanted.extend(ports.clone().map(|(port, protocol)| Claim {
                     addr: endpoint.ip.into(),
-                    is_hand_written: !(from.is_managed && listed.has_selector),
+                    is_hand_written: !(from.is_managed && service.has_selector),
                     owner: Some(Arc::clone(&owner)),
                     port,
                     protocol,

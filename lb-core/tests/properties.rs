@@ -17,6 +17,7 @@ use lb_core::{
         Viewpoint,
     },
     select::{Scope, select},
+    steering::Steering,
     tables::{Entry, Tables},
 };
 use model_store::ModelStore;
@@ -48,7 +49,7 @@ prop_compose! {
         for_zones in option::weighted(0.9, name::<Arc<str>>(ZONES)),
     ) -> SliceEndpoint {
         let (for_nodes, for_zones) = (for_nodes.into_iter().collect(), for_zones.into_iter().collect());
-        SliceEndpoint { ip, ready, serving, terminating, node, zone, for_nodes, for_zones }
+        SliceEndpoint { ip, ready, serving, terminating, node, zone, for_nodes, for_zones, is_zone_inferred: false }
     }
 }
 
@@ -60,7 +61,7 @@ prop_compose! {
     fn slice()(service in name(SERVICES), endpoints in vec(endpoint(), 0..5)) -> Slice {
         let ports = [("a", Protocol::TCP), ("b", Protocol::TCP), ("u", Protocol::UDP)];
         let ports = ports.map(|(name, protocol)| SlicePort { name: name.into(), protocol, port: 8080 });
-        Slice { service, ports: ports.into(), endpoints, triggered: None }
+        Slice { service, ports: ports.into(), endpoints, ..Slice::default() }
     }
 }
 
@@ -255,7 +256,7 @@ proptest! {
         zone in option::of(name::<String>(ZONES)),
     ) {
         let here = Viewpoint { name: "a1", zone: zone.as_deref() };
-        let chosen = select(&port("a", Protocol::TCP, None), Family::V4, &slices, here, None);
+        let chosen = select(&port("a", Protocol::TCP, None), Family::V4, &slices, here, &Steering::default());
         let ready = chosen.all.iter().filter(|it| it.endpoint.ready).count();
         let is_usable = |it: &SliceEndpoint| it.ready || it.serving && it.terminating;
         prop_assert_eq!(chosen.cluster.is_empty(), !chosen.all.iter().any(|it| is_usable(it.endpoint)));
@@ -302,21 +303,10 @@ fn one_endpoint_change_writes_the_same_among_any_number_of_services() {
         let store = ModelStore::new(1000, 1000);
         let mut agent = Agent::start(&truth, store.clone());
         agent.sync().unwrap();
-        let (node, zone, for_nodes, for_zones) = Default::default();
-        let (ip, ready) = ([10, 244, 0, 1].into(), true);
-        let endpoint = SliceEndpoint {
-            ip,
-            ready,
-            serving: true,
-            terminating: false,
-            node,
-            zone,
-            for_nodes,
-            for_zones,
-        };
+        let endpoint = SliceEndpoint::at([10, 244, 0, 1].into());
         let ports = vec![SlicePort { name: "a".into(), protocol: Protocol::TCP, port: 8080 }];
         let slice =
-            Slice { service: "0".into(), ports, endpoints: vec![endpoint], triggered: None };
+            Slice { service: "0".into(), ports, endpoints: vec![endpoint], ..Slice::default() };
         agent.cluster.apply(Update::Slice(set(&mut truth.slices, "slice", Some(slice))));
         store.steps_left.replace(100);
         agent.sync().unwrap();

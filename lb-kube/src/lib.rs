@@ -16,6 +16,4 @@ pub use connect::{client_config, describe};
 pub use objects::{Kind, Object, SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL};
 pub use servers::Servers;
 pub use session::Session;
-#[doc(hidden)]
-pub use watch::simulate_agent;
 pub use watch::{Reading, watch_all};

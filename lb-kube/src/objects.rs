@@ -8,7 +8,6 @@ use kube::{Resource, api::ObjectMeta};
 use lb_common::Protocol;
 use lb_core::{
     atlas::Entries,
-    listed::{ListedService, ListedSlice},
     model::{
         Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
         SlicePort,
@@ -223,12 +222,8 @@ macro_rules! with_metadata {
 with_metadata!(ServiceFields, SliceFields, ConfigFields, NodeFields);
 
 impl Metadata {
-    fn is_skipped(&self) -> bool {
-        SKIP_LABELS.iter().any(|label| self.labels.contains_key(*label))
-    }
-
-    fn is_anothers(&self) -> bool {
-        self.labels.contains_key(OTHER_PROXY_LABEL)
+    fn has_label(&self, key: &str) -> bool {
+        self.labels.contains_key(key)
     }
 
     fn label(&self, key: &str) -> Option<Box<str>> {
@@ -318,9 +313,14 @@ impl Kind for Service {
 
     fn reduce(name: &ObjectName, fields: ServiceFields) -> Result<Option<Self>> {
         let ServiceFields { metadata, mut spec, status } = fields;
-        if metadata.is_skipped()
+        let has_selector = !spec.selector.is_empty();
+        if spec.cluster_ip == "None" && !metadata.has_label(OTHER_PROXY_LABEL) {
+            let created = metadata.creation_timestamp;
+            return Ok(Some(Self { created, has_selector, ..Self::default() }));
+        }
+        if SKIP_LABELS.iter().any(|label| metadata.has_label(label))
             || spec.r#type == "ExternalName"
-            || matches!(spec.cluster_ip.as_str(), "" | "None")
+            || spec.cluster_ip.is_empty()
         {
             return Ok(None);
         }
@@ -346,7 +346,7 @@ impl Kind for Service {
         let external_policy = policy(&spec.external_traffic_policy);
         let is_checked = spec.r#type == "LoadBalancer" && external_policy == Policy::Local;
         let timeout = spec.session_affinity_config.client_ip.timeout_seconds;
-        let Annotations { topology_mode, old_topology_mode, max_overload, .. } =
+        let Annotations { topology_mode, old_topology_mode, max_overload, demand, prefer, .. } =
             metadata.annotations;
         Ok(Some(Self {
             preference: Preference::of(
@@ -354,6 +354,9 @@ impl Kind for Service {
                 &spec.traffic_distribution,
             ),
             max_overload: annotation(name, overload::ANNOTATION, max_overload),
+            demand: annotation(name, steering::DEMAND, demand),
+            tiers: annotation(name, steering::PREFER, prefer),
+            has_selector,
             created: metadata.creation_timestamp,
             cluster_ips: snug(cluster_ips),
             external_ips: each(name, "external IP", spec.external_ips, usable_ip),
@@ -371,43 +374,6 @@ impl Kind for Service {
     }
 }
 
-impl Kind for ListedService {
-    type Api = core::Service;
-    type Fields = ServiceFields;
-
-    fn reduce(name: &ObjectName, mut fields: ServiceFields) -> Result<Option<Self>> {
-        let has_selector = !fields.spec.selector.is_empty();
-        let demand = annotation(name, steering::DEMAND, fields.metadata.annotations.demand.take());
-        let tiers = annotation(name, steering::PREFER, fields.metadata.annotations.prefer.take());
-        let service = if fields.spec.cluster_ip == "None" && !fields.metadata.is_anothers() {
-            Some(Service { created: fields.metadata.creation_timestamp, ..Service::default() })
-        } else {
-            Service::reduce(name, fields)?
-        };
-        Ok(service.map(|service| {
-            let mut listed = Self::from(service);
-            (listed.has_selector, listed.demand, listed.tiers) = (has_selector, demand, tiers);
-            listed
-        }))
-    }
-}
-
-impl Kind for ListedSlice {
-    type Api = discovery::EndpointSlice;
-    type Fields = SliceFields;
-
-    fn reduce(name: &ObjectName, mut fields: SliceFields) -> Result<Option<Self>> {
-        let labels = &mut fields.metadata.labels;
-        let is_headless = labels.remove(HEADLESS_LABEL).is_some();
-        let is_managed = labels.get(MANAGER.0).is_some_and(|it| it == MANAGER.1);
-        Ok(Slice::reduce(name, fields)?.map(|slice| {
-            let mut listed = Self::from(slice);
-            (listed.is_headless, listed.is_managed) = (is_headless, is_managed);
-            listed
-        }))
-    }
-}
-
 impl Kind for Slice {
     type Api = discovery::EndpointSlice;
     type Fields = SliceFields;
@@ -419,7 +385,8 @@ impl Kind for Slice {
             _ => return Ok(None),
         };
         let service = fields.metadata.label(SERVICE_NAME_LABEL);
-        let Some(service) = service.filter(|_| !fields.metadata.is_skipped()) else {
+        let Some(service) = service.filter(|_| !fields.metadata.has_label(OTHER_PROXY_LABEL))
+        else {
             return Ok(None);
         };
         let mut ports = Vec::with_capacity(fields.ports.len());
@@ -452,12 +419,20 @@ impl Kind for Slice {
                 terminating: endpoint.conditions.terminating,
                 node: endpoint.node_name.as_deref().map(shared),
                 zone: endpoint.zone.as_deref().filter(|zone| !zone.is_empty()).map(shared),
+                is_zone_inferred: false,
                 for_nodes: names(endpoint.hints.for_nodes),
                 for_zones: names(endpoint.hints.for_zones),
             });
         }
         let triggered = fields.metadata.annotations.trigger_time.parse().ok();
-        Ok(Some(Self { service, ports, endpoints, triggered: triggered.map(|at| (family, at)) }))
+        Ok(Some(Self {
+            service,
+            ports,
+            endpoints,
+            triggered: triggered.map(|at| (family, at)),
+            is_headless: fields.metadata.has_label(HEADLESS_LABEL),
+            is_managed: fields.metadata.label(MANAGER.0).is_some_and(|it| *it == *MANAGER.1),
+        }))
     }
 }
 

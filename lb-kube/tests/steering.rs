@@ -7,7 +7,7 @@ use lb_core::{
     atlas::{Atlas, Entries},
     demand::Demand,
     model::{Family, ServicePort, Slice, SliceEndpoint, SlicePort, Viewpoint},
-    select::steer,
+    select::select,
     steering::Steering,
 };
 use microlp::{ComparisonOp, OptimizationDirection, Problem};
@@ -34,14 +34,9 @@ impl Scene<'_> {
     /// The share that each zone gets from one.
     fn shares(&self, from: usize) -> Vec<f64> {
         let endpoint = |zone: u8, host| SliceEndpoint {
-            ip: [10, 0, zone, host].into(),
-            ready: true,
-            serving: true,
-            terminating: false,
-            node: None,
             zone: Some(zone.to_string().into()),
-            for_nodes: [].into(),
             for_zones: [zone.to_string().into()].into(),
+            ..SliceEndpoint::at([10, 0, zone, host].into())
         };
         let endpoints = (0..)
             .zip(self.counts)
@@ -51,7 +46,7 @@ impl Scene<'_> {
             service: "web".into(),
             ports: vec![SlicePort { name: "".into(), protocol: Protocol::TCP, port: 80 }],
             endpoints,
-            triggered: None,
+            ..Slice::default()
         };
         let port =
             ServicePort { name: "".into(), protocol: Protocol::TCP, port: 80, node_port: None };
@@ -71,7 +66,7 @@ impl Scene<'_> {
             tiers: tiers.as_ref(),
             atlas: &atlas,
         };
-        let (selection, _) = steer(
+        let selection = select(
             &port,
             Family::V4,
             [&slice],

@@ -12,7 +12,7 @@ use crate::{
         report::{self, Report},
         top::{By, View, interval},
     },
-    explain::{Caller, Explaining},
+    explain::{self, Caller, Explain},
     output::Format,
     program,
     rebalance::Rebalance,
@@ -54,7 +54,7 @@ struct Plugin {
 #[derive(Subcommand)]
 enum Command {
     /// Say where a Service's traffic goes, and why. It works with kube-proxy too
-    Explain(Explaining),
+    Explain(Explain),
     /// Show who sends how much across zones, what it costs, and what to change
     Top(Top),
     /// Reset a Service's connections whose backend new ones would no longer get, on every node
@@ -155,7 +155,7 @@ pub fn main() -> ExitCode {
     let command = Plugin::parse_from(in_order(env::args_os().collect())).command;
     program::run(NAME, |out| {
         match command {
-            Command::Explain(request) => request.run(Caller::Kubectl, out),
+            Command::Explain(request) => explain::run(&request, Caller::Kubectl, out),
             Command::Top(request) => request.run(out),
             Command::Rebalance(request) => request.run_everywhere(out),
             Command::Shared(command) => command.run(out),

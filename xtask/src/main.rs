@@ -42,7 +42,7 @@ enum Task {
     },
     /// Run tests on Linux 6.1 and 6.12 under QEMU: on arm64, and on x86_64 with real NIC drivers
     Vm(vm::Options),
-    /// Run rustfmt and clippy, and check the layers, the released API, the stack, the licences, the workflows and the manifests
+    /// Run rustfmt and clippy, and check the layers, the stack, the licences, the workflows and the manifests
     Lint,
     /// Render the one-file manifests from the chart
     Manifests,

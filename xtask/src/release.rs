@@ -9,15 +9,14 @@ use crate::cargo::{ROOT, cargo, run};
 
 const BINARIES: [&str; 2] = ["lb-agent", "lbctl"];
 
-/// Puts these paths of the released commit, or else all of it, into a folder.
-pub fn unpack(paths: &[&str], into: &Path) -> Result<()> {
+/// Puts the released commit into a folder.
+fn unpack(into: &Path) -> Result<()> {
     fs::create_dir_all(into)?;
     let archive = into.with_extension("tar");
     run(Command::new("git")
         .current_dir(ROOT)
         .args(["archive", COMMIT, "--output"])
-        .arg(&archive)
-        .args(paths))
+        .arg(&archive))
     .context(
         "the release is needed from the history (in a shallow clone, run `git fetch --unshallow`)",
     )?;
@@ -31,7 +30,7 @@ pub fn build() -> Result<()> {
     }
     eprintln!("Building the released commit, {COMMIT}.");
     let source = dir.join("source");
-    unpack(&[], &source)?;
+    unpack(&source)?;
     // That profile is the quickest to build.
     let mut build =
         cargo("build --locked --profile emulated -p lb-agent --bins --target-dir target");

@@ -18,7 +18,7 @@ use lb_agent::{
 };
 use lb_plugin::{
     Access, deployment,
-    explain::{Caller, Explaining},
+    explain::{self, Caller, Explain},
     kubectl, program,
     rebalance::Rebalance,
 };
@@ -39,11 +39,11 @@ enum Command {
     /// Print the kernel's tables. The agent need not be running
     Dump(dump::Dump),
     /// Show each Service's rates on this node or in the cluster, the most cross-zone first
-    Top(top::WideTop),
+    Top(top::Top),
     /// Show what happens to this node's connections from now on
     Trace(trace::Trace),
     /// Say where a Service's traffic goes, and why. Needs no privileges, and no zonelb
-    Explain(Explaining),
+    Explain(Explain),
     #[command(flatten)]
     Shared(kubectl::Shared),
     /// Reset this node's connections to backends that a new connection would no longer go to. With --kubeconfig, do so on every node
@@ -77,7 +77,7 @@ fn run(Cli { pin_dir, command }: &Cli, out: &mut impl Write) -> Result<ExitCode>
         Command::Rebalance(request) if request.is_for_cluster() => request.run_everywhere(out)?,
         Command::Rebalance(request) => rebalance::run(pin_dir, request, out)?,
         Command::Shared(command) => command.run(out)?,
-        Command::Explain(request) => request.run(Caller::Lbctl, out)?,
+        Command::Explain(request) => explain::run(request, Caller::Lbctl, out)?,
         Command::Check(request) => {
             if !check::run(pin_dir, request, out)? {
                 return Ok(ExitCode::FAILURE);

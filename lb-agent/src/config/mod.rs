@@ -10,12 +10,8 @@ use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 use anyhow::Result;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
 use hyper::Uri;
-use ipnet::IpNet;
+use lb_core::ledger::{OBSERVER_PORT, PROXY_PORT};
 pub use lb_core::text::duration;
-use lb_core::{
-    ledger::{OBSERVER_PORT, PROXY_PORT},
-    model::Family,
-};
 
 pub use self::values::{DetectLocal, Listen, ProxyMode, Switch, TcChoice};
 use crate::kernel::{datapath::Sizes, node::node_name};
@@ -270,12 +266,8 @@ impl Config {
         Some(address)
     }
 
-    /// The ranges that restrict a family's NodePorts. With none, all of its addresses have them.
-    pub fn node_port_ranges(&self, family: Family, primary: &[IpAddr]) -> Vec<IpNet> {
-        self.open_addresses().ranges(family, primary)
-    }
-
-    fn open_addresses(&self) -> &NodePortAddresses {
+    /// Which of the node's addresses have NodePorts.
+    pub fn open_addresses(&self) -> &NodePortAddresses {
         match (&self.nodeport_addresses, self.proxy_mode) {
             (NodePortAddresses::Within(Ranges(listed)), ProxyMode::Nftables)
                 if listed.is_empty() =>

@@ -7,6 +7,3 @@ pub mod rebalance;
 pub mod top;
 pub mod trace;
 pub mod uninstall;
-
-#[doc(hidden)]
-pub use lb_plugin::{explain, output::Format};

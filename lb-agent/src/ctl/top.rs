@@ -19,26 +19,19 @@ use crate::kernel::datapath::{Maps, named};
 pub struct Top {
     /// The time between samples
     #[arg(short, long, value_name = "TIME", default_value = "2s", value_parser = interval)]
-    pub interval: Duration,
+    interval: Duration,
     /// Stop after this many samples [default: at Ctrl-C]
     #[arg(short = 'n', long, value_name = "N")]
-    pub count: Option<NonZeroUsize>,
+    count: Option<NonZeroUsize>,
     /// Show this many rows [default: 20 on a terminal, else all]
     #[arg(long, value_name = "N")]
-    pub limit: Option<NonZeroUsize>,
+    limit: Option<NonZeroUsize>,
     /// What 10^9 bytes across zones cost. Adds the cost of a month at the current rate
     #[arg(long, value_name = "PRICE", allow_negative_numbers = true, value_parser = price)]
-    pub price_per_gb: Option<f64>,
+    price_per_gb: Option<f64>,
     /// The format. JSON is one line for each sample
     #[arg(short, long, default_value = "table")]
-    pub output: Format,
-}
-
-/// [`Top`], with the flags that go beyond Services and beyond this node.
-#[derive(Clone, Debug, Args)]
-pub struct WideTop {
-    #[command(flatten)]
-    top: Top,
+    output: Format,
     /// What each row stands for [default: service for this node, and client for several]
     #[arg(long)]
     by: Option<By>,
@@ -46,10 +39,10 @@ pub struct WideTop {
     source: Source,
 }
 
-impl WideTop {
+impl Top {
     /// Prints a sample at each interval.
     pub fn run(&self, pin_dir: &Path, out: &mut impl Write) -> Result<()> {
-        let Top { interval, count, limit, price_per_gb: price, output } = self.top;
+        let Top { interval, count, limit, price_per_gb: price, output, .. } = *self;
         let by = self.by.unwrap_or(if self.source.is_given() { By::Client } else { By::Service });
         let view = View { interval, count, limit, price, output, by };
         if self.source.is_given() {
@@ -58,9 +51,4 @@ impl WideTop {
         // The maps are opened each time, as a resize replaces some.
         view.of_node(|| named::ledger(&Maps::open(pin_dir)?, true), out)
     }
-}
-
-/// Prints a sample of this node at each interval.
-pub fn run(pin_dir: &Path, request: &Top, out: &mut impl Write) -> Result<()> {
-    WideTop { top: request.clone(), by: None, source: Source::default() }.run(pin_dir, out)
 }

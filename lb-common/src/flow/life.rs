@@ -158,21 +158,6 @@ impl Flow {
             && self.reply.confirmed | self.reset == 0
     }
 
-    /// Gives a UDP flow half a second more, for the answers that are on their way.
-    #[inline]
-    pub const fn wind_down(&mut self, now: u64) {
-        self.stack_only = 1;
-        self.expires_at = now + SECOND / 2;
-    }
-
-    /// [`Self::observe`], and then the [`Self::lifetime`] that the default timeouts give.
-    #[inline]
-    pub fn track(&mut self, direction: Direction, segment: &Segment, now: u64) {
-        if self.observe(direction, segment, now) {
-            self.expires_at = now + self.lifetime(direction, segment, &Timeouts::default());
-        }
-    }
-
     /// Takes note of a packet, and returns whether it renews the flow. Seeing the same one at both
     /// hooks does no harm.
     #[inline]

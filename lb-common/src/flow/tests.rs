@@ -10,6 +10,15 @@ fn segment(flags: TcpFlags, seq: u32, len: u32, ack: u32) -> Segment {
     Segment { seq, end: seq.wrapping_add(len), ack, flags }
 }
 
+impl Flow {
+    /// What a hook does with a packet, under the default timeouts.
+    fn track(&mut self, direction: Direction, segment: &Segment, now: u64) {
+        if self.observe(direction, segment, now) {
+            self.expires_at = now + self.lifetime(direction, segment, &Timeouts::default());
+        }
+    }
+}
+
 /// The client's sequence numbers are about to wrap.
 fn established() -> Flow {
     let mut flow = Flow { protocol: Protocol::TCP, ..Flow::default() };
@@ -79,8 +88,8 @@ fn a_udp_exchange_is_kept_longer_once_it_turns_out_to_be_a_stream() {
 
 #[test]
 fn a_server_cannot_keep_alive_a_udp_flow_that_is_winding_down() {
-    let mut flow = Flow { protocol: Protocol::UDP, ..Flow::default() };
-    flow.wind_down(0);
+    let mut flow =
+        Flow { protocol: Protocol::UDP, stack_only: 1, expires_at: SECOND / 2, ..Flow::default() };
     flow.track(Reply, &Segment::default(), SECOND / 4);
     assert_eq!(flow.expires_at, SECOND / 2);
 }

@@ -8,10 +8,9 @@ use std::{cmp::Reverse, net::SocketAddr, sync::Arc};
 use lb_common::Locality;
 
 use self::spill::Spill;
-pub use crate::model::is_local;
 use crate::{
-    model::{Candidate, Family, ServicePort, Slice, SliceEndpoint, Viewpoint},
-    overload::{Overload, real},
+    model::{Candidate, Family, ServicePort, Slice, SliceEndpoint, Viewpoint, is_local},
+    overload::real,
     steering::{Course, Detour, Steering, Tier, Tiers},
 };
 
@@ -115,6 +114,8 @@ pub struct Selection<'a> {
     pub shares: Option<Vec<f64>>,
     /// Why `cluster` is what it is.
     pub scope: Scope,
+    /// What steering has done to `cluster`.
+    pub course: Course,
     /// Under the Local policy, which ignores hints.
     pub local: Vec<Candidate<'a>>,
     /// Every endpoint of the port, whatever its conditions.
@@ -128,25 +129,15 @@ impl Selection<'_> {
     }
 }
 
-/// Chooses the backends that kube-proxy would on the node `here`, and then applies any `cap`.
+/// Chooses the backends for the node `here`. With the default `steering`, kube-proxy would choose
+/// the same.
 pub fn select<'a>(
     port: &ServicePort,
     family: Family,
     slices: impl IntoIterator<Item = &'a Slice>,
     here: Viewpoint<'_>,
-    cap: Option<Overload>,
-) -> Selection<'a> {
-    steer(port, family, slices, here, &Steering { cap, ..Steering::default() }).0
-}
-
-/// [`select`], with all that can steer it away from kube-proxy's choice.
-pub fn steer<'a>(
-    port: &ServicePort,
-    family: Family,
-    slices: impl IntoIterator<Item = &'a Slice>,
-    here: Viewpoint<'_>,
     steering: &Steering<'_>,
-) -> (Selection<'a>, Course) {
+) -> Selection<'a> {
     let all = candidates(port, family, slices, here);
     let ready = filter(&all, |endpoint| endpoint.ready);
     let draining = filter(&all, |endpoint| endpoint.serving && endpoint.terminating);
@@ -183,7 +174,7 @@ pub fn steer<'a>(
         }
     }
     let (cluster, shares, scope, tier) = choice;
-    (Selection { cluster, shares, scope, local, all }, Course { tier, detour })
+    Selection { cluster, shares, scope, course: Course { tier, detour }, local, all }
 }
 
 fn follow_tiers<'a>(
@@ -228,7 +219,7 @@ fn candidates<'a>(
     here: Viewpoint<'_>,
 ) -> Vec<Candidate<'a>> {
     let mut all = Vec::new();
-    for slice in slices {
+    for slice in slices.into_iter().filter(|it| !it.is_headless) {
         for target in &slice.ports {
             if target.name == port.name && target.protocol == port.protocol {
                 let endpoints = slice.endpoints.iter().filter(|it| Family::of(it.ip) == family);

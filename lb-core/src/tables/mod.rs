@@ -27,7 +27,7 @@ pub use self::{
     installed::UdpChanges,
     plan::{Capacity, domain, range_key, service_id},
     shares::shares,
-    store::{Entry, Key, SharedStore, Store},
+    store::{Entry, Key, Store},
 };
 use crate::{cluster::Cluster, model::ObjectName};
 

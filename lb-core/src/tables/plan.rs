@@ -18,7 +18,7 @@ use super::{
 use crate::{
     cluster::Cluster,
     model::{Candidate, Family, ObjectName, Policy, Service, ServicePort, Viewpoint},
-    select::{locality, steer},
+    select::{locality, select},
     steering::{Detour, Tier},
 };
 
@@ -191,7 +191,8 @@ impl Planner<'_> {
     fn plan(&self, won: &[(FrontendKey, FrontendKind)]) -> PortPlan {
         let (here, slices) = (self.cluster.viewpoint(), self.cluster.slices(self.name));
         let steering = self.cluster.steering(self.name);
-        let (mut selection, course) = steer(self.port, self.family, slices, here, &steering);
+        let mut selection = select(self.port, self.family, slices, here, &steering);
+        let course = selection.course;
         let is_drained = |it: &Candidate| {
             course.detour != Detour::Impossible && steering.is_drained(it.endpoint, here)
         };

@@ -1,7 +1,5 @@
 //! Where the Service tables live: the kernel's maps, or in tests a model of them.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use lb_common::{
     Backend, BackendKey, Frontend, FrontendKey, MemberKey, PortId, PortInfo, RangeKey,
@@ -35,10 +33,6 @@ pub enum Key {
     Frontend(FrontendKey),
 }
 
-fn places(set: u32, backends: &[Backend]) -> impl Iterator<Item = Entry> {
-    (0..).zip(backends).map(move |(index, it)| Entry::Backend(BackendKey { set, index }, *it))
-}
-
 /// Each call is one atomic step, and packets may look between any two.
 pub trait Store {
     /// What may be in use at once. The store holds twice that, so that the old and the new fit
@@ -53,43 +47,10 @@ pub trait Store {
 
     /// Adds the places of a new backend set in order, each in a step of its own.
     fn put_set(&mut self, set: u32, backends: &[Backend]) -> Result<()> {
-        places(set, backends).try_for_each(|it| self.put(it))
+        let mut places = (0..).zip(backends);
+        places.try_for_each(|(index, it)| self.put(Entry::Backend(BackendKey { set, index }, *it)))
     }
 
     /// Deletes an entry, if it is there.
     fn delete(&mut self, key: Key) -> Result<()>;
-}
-
-/// A [`Store`] that others read while it is written, as the kernel's maps are.
-#[expect(missing_docs, reason = "each method is that of `Store`")]
-pub trait SharedStore {
-    fn capacity(&self) -> Capacity;
-    fn entries(&self) -> Result<impl Iterator<Item = Entry>>;
-    fn put(&self, entry: Entry) -> Result<()>;
-    fn put_set(&self, set: u32, backends: &[Backend]) -> Result<()> {
-        places(set, backends).try_for_each(|it| self.put(it))
-    }
-    fn delete(&self, key: Key) -> Result<()>;
-}
-
-impl<S: SharedStore> Store for Arc<S> {
-    fn capacity(&self) -> Capacity {
-        S::capacity(self)
-    }
-
-    fn entries(&self) -> Result<impl Iterator<Item = Entry>> {
-        S::entries(self)
-    }
-
-    fn put(&mut self, entry: Entry) -> Result<()> {
-        S::put(self, entry)
-    }
-
-    fn put_set(&mut self, set: u32, backends: &[Backend]) -> Result<()> {
-        S::put_set(self, set, backends)
-    }
-
-    fn delete(&mut self, key: Key) -> Result<()> {
-        S::delete(self, key)
-    }
 }

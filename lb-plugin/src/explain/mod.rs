@@ -26,8 +26,8 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 use serde::{Serialize, Serializer};
 
-pub use self::changes::Changes;
 use self::{
+    changes::Changes,
     demand::{Assumptions, Demands},
     report::Explainer,
     routing::Clients,
@@ -46,47 +46,32 @@ use crate::{api::Access, output::Format};
 pub struct Explain {
     /// The Service: a name, svc/NAME or a ClusterIP [default: an audit of all]
     #[arg(value_name = "[NAMESPACE/]NAME")]
-    pub service: Option<String>,
+    service: Option<String>,
     /// Show only the backends that this node uses
     #[arg(long)]
-    pub node: Option<String>,
+    node: Option<String>,
     /// Read Services, EndpointSlices and Nodes from files or folders, or - for standard input
     #[arg(short, long = "filename", value_name = "FILE", num_args = 1.., conflicts_with_all = ["kubeconfig", "context"])]
-    pub files: Vec<PathBuf>,
+    files: Vec<PathBuf>,
     /// How to reach the API server [default: as kubectl would]
     #[arg(long, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
+    kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context
     #[arg(long, value_name = "NAME")]
-    pub context: Option<String>,
+    context: Option<String>,
     /// Look in this namespace
     #[arg(short, long)]
-    pub namespace: Option<String>,
+    namespace: Option<String>,
     /// Look in every namespace
     #[arg(short = 'A', long)]
-    pub all_namespaces: bool,
+    all_namespaces: bool,
     /// The format
     #[arg(short, long, default_value = "table")]
-    pub output: Format,
-    /// The changes to try.
+    output: Format,
     #[command(flatten)]
-    pub changes: Changes,
-}
-
-/// [`Explain`], with the flags that say what to assume.
-#[derive(Clone, Debug, Args)]
-pub struct Explaining {
-    #[command(flatten)]
-    request: Explain,
+    changes: Changes,
     #[command(flatten)]
     assumptions: Assumptions,
-}
-
-impl Explaining {
-    /// Reads the objects, and prints the explanation.
-    pub fn run(&self, caller: Caller, out: &mut impl Write) -> Result<()> {
-        explain(&self.request, &self.assumptions, caller, out)
-    }
 }
 
 /// How the command was started.
@@ -153,20 +138,11 @@ fn read(request: &Explain, caller: Caller) -> Result<(Snapshot, Wanted)> {
 
 /// Reads the objects, and prints the explanation.
 pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()> {
-    explain(request, &Assumptions::default(), caller, out)
-}
-
-fn explain(
-    request: &Explain,
-    assumptions: &Assumptions,
-    caller: Caller,
-    out: &mut impl Write,
-) -> Result<()> {
     let (snapshot, wanted) = read(request, caller)?;
     let services: Vec<_> = snapshot.services.values().filter(|it| wanted.has(it)).collect();
     let places = snapshot.places();
     let now = Clients::new(&places, &[])?;
-    let demands = Demands::new(assumptions, &request.access(), &now)?;
+    let demands = Demands::new(&request.assumptions, &request.access(), &now)?;
     let explainer = Explainer {
         demands: &demands,
         snapshot: &snapshot,

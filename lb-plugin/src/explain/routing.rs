@@ -13,7 +13,7 @@ use lb_core::{
     force::InForce,
     model::{Candidate, Family, Policy, Service, ServicePort, Slice, Viewpoint},
     overload::real,
-    select::{Scope, locality, steer},
+    select::{Scope, locality, select},
     steering::Steering,
     text::printable,
 };
@@ -159,8 +159,8 @@ impl<'a> Routing<'a> {
         steering: &Steering,
         demand: Option<&Demand>,
     ) -> Self {
-        let select = |here| steer(port, family, slices, here, steering);
-        let (anywhere, _) = select(Viewpoint { name: "", zone: None });
+        let select = |here| select(port, family, slices, here, steering);
+        let anywhere = select(Viewpoint { name: "", zone: None });
         let endpoints = anywhere.all.iter().map(|it| it.endpoint);
         let named: BTreeSet<&str> =
             endpoints.flat_map(|it| it.node.iter().chain(&it.for_nodes)).map(|it| &**it).collect();
@@ -178,7 +178,7 @@ impl<'a> Routing<'a> {
                     Viewpoint { name: group[0].name, zone },
                     group.iter().map(|it| it.share).sum::<f64>(),
                 );
-                let (selection, course) = select(here);
+                let selection = select(here);
                 let set = if is_local { &selection.local } else { &selection.cluster };
                 let share =
                     |place| if is_local { 1.0 / real(set.len()) } else { selection.share(place) };
@@ -191,7 +191,7 @@ impl<'a> Routing<'a> {
                     zone,
                     nodes: group.iter().map(|it| it.name).collect(),
                     in_force: InForce::new(Some(selection.scope), is_local.then_some(set.len()))
-                        .on(course),
+                        .on(selection.course),
                     scope: selection.scope,
                     backends: set
                         .iter()

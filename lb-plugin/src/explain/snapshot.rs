@@ -9,7 +9,7 @@ use lb_core::{
     atlas::{self, Atlas, Entries},
     demand::Demand,
     model::{Family, ObjectName, Service, Slice},
-    steering::{self, Steering, Tiers},
+    steering::{self, Steering},
 };
 use lb_kube::{Kind, SKIP_LABELS, ZONE_LABEL, zones};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -88,8 +88,6 @@ pub struct Described {
     pub max_overload: Option<String>,
     pub demand: Option<String>,
     pub prefer: Option<String>,
-    /// Those two, where they can be read.
-    steering: (Option<Demand>, Option<Tiers>),
     pub has_topology_keys: bool,
     pub selector: BTreeMap<String, String>,
 }
@@ -182,7 +180,8 @@ impl Snapshot {
         if let Some(spec) = applied.get_mut("spec").and_then(Value::as_object_mut) {
             spec.insert("clusterIP".into(), json!(first.as_deref().unwrap_or("192.0.2.1")));
         }
-        let model = reduce::<Service>(name, &applied)?.ok_or_else(|| {
+        let model = reduce::<Service>(name, &applied)?.filter(|it| !it.is_headless());
+        let model = model.ok_or_else(|| {
             let labelled = |label| {
                 Some(Unproxied::Labelled(label, metadata["labels"][label].as_str()?.into()))
             };
@@ -215,10 +214,6 @@ impl Snapshot {
             max_overload: annotated(lb_core::overload::ANNOTATION),
             demand: annotated(steering::DEMAND),
             prefer: annotated(steering::PREFER),
-            steering: (
-                annotated(steering::DEMAND).and_then(|it| it.parse().ok()),
-                annotated(steering::PREFER).and_then(|it| it.parse().ok()),
-            ),
             has_topology_keys: items(&spec["topologyKeys"]).next().is_some(),
             selector: selector.unwrap_or_default(),
         };
@@ -233,7 +228,8 @@ impl Snapshot {
         for port in ports.filter_map(Value::as_object_mut) {
             port.entry("name").or_insert_with(|| "".into());
         }
-        let Some(slice) = reduce::<Slice>(name, &applied)? else { return Ok(()) };
+        let slice = reduce::<Slice>(name, &applied)?.filter(|it| !it.is_headless);
+        let Some(slice) = slice else { return Ok(()) };
         let service = ObjectName::new(&name.namespace, &slice.service);
         for endpoint in items(&object["endpoints"]) {
             let ip = endpoint["addresses"][0].as_str().and_then(|it| it.parse().ok());
@@ -281,16 +277,17 @@ impl Snapshot {
     /// Gives the endpoints without a zone that of their address, once all objects have been added.
     pub fn place_endpoints(&mut self) {
         for slice in self.slices.values_mut().flat_map(BTreeMap::values_mut) {
-            self.atlas.place(slice);
+            self.atlas.infer_zones(slice);
         }
     }
 
     /// All that steers a Service, as an agent would have it.
     pub fn steering<'a>(&'a self, service: &'a Described) -> Steering<'a> {
+        let model = service.model.as_ref().ok();
         Steering {
-            cap: service.model.as_ref().ok().and_then(|it| it.max_overload),
-            demand: service.steering.0.as_ref().or(self.demands.get(&service.name)),
-            tiers: service.steering.1.as_ref(),
+            cap: model.and_then(|it| it.max_overload),
+            demand: model.and_then(|it| it.demand.as_ref()).or(self.demands.get(&service.name)),
+            tiers: model.and_then(|it| it.tiers.as_ref()),
             atlas: &self.atlas,
         }
     }

@@ -11,7 +11,8 @@ use std::{
     time::Instant,
 };
 
-use lb_agent::cluster::{Change, News};
+use lb_core::cluster::{Change, Update};
+use lb_kube::Servers;
 use lb_tests::{
     cluster::{KUBECONFIG, http_get},
     process::Daemon,
@@ -173,6 +174,13 @@ fn agents_begin_with_different_servers_and_resolve_names_again(cluster: &Cluster
     })
 }
 
+/// All that an agent asks of the API server, and nothing else of it.
+async fn watch_as_an_agent(report: impl Fn(Update)) -> Result<()> {
+    let servers = Servers::new(lb_kube::client_config(Some(KUBECONFIG.as_ref())).await?, &[])?;
+    futures::join!(lb_kube::watch_all(&servers, "a1", report, |_, _| {}), servers.heartbeat(|| {}));
+    Ok(())
+}
+
 fn two_hundred_agents_come_back_to_a_restarted_server_little_by_little(
     cluster: &Cluster,
 ) -> Result<()> {
@@ -187,8 +195,8 @@ fn two_hundred_agents_come_back_to_a_restarted_server_little_by_little(
     let crowd = thread::spawn(move || {
         let agent = |_| {
             let (counts, seen) = (Arc::clone(&counts), [OnceLock::new(), OnceLock::new()]);
-            lb_agent::api::simulate_agent(KUBECONFIG.as_ref(), "a1", move |update| {
-                if let News::Service(Change::Set(name, _)) = update
+            watch_as_an_agent(move |update| {
+                if let Update::Service(Change::Set(name, _)) = update
                     && let Some(which) =
                         ["before", "after"].iter().position(|it| **it == *name.name)
                 {

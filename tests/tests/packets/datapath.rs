@@ -4,18 +4,18 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 
 use anyhow::{Context, Result};
 use aya::programs::{TestRun, TestRunOptions};
-use lb_agent::{
-    cluster::{Change, Cluster, Update},
-    datapath::{Maps, Programs, Sizes},
-    model::{ObjectName, Policy, Service, ServicePort, Slice, SliceEndpoint, SlicePort},
-    tables::{Tables, service_id},
-};
+use lb_agent::datapath::{MapStore, Maps, Programs, Sizes};
 use lb_common::{
     AddressFlags, Counter, Device, DeviceFlags, Flow, Locality, Protocol, Settings, SettingsFlags,
     Tally,
 };
+use lb_core::{
+    cluster::{Change, Cluster, Update},
+    model::{ObjectName, Policy, Service, ServicePort, Slice, SliceEndpoint, SlicePort},
+    tables::{Tables, service_id},
+};
 use lb_tests::{
-    host::{Family, Ips},
+    host::Family,
     network::{lan_ips, node_ips, pod_ips, virtual_ips},
     packet::Packet,
     sandbox,
@@ -145,8 +145,12 @@ impl Datapath {
                 ports: protocols
                     .map(|protocol| SlicePort { name: "".into(), protocol, port: 8080 })
                     .into(),
-                endpoints: if name == "empty" { Vec::new() } else { endpoints(pod_ips(2, 3)) },
-                triggered: None,
+                endpoints: if name == "empty" {
+                    Vec::new()
+                } else {
+                    pod_ips(2, 3).0.map(SliceEndpoint::at).into()
+                },
+                ..Slice::default()
             };
             cluster.apply(Update::Service(Change::Set(
                 ObjectName::new("default", name),
@@ -156,7 +160,7 @@ impl Datapath {
                 .apply(Update::Slice(Change::Set(ObjectName::new("default", name), Some(slice))));
         }
         let touched = cluster.take_touched();
-        Tables::adopt(Arc::clone(&self.maps), Instant::now())?
+        Tables::adopt(MapStore(Arc::clone(&self.maps)), Instant::now())?
             .sync(&cluster, touched, Instant::now())
             .map(drop)
     }
@@ -230,21 +234,4 @@ impl Datapath {
         }
         Ok(())
     }
-}
-
-fn endpoints(ips: Ips) -> Vec<SliceEndpoint> {
-    let endpoint = |ip| {
-        let (node, zone, for_nodes, for_zones) = Default::default();
-        SliceEndpoint {
-            ip,
-            ready: true,
-            serving: true,
-            terminating: false,
-            node,
-            zone,
-            for_nodes,
-            for_zones,
-        }
-    };
-    ips.0.map(endpoint).into()
 }

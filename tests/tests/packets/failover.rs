@@ -3,12 +3,13 @@
 use std::{sync::Arc, time::Instant};
 
 use anyhow::Context;
-use lb_agent::{
-    api::{Kind, Object},
+use lb_agent::datapath::MapStore;
+use lb_common::SettingsFlags;
+use lb_core::{
     cluster::{Change, Cluster, Update},
     tables::Tables,
 };
-use lb_common::SettingsFlags;
+use lb_kube::{Kind, Object};
 use serde_json::{Value, json};
 
 use crate::prelude::*;
@@ -51,8 +52,8 @@ impl Scene {
             "endpoints": nodes.iter().enumerate().map(endpoint).collect::<Value>(),
         }))?));
         let touched = cluster.take_touched();
-        let mut tables =
-            Tables::adopt(Arc::clone(&datapath.maps), Instant::now())?.with_failover(true);
+        let mut tables = Tables::adopt(MapStore(Arc::clone(&datapath.maps)), Instant::now())?
+            .with_failover(true);
         tables.sync(&cluster, touched, Instant::now())?;
         Ok(Self { datapath, nodes: nodes.into(), client: pod })
     }

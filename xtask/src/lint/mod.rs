@@ -1,12 +1,11 @@
 //! All that can be checked without running the product.
 
 mod layers;
-mod released;
 mod stack;
 
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use lb_tests::sandbox;
 
 use crate::{
@@ -48,8 +47,6 @@ pub fn run_all() -> Result<()> {
         .current_dir(ROOT))?;
     run(&mut clippy("--workspace --exclude lb-ebpf --all-targets")?)?;
     run(&mut clippy(&format!("--workspace --exclude lb-ebpf{}", Tests::find()?.emulated))?)?;
-    run(aside("check --workspace --all-targets")?.current_dir(released::workspace()?))
-        .context("the released tests and binaries no longer compile against today's libraries")?;
     let ebpf = "-p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf";
     run(clippy(ebpf)?.env("RUSTC_BOOTSTRAP", "1"))?;
     plugin_for_mac()?;

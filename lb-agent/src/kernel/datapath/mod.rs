@@ -32,6 +32,7 @@ pub use maps::{Maps, Sizes};
 pub use programs::Programs;
 pub(crate) use programs::SOCKET_HOOKS;
 pub(crate) use resize::{Attached, STAGES as RESIZE_STAGES, resize};
+pub use store::MapStore;
 pub use sweep::Reaper;
 pub use table::Table;
 pub use traffic::TrafficMap;

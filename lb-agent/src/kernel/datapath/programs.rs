@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use aya::{
     Ebpf, EbpfLoader,
     maps::MapData,
-    programs::{CgroupSockAddr, Program, ProgramError, SchedClassifier, Xdp},
+    programs::{Program, ProgramError, SchedClassifier, Xdp},
 };
 
 use super::{Maps, Sizes, name::MapName, trace};
@@ -143,7 +143,6 @@ impl Programs {
     }
 
     /// The same programs over the same maps again: for the node, or for a pod's own end of its link.
-    #[doc(hidden)]
     pub fn again(&self, inside: bool) -> Result<Self> {
         let mut recipe = self.1.clone();
         recipe.modes.extend(inside.then_some(Mode::Inside));
@@ -196,11 +195,6 @@ impl Programs {
     /// The XDP program, loaded.
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
         Ok(self.get("xdp_ingress")?.try_into()?)
-    }
-
-    /// A socket hook, loaded.
-    pub fn socket(&mut self, name: &str) -> Result<&mut CgroupSockAddr> {
-        Ok(self.get(name)?.try_into()?)
     }
 }
 

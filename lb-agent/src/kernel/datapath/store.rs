@@ -1,60 +1,70 @@
 //! The maps, as the store of the Service tables.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use lb_common::{Backend, BackendKey, PortId, Sieve};
-use lb_core::tables::{Capacity, Entry, Key, SharedStore};
+use lb_core::tables::{Capacity, Entry, Key, Store};
 
 use super::Maps;
 
-impl SharedStore for Maps {
+/// The maps, which others read while they are written.
+pub struct MapStore(pub Arc<Maps>);
+
+impl Store for MapStore {
     fn capacity(&self) -> Capacity {
         Capacity {
-            frontends: self.frontends.max_entries() as usize / 2,
-            backends: self.backends.max_entries() as usize / 2,
+            frontends: self.0.frontends.max_entries() as usize / 2,
+            backends: self.0.backends.max_entries() as usize / 2,
         }
     }
 
     fn entries(&self) -> Result<impl Iterator<Item = Entry>> {
-        let ports = self.ports.entries()?.into_iter();
-        let ranges = self.ranges.entries()?.into_iter().map(|(key, _)| key);
+        let ports = self.0.ports.entries()?.into_iter();
+        let ranges = self.0.ranges.entries()?.into_iter().map(|(key, _)| key);
         Ok(ports
             .map(|(id, info)| Entry::Port(id, Box::new(info)))
             .chain(ranges.filter(|key| key.owner() != PortId::NONE).map(Entry::Range))
-            .chain(self.backends.entries()?.into_iter().map(|(key, it)| Entry::Backend(key, it)))
-            .chain(self.members.entries()?.into_iter().map(|(key, it)| Entry::Member(key, it)))
-            .chain(self.frontends.entries()?.into_iter().map(|(key, it)| Entry::Frontend(key, it))))
+            .chain(self.0.backends.entries()?.into_iter().map(|(key, it)| Entry::Backend(key, it)))
+            .chain(self.0.members.entries()?.into_iter().map(|(key, it)| Entry::Member(key, it)))
+            .chain(
+                self.0.frontends.entries()?.into_iter().map(|(key, it)| Entry::Frontend(key, it)),
+            ))
     }
 
-    fn put(&self, entry: Entry) -> Result<()> {
+    fn put(&mut self, entry: Entry) -> Result<()> {
         match entry {
-            Entry::Port(id, info) => self.ports.put(&id, &info),
+            Entry::Port(id, info) => self.0.ports.put(&id, &info),
             Entry::Backend(key, backend) => self
+                .0
                 .admit(Sieve::for_endpoint(&backend.endpoint))
-                .and_then(|()| self.backends.put(&key, &backend)),
+                .and_then(|()| self.0.backends.put(&key, &backend)),
             Entry::Member(key, member) => self
+                .0
                 .admit(Sieve::for_endpoint(&key.endpoint))
-                .and_then(|()| self.members.put(&key, &member)),
-            Entry::Range(key) => self.ranges.put(&key, &1),
+                .and_then(|()| self.0.members.put(&key, &member)),
+            Entry::Range(key) => self.0.ranges.put(&key, &1),
             Entry::Frontend(key, frontend) => self
+                .0
                 .admit(Sieve::for_frontend(&key.endpoint()))
-                .and_then(|()| self.frontends.put(&key, &frontend)),
+                .and_then(|()| self.0.frontends.put(&key, &frontend)),
         }
     }
 
-    fn put_set(&self, set: u32, backends: &[Backend]) -> Result<()> {
-        backends.iter().try_for_each(|it| self.admit(Sieve::for_endpoint(&it.endpoint)))?;
+    fn put_set(&mut self, set: u32, backends: &[Backend]) -> Result<()> {
+        backends.iter().try_for_each(|it| self.0.admit(Sieve::for_endpoint(&it.endpoint)))?;
         let keys: Vec<_> =
             (0..).zip(backends).map(|(index, _)| BackendKey { set, index }).collect();
-        self.backends.put_all(&keys, backends)
+        self.0.backends.put_all(&keys, backends)
     }
 
-    fn delete(&self, key: Key) -> Result<()> {
+    fn delete(&mut self, key: Key) -> Result<()> {
         match key {
-            Key::Port(id) => self.ports.delete(&id),
-            Key::Backend(key) => self.backends.delete(&key),
-            Key::Member(key) => self.members.delete(&key),
-            Key::Range(key) => self.ranges.delete(&key),
-            Key::Frontend(key) => self.frontends.delete(&key),
+            Key::Port(id) => self.0.ports.delete(&id),
+            Key::Backend(key) => self.0.backends.delete(&key),
+            Key::Member(key) => self.0.members.delete(&key),
+            Key::Range(key) => self.0.ranges.delete(&key),
+            Key::Frontend(key) => self.0.frontends.delete(&key),
         }
     }
 }

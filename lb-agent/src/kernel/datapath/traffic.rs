@@ -85,11 +85,6 @@ impl TrafficMap {
         self.services.read()
     }
 
-    /// Deletes a Service's, if it has any.
-    pub fn forget(&mut self, service: ServiceId) -> Result<()> {
-        self.forget_all(vec![service])
-    }
-
     pub(crate) fn forget_all(&mut self, services: Vec<ServiceId>) -> Result<()> {
         let mut gone = std::collections::HashSet::new();
         for service in services {

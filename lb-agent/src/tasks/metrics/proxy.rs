@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use jiff::Timestamp;
 use lb_core::{
-    cluster::{Change, Cluster, News},
+    cluster::{Change, Cluster, Update},
     model::Family,
 };
 use prometheus::{
@@ -100,19 +100,18 @@ impl ProxyMetrics {
 
     /// Counts an update that `cluster` has yet to take in. Returns when its cause happened, if it
     /// tells of a new one.
-    pub fn arrived(&self, update: &News, cluster: &Cluster) -> Option<(Family, Timestamp)> {
+    pub fn arrived(&self, update: &Update, cluster: &Cluster) -> Option<(Family, Timestamp)> {
         let changes = match update {
-            News::Service(Change::Set(..)) => &self.services,
-            News::Slice(Change::Set(..)) => &self.endpoints,
+            Update::Service(Change::Set(..)) => &self.services,
+            Update::Slice(Change::Set(..)) => &self.endpoints,
             _ => return None,
         };
         changes.total.inc();
         changes.pending.inc();
         stamp(&self.last_queued);
-        let News::Slice(Change::Set(name, Some(listed))) = update else { return None };
-        let slice = Some(&listed.slice).filter(|_| !listed.is_headless)?;
+        let Update::Slice(Change::Set(name, Some(slice))) = update else { return None };
         let is_new = || cluster.slice(name).is_none_or(|old| old.triggered != slice.triggered);
-        slice.triggered.filter(|(_, at)| *at > self.started && is_new())
+        slice.triggered.filter(|(_, at)| !slice.is_headless && *at > self.started && is_new())
     }
 
     /// One sync covers both families, so it counts for each.

@@ -1,10 +1,7 @@
 //! What each Service's health check says. It is pinned too, so that an agent that starts while the
 //! API is down goes on answering.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use lb_common::{HealthCheck, Name};
@@ -16,13 +13,16 @@ use lb_core::{
 };
 use tokio::sync::watch;
 
-use crate::{kernel::datapath::Maps, tasks::health::Health};
+use crate::{
+    kernel::datapath::{MapStore, Maps},
+    tasks::health::Health,
+};
 
 /// At the first sync, checks that an earlier agent left may be for Services that have gone.
 pub fn update(
     health: &watch::Sender<Health>,
     cluster: &Cluster,
-    tables: &Tables<Arc<Maps>>,
+    tables: &Tables<MapStore>,
     mut touched: BTreeSet<ObjectName>,
     is_first: bool,
 ) -> Result<()> {
@@ -37,7 +37,7 @@ pub fn update(
             None => health.checks.remove(&name).is_some(),
         });
     }
-    if changed { save(tables.store(), &health.borrow().checks) } else { Ok(()) }
+    if changed { save(&tables.store().0, &health.borrow().checks) } else { Ok(()) }
 }
 
 fn save(maps: &Maps, checks: &BTreeMap<ObjectName, Check>) -> Result<()> {

@@ -40,9 +40,9 @@ impl Bookkeeper {
     ) -> Result<()> {
         let mut gone = Vec::new();
         for name in touched {
-            let (id, listed) = (service_id(name), cluster.listed(name));
+            let (id, listed) = (service_id(name), cluster.service(name));
             gone.extend(listed.is_none().then_some(id));
-            if listed.is_some_and(lb_core::listed::ListedService::is_headless) {
+            if listed.is_some_and(lb_core::model::Service::is_headless) {
                 self.headless.put(
                     &id,
                     &Headless {
@@ -90,7 +90,7 @@ impl Bookkeeper {
         stale.iter().try_for_each(|key| self.table.delete(key))?;
         let mut gone: BTreeSet<_> = self.traffic.read()?.into_keys().collect();
         self.headless.for_each(|id, _| _ = gone.insert(*id))?;
-        for name in all.iter().filter(|name| cluster.listed(name).is_some()) {
+        for name in all.iter().filter(|name| cluster.service(name).is_some()) {
             gone.remove(&service_id(name));
         }
         gone.iter().try_for_each(|id| self.headless.delete(id))?;

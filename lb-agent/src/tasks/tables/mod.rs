@@ -20,7 +20,7 @@ use std::{
 use anyhow::Result;
 use lb_common::{NoticeKind, SettingsFlags};
 use lb_core::{
-    cluster::{Cluster, News},
+    cluster::{Cluster, Update},
     model::ObjectName,
     tables::Tables,
 };
@@ -37,12 +37,12 @@ use super::{
     lookout::Sighting,
     stance::Stance,
 };
-use crate::kernel::datapath::{Maps, now_seconds};
+use crate::kernel::datapath::{MapStore, Maps, now_seconds};
 
 const RETRY: Duration = Duration::from_secs(1);
 
 pub enum Input {
-    Api(News),
+    Api(Update),
     /// Of the ConfigMap with this name.
     Config(&'static str, Reading),
     Wired(Wired),
@@ -61,7 +61,7 @@ pub struct Reconciler {
     cluster: Cluster,
     zones: Zones,
     /// None until the first sync, and after a failed one.
-    tables: Option<Tables<Arc<Maps>>>,
+    tables: Option<Tables<MapStore>>,
     settings: settings::Writer,
     healer: Healer,
     reporter: Reporter,
@@ -142,10 +142,10 @@ impl Reconciler {
         match input {
             Input::Api(update) => {
                 self.reporter.arrived(&update, &self.cluster);
-                if matches!(update, News::Service(_)) {
+                if matches!(update, Update::Service(_)) {
                     self.claimed_at = None;
                 }
-                self.cluster.hear(update);
+                self.cluster.apply(update);
             }
             Input::Config(name, reading) => {
                 self.zones.hear(name, reading, &mut self.cluster, &self.maps);
@@ -210,17 +210,17 @@ impl Reconciler {
         Ok(due.into_iter().flatten().min())
     }
 
-    fn adopt(&mut self) -> Result<Tables<Arc<Maps>>> {
+    fn adopt(&mut self) -> Result<Tables<MapStore>> {
         self.cluster.touch_all();
         self.bookkeeper = None;
         self.inherit();
-        let tables = Tables::adopt(Arc::clone(&self.maps), Instant::now())?;
+        let tables = Tables::adopt(MapStore(Arc::clone(&self.maps)), Instant::now())?;
         Ok(tables.with_failover(self.settings.options.has_failover))
     }
 
     fn sync(
         &mut self,
-        tables: &mut Tables<Arc<Maps>>,
+        tables: &mut Tables<MapStore>,
         is_first: bool,
         is_fresh: bool,
     ) -> Result<()> {

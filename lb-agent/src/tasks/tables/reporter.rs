@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use jiff::Timestamp;
 use lb_common::{Settings, SettingsFlags};
 use lb_core::{
-    cluster::{Cluster, News},
+    cluster::{Cluster, Update},
     model::Family,
     tables::{Store, Tables},
 };
@@ -61,7 +61,7 @@ impl Reporter {
     }
 
     /// `cluster` has not had the update yet.
-    pub fn arrived(&mut self, update: &News, cluster: &Cluster) {
+    pub fn arrived(&mut self, update: &Update, cluster: &Cluster) {
         self.causes.extend(self.metrics.proxy.arrived(update, cluster));
     }
 

@@ -12,7 +12,7 @@ use lb_core::{
     atlas::{self, Atlas, Entries},
     cluster::Cluster,
     model::{Family, ObjectName},
-    select::steer,
+    select::select,
     steering::Tier,
 };
 use lb_kube::{
@@ -136,13 +136,11 @@ pub fn near_api_servers(cluster: &Cluster) -> Vec<IpNet> {
     let steering = cluster.steering(&name);
     for port in cluster.service(&name).iter().flat_map(|it| &it.ports) {
         let selections =
-            Family::ALL.map(|family| steer(port, family, cluster.slices(&name), here, &steering));
+            Family::ALL.map(|family| select(port, family, cluster.slices(&name), here, &steering));
         let narrowed =
-            selections.iter().filter(|(_, course)| course.tier.is_some_and(|it| it != Tier::All));
+            selections.iter().filter(|it| it.course.tier.is_some_and(|it| it != Tier::All));
         near.extend(
-            narrowed
-                .flat_map(|(selection, _)| &selection.cluster)
-                .map(|it| IpNet::from(it.endpoint.ip)),
+            narrowed.flat_map(|selection| &selection.cluster).map(|it| IpNet::from(it.endpoint.ip)),
         );
     }
     // The agent may know a server by another address than the one that it advertises.

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, bail};
 use futures::future::join_all;
-use lb_common::NoticeKind;
+use lb_common::StatusKind;
 use lb_kube::Servers;
 use log::{info, warn};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -24,12 +24,11 @@ use crate::{
     kernel::datapath::{self, Hooks, Maps, Programs, Reaper, preflight},
     serve::{probes, scrape::serve_metrics},
     tasks::{
-        devices::{self, Wiring},
+        devices::{self, DeviceReconciler},
         health::Health,
-        lookout,
         metrics::Metrics,
-        stance::{self, Stance},
-        sweep,
+        mode::{self, Mode},
+        node_monitor, sweep,
         tables::{Input, Reconciler, Reporter},
     },
 };
@@ -84,11 +83,8 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
     let proxy_port = config.healthz_bind_address.0.map(|it| it.port());
-    let stance = if config.observe {
-        Stance::of_observer(&config.pin_dir, proxy_port)
-    } else {
-        Stance::Proxy
-    };
+    let mode =
+        if config.observe { Mode::of_observer(&config.pin_dir, proxy_port) } else { Mode::Proxy };
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(async {
@@ -111,7 +107,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let (failures, mut failed) = tokio::sync::mpsc::unbounded_channel();
-        let (health, state) = watch::channel(Health { stance, ..Health::default() });
+        let (health, state) = watch::channel(Health { mode, ..Health::default() });
         let (report, inputs) = mpsc::channel();
         let metrics = Arc::new(Metrics::new(&node_name)?);
 
@@ -126,18 +122,18 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
             let (metrics, servers) = (Arc::clone(&metrics), Arc::clone(&servers));
             start.workers.spawn("metrics", move || serve_metrics(address, metrics, servers))?;
         }
-        if stance == Stance::Reluctant {
+        if mode == Mode::AwaitingHandover {
             let report = report.clone();
-            thread::Builder::new().name("successor".into()).spawn(move || {
-                stance::await_successor(proxy_port);
-                drop(report.send(Input::Successor));
+            thread::Builder::new().name("handover".into()).spawn(move || {
+                mode::await_handover(proxy_port);
+                drop(report.send(Input::Handover));
             })?;
         }
-        let (name, wired) = (node_name.clone(), report.clone());
+        let (name, device_state) = (node_name.clone(), report.clone());
         let (near, near_servers) = watch::channel(Vec::new());
         let reporter = Reporter::new(health, near, Arc::clone(&metrics));
         start.workers.clone().spawn("tables", move || {
-            start.datapath(&name, wired, reporter).map_err(|it| start.explain(it))?.run(&inputs)
+            start.datapath(&name, device_state, reporter).map_err(|it| start.explain(it))?.run(&inputs)
         })?;
         // A send fails only once that thread has ended, which `failed` reports.
         let heard = |news| drop(report.send(Input::Api(news)));
@@ -193,38 +189,40 @@ impl Start {
         let config = &self.config;
         Maps::open(&config.pin_dir).map_or(Ok(()), |maps| maps.distrust_sieve())?;
         let unresized = datapath::resize(&config.pin_dir, config.sizes, |programs| {
-            self.wiring(programs, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
+            self.reconciler(programs, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
         })?;
         let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
         let maps = Arc::new(Maps::open(&config.pin_dir)?);
-        maps.set_notices(NoticeKind::SIZE, unresized.iter())?;
+        maps.set_status(StatusKind::SIZE, unresized.iter())?;
         self.metrics.maps.get_or_init(|| Arc::clone(&maps));
 
         let (wake, wakes) = mpsc::channel();
         let shared = Arc::clone(&maps);
-        let reconciler =
+        let tables =
             Reconciler::new(config.for_tables(), node_name, shared, wake.clone(), reporter)?;
         self.workers.spawn("netlink", devices::subscribe(wake)?)?;
         programs.verify()?;
         let reaper = Reaper::new(&mut programs)?;
-        let wiring = self.wiring(programs, Arc::clone(&maps))?;
-        let (shared, sighted) = (Arc::clone(&maps), report.clone());
-        self.workers.spawn("lookout", move || {
-            lookout::watch(&shared, |it| drop(sighted.send(Input::Sighted(it))))
+        let reconciler = self.reconciler(programs, Arc::clone(&maps))?;
+        let (shared, node_changed) = (Arc::clone(&maps), report.clone());
+        self.workers.spawn("node monitor", move || {
+            node_monitor::watch(&shared, |it| drop(node_changed.send(Input::Node(it))))
         })?;
         self.workers.spawn("devices", move || {
-            devices::follow(wiring, &wakes, |wired| drop(report.send(Input::Wired(wired))))
+            devices::follow(reconciler, &wakes, |device_state| {
+                drop(report.send(Input::Devices(device_state)));
+            })
         })?;
         let (sysctls, metrics) = (config.sysctls(), Arc::clone(&self.metrics));
         self.workers.spawn("sweep", move || sweep::run(&reaper, &maps, &sysctls, &metrics))?;
-        Ok(reconciler)
+        Ok(tables)
     }
 
     /// Attaches the socket hooks, and returns what attaches the rest.
-    fn wiring(&self, programs: Programs, maps: Arc<Maps>) -> Result<Wiring> {
+    fn reconciler(&self, programs: Programs, maps: Arc<Maps>) -> Result<DeviceReconciler> {
         let mut hooks = Hooks::new(programs, &self.config.pin_dir, self.config.way())?;
         hooks.attach_sockets(&self.cgroup)?;
-        Wiring::new(hooks, maps, self.config.for_devices())
+        DeviceReconciler::new(hooks, maps, self.config.for_devices())
     }
 
     /// Whoever reads of a failed upgrade needs to know whether Services still work.

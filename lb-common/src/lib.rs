@@ -13,11 +13,11 @@ mod event;
 mod flow;
 mod net;
 mod node;
-mod notice;
 mod passage;
 mod rotation;
 mod service;
 mod sieve;
+mod status;
 mod traffic;
 mod visit;
 
@@ -33,7 +33,6 @@ pub use node::{
     AddressFlags, Connection, Device, DeviceFlags, Settings, SettingsFlags, SocketKey, SocketPeer,
     SocketView,
 };
-pub use notice::{LastDrop, Memo, Notice, NoticeKind};
 pub use passage::{Passage, Role};
 pub use rotation::{PortAttempt, Rotation};
 pub use service::{
@@ -42,6 +41,7 @@ pub use service::{
     PortId, PortInfo, RangeKey, Route, SetRef,
 };
 pub use sieve::Sieve;
+pub use status::{ConfigMapPart, LastDrop, StatusKind, StatusLine};
 pub use traffic::{Account, Headless, Place, ServiceId, Tally, Target, Traffic, Volume};
 pub use visit::{Stage, Visit};
 
@@ -63,11 +63,11 @@ macro_rules! assert_sizes {
 assert_sizes! {
     Affinity = 32, AffinityKey = 24, Backend = 32, BackendKey = 8, Connection = 40, Device = 48, Endpoint = 20,
     Flow = 248, FlowRef = 8, FragmentKey = 40, FragmentTarget = 56, Frontend = 64,
-    FrontendKey = 20, HealthCheck = 136, LastDrop = 48, Leg = 48, Notice = 256, Rotation = 8,
+    FrontendKey = 20, HealthCheck = 136, LastDrop = 48, Leg = 48, StatusLine = 256, Rotation = 8,
     MemberKey = 32, PortInfo = 200, RangeKey = 28, Settings = 96,
     SocketKey = 32, SocketPeer = 32, Traffic = 96, Tuple = 40,
     Account = 32, Event = 72, Headless = 128, Passage = 160, Target = 16, Tracer = 56,
-    Memo = 2048, Pairing = 36, Silence = 24, Standing = 40,
+    ConfigMapPart = 2048, Pairing = 36, Silence = 24, Standing = 40,
 }
 
 /// Declares a one-byte code with named values. An enum would be undefined behaviour on the first

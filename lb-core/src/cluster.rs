@@ -3,10 +3,10 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use crate::{
-    atlas::Atlas,
     demand::Demand,
     model::{Node, ObjectName, Service, Slice, Viewpoint},
     steering::Steering,
+    zone_config::ZoneConfig,
 };
 
 /// One step of a watch.
@@ -104,7 +104,7 @@ pub struct Cluster {
     /// By Service. A slice may come before its Service.
     slices: HashMap<ObjectName, Siblings>,
     owners: HashMap<ObjectName, Box<str>>,
-    atlas: Atlas,
+    zone_config: ZoneConfig,
     demands: HashMap<ObjectName, Demand>,
     listings: [Listing; 3],
     touched: BTreeSet<ObjectName>,
@@ -152,7 +152,7 @@ impl Cluster {
 
     fn set_slice(&mut self, name: ObjectName, mut slice: Option<Slice>) {
         if let Some(slice) = &mut slice {
-            self.atlas.infer_zones(slice);
+            self.zone_config.infer_zones(slice);
         }
         let service_named = |service: &str| ObjectName::new(&name.namespace, service);
         if let Some(owner) = self.owners.get(&name).map(|owner| service_named(owner))
@@ -187,20 +187,20 @@ impl Cluster {
     }
 
     /// Replaces what is known of the zones.
-    pub fn set_atlas(&mut self, atlas: Atlas) {
-        if atlas != self.atlas {
+    pub fn set_zone_config(&mut self, zone_config: ZoneConfig) {
+        if zone_config != self.zone_config {
             self.slices
                 .values_mut()
                 .flat_map(|siblings| &mut siblings.0)
-                .for_each(|(_, slice)| atlas.infer_zones(slice));
-            self.atlas = atlas;
+                .for_each(|(_, slice)| zone_config.infer_zones(slice));
+            self.zone_config = zone_config;
             self.touch_all();
         }
     }
 
     /// What is known of the zones.
-    pub const fn atlas(&self) -> &Atlas {
-        &self.atlas
+    pub const fn zone_config(&self) -> &ZoneConfig {
+        &self.zone_config
     }
 
     /// Replaces the demands that have been measured.
@@ -221,7 +221,7 @@ impl Cluster {
             cap: service.and_then(|it| it.max_overload),
             demand: service.and_then(|it| it.demand.as_ref()).or(self.demands.get(name)),
             tiers: service.and_then(|it| it.tiers.as_ref()),
-            atlas: &self.atlas,
+            zone_config: &self.zone_config,
         }
     }
 

@@ -5,17 +5,17 @@
 //! model -> cluster -> select (with overload) -> tables (plan, diff) -> a Store
 //! ```
 
-pub mod atlas;
 pub mod checks;
 pub mod cluster;
+pub mod correlator;
 pub mod demand;
 pub mod force;
-pub mod ledger;
 pub mod model;
 pub mod overload;
 pub mod select;
 pub mod steering;
-pub mod story;
 pub mod tables;
 pub mod targets;
 pub mod text;
+pub mod traffic_stats;
+pub mod zone_config;

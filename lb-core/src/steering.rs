@@ -6,10 +6,10 @@ use anyhow::{Result, bail, ensure};
 use lb_common::PortInfo;
 
 use crate::{
-    atlas::{Atlas, BLANK},
     demand::Demand,
     model::{SliceEndpoint, Viewpoint, is_local},
     overload::Overload,
+    zone_config::{EMPTY, ZoneConfig},
 };
 
 /// The Service annotation that holds [`Tiers`].
@@ -74,12 +74,12 @@ pub struct Steering<'a> {
     /// What takes the place of the hints.
     pub tiers: Option<&'a Tiers>,
     /// The zones.
-    pub atlas: &'a Atlas,
+    pub zone_config: &'a ZoneConfig,
 }
 
 impl Default for Steering<'_> {
     fn default() -> Self {
-        Self { cap: None, demand: None, tiers: None, atlas: &BLANK }
+        Self { cap: None, demand: None, tiers: None, zone_config: &EMPTY }
     }
 }
 
@@ -91,7 +91,7 @@ pub fn zone_of<'a>(endpoint: &'a SliceEndpoint, here: Viewpoint<'a>) -> Option<&
 impl Steering<'_> {
     /// Whether an endpoint is in a drained zone.
     pub fn is_drained(&self, endpoint: &SliceEndpoint, here: Viewpoint<'_>) -> bool {
-        zone_of(endpoint, here).is_some_and(|zone| self.atlas.drained().contains(zone))
+        zone_of(endpoint, here).is_some_and(|zone| self.zone_config.drained().contains(zone))
     }
 
     /// Whether an endpoint is that near.
@@ -100,9 +100,10 @@ impl Steering<'_> {
         match tier {
             Tier::Node => is_local(endpoint, here),
             Tier::Zone => is_local(endpoint, here) || zone.is_some() && zone == here.zone,
-            Tier::Region => {
-                self.atlas.region(zone).is_some_and(|it| Some(it) == self.atlas.region(here.zone))
-            }
+            Tier::Region => self
+                .zone_config
+                .region(zone)
+                .is_some_and(|it| Some(it) == self.zone_config.region(here.zone)),
             Tier::All => true,
         }
     }

@@ -7,12 +7,12 @@ use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
 use kube::{Resource, api::ObjectMeta};
 use lb_common::Protocol;
 use lb_core::{
-    atlas::Entries,
     model::{
         Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
         SlicePort,
     },
     overload, steering,
+    zone_config::ConfigMapData,
 };
 use log::warn;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
@@ -298,7 +298,7 @@ fn annotation<T: FromStr<Err = anyhow::Error>>(
         .ok()
 }
 
-impl Kind for Entries {
+impl Kind for ConfigMapData {
     type Api = core::ConfigMap;
     type Fields = ConfigFields;
 

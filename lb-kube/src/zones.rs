@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use lb_core::{
-    atlas::{self, Atlas, Drain, Entries, Zone},
     demand::Demand,
     model::ObjectName,
     text::printable,
+    zone_config::{self, ConfigMapData, Drain, Zone, ZoneConfig},
 };
 use serde_json::{Map, Value};
 
@@ -75,25 +75,33 @@ fn zone(
 }
 
 fn fault(map: &str, what: &str, error: &anyhow::Error) -> String {
-    printable(&format!("ConfigMap {}/{map}: ignoring {what}: {error}", atlas::NAMESPACE))
+    printable(&format!("ConfigMap {}/{map}: ignoring {what}: {error}", zone_config::NAMESPACE))
 }
 
 /// The zones, and a line for each value that is ignored.
-pub fn read_atlas(entries: &Entries, now: Timestamp) -> (Atlas, Vec<String>) {
+pub fn read_zone_config(entries: &ConfigMapData, now: Timestamp) -> (ZoneConfig, Vec<String>) {
     let (mut zones, mut faults) = (BTreeMap::new(), Vec::new());
     for (name, text) in &entries.0 {
         let fields = fields(text)
-            .inspect_err(|it| faults.push(fault(atlas::ZONES, &format!("zone {name}"), it)));
+            .inspect_err(|it| faults.push(fault(zone_config::ZONES, &format!("zone {name}"), it)));
         let complain = |key: &str, value: &Value, error| {
-            faults.push(fault(atlas::ZONES, &format!("{key} {value} of zone {name}"), &error));
+            faults.push(fault(
+                zone_config::ZONES,
+                &format!("{key} {value} of zone {name}"),
+                &error,
+            ));
         };
         zones.insert(name.as_str().into(), zone(&fields.unwrap_or_default(), complain));
     }
-    let atlas = Atlas::new(zones, now);
-    if atlas.drains_all() {
-        faults.push(fault(atlas::ZONES, "the drains", &anyhow::anyhow!("every zone is drained")));
+    let zone_config = ZoneConfig::new(zones, now);
+    if zone_config.drains_all() {
+        faults.push(fault(
+            zone_config::ZONES,
+            "the drains",
+            &anyhow::anyhow!("every zone is drained"),
+        ));
     }
-    (atlas, faults)
+    (zone_config, faults)
 }
 
 /// A Service's key among the demands. A key may have no slash, and neither name may have a dot.
@@ -102,7 +110,7 @@ pub fn demand_key(service: &ObjectName) -> String {
 }
 
 /// The measured demands, and a line for each that is ignored.
-pub fn read_demands(entries: &Entries) -> (HashMap<ObjectName, Demand>, Vec<String>) {
+pub fn read_demands(entries: &ConfigMapData) -> (HashMap<ObjectName, Demand>, Vec<String>) {
     let (mut demands, mut faults) = (HashMap::new(), Vec::new());
     for (key, text) in &entries.0 {
         let name = key.split_once('.').context("expected the key NAMESPACE.NAME");
@@ -110,7 +118,7 @@ pub fn read_demands(entries: &Entries) -> (HashMap<ObjectName, Demand>, Vec<Stri
             .and_then(|(namespace, name)| Ok((ObjectName::new(namespace, name), text.parse()?)))
         {
             Ok((name, demand)) => _ = demands.insert(name, demand),
-            Err(error) => faults.push(fault(atlas::DEMAND, key, &error)),
+            Err(error) => faults.push(fault(zone_config::DEMAND, key, &error)),
         }
     }
     (demands, faults)
@@ -120,14 +128,14 @@ pub fn read_demands(entries: &Entries) -> (HashMap<ObjectName, Demand>, Vec<Stri
 mod tests {
     use super::*;
 
-    fn read(zones: &[(&str, &str)]) -> (Atlas, Vec<String>) {
+    fn read(zones: &[(&str, &str)]) -> (ZoneConfig, Vec<String>) {
         let entries = zones.iter().map(|(name, text)| ((*name).into(), (*text).into()));
-        read_atlas(&Entries(entries.collect()), "2030-01-01T00:00:00Z".parse().unwrap())
+        read_zone_config(&ConfigMapData(entries.collect()), "2030-01-01T00:00:00Z".parse().unwrap())
     }
 
     #[test]
     fn a_bad_value_is_named_and_spares_the_rest() {
-        let (atlas, faults) = read(&[
+        let (zone_config, faults) = read(&[
             (
                 "a",
                 "\u{feff}region: r\r\nranges: [10.0.0.0/8, 10.300.0.0/16]\r\ndrainedUntil: soon\r\ncolour: red\r\n",
@@ -140,17 +148,23 @@ mod tests {
         assert_eq!(faults.len(), 4, "{faults:?}");
         assert!(faults.iter().any(|it| it.contains(r#"drainedUntil "soon" of zone a"#)));
         let zones = [[10, 1, 0, 1], [10, 2, 0, 1], [11, 0, 0, 1]]
-            .map(|ip| atlas.zone_of(ip.into()).map(|it| &**it));
-        assert_eq!((zones, atlas.region(Some("a"))), ([Some("a"), Some("b"), None], Some("r")));
-        assert_eq!(atlas.drained(), &["b".into()].into());
-        assert_eq!(atlas.next_change().unwrap().to_string(), "2030-01-01T02:00:00Z");
+            .map(|ip| zone_config.zone_of(ip.into()).map(|it| &**it));
+        assert_eq!(
+            (zones, zone_config.region(Some("a"))),
+            ([Some("a"), Some("b"), None], Some("r"))
+        );
+        assert_eq!(zone_config.drained(), &["b".into()].into());
+        assert_eq!(zone_config.next_change().unwrap().to_string(), "2030-01-01T02:00:00Z");
     }
 
     #[test]
     fn a_state_that_drains_every_zone_drains_none_until_one_drain_has_ended() {
-        let (atlas, faults) =
+        let (zone_config, faults) =
             read(&[("a", "drainedUntil: restored"), ("b", "drainedUntil: 2031-01-01T00:00:00Z")]);
-        assert!(atlas.drained().is_empty() && faults[0].contains("every zone is drained"));
-        assert_eq!(atlas.at(atlas.next_change().unwrap()).drained(), &["a".into()].into());
+        assert!(zone_config.drained().is_empty() && faults[0].contains("every zone is drained"));
+        assert_eq!(
+            zone_config.at(zone_config.next_change().unwrap()).drained(),
+            &["a".into()].into()
+        );
     }
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use lb_common::Protocol;
 use lb_core::{
-    atlas::{Atlas, Entries},
     demand::Demand,
     model::{Family, ServicePort, Slice, SliceEndpoint, SlicePort, Viewpoint},
     select::select,
     steering::Steering,
+    zone_config::{ConfigMapData, ZoneConfig},
 };
 use microlp::{ComparisonOp, OptimizationDirection, Problem};
 use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
@@ -25,10 +25,14 @@ struct Scene<'a> {
 }
 
 impl Scene<'_> {
-    fn atlas(&self) -> Atlas {
+    fn zone_config(&self) -> ZoneConfig {
         let entries =
             self.zones.iter().enumerate().map(|(zone, text)| (zone.to_string(), (*text).into()));
-        lb_kube::zones::read_atlas(&Entries(entries.collect()), jiff::Timestamp::UNIX_EPOCH).0
+        lb_kube::zones::read_zone_config(
+            &ConfigMapData(entries.collect()),
+            jiff::Timestamp::UNIX_EPOCH,
+        )
+        .0
     }
 
     /// The share that each zone gets from one.
@@ -55,16 +59,16 @@ impl Scene<'_> {
             .iter()
             .enumerate()
             .map(|(zone, weight)| (zone.to_string().into(), f64::from(*weight)));
-        let (demand, tiers, atlas) = (
+        let (demand, tiers, zone_config) = (
             Demand::new(weights.collect()),
             self.prefer.map(|it| it.parse().unwrap()),
-            self.atlas(),
+            self.zone_config(),
         );
         let steering = Steering {
             cap: self.cap.to_string().parse().ok(),
             demand: demand.as_ref(),
             tiers: tiers.as_ref(),
-            atlas: &atlas,
+            zone_config: &zone_config,
         };
         let selection = select(
             &port,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, Client};
-use lb_core::{model::ObjectName, story::Line, text::printable};
+use lb_core::{correlator::Line, model::ObjectName, text::printable};
 
 use self::verdict::Verdict;
 use crate::{

@@ -100,7 +100,7 @@ fn main() -> Result<()> {
     datapath.through(&data, [pod, backend], [pod, backend])?;
     datapath.age(|flow| flow.request.lease_until = u64::MAX)?;
     datapath.expect("xdp_ingress", &data, datapath::XDP_TX, &data)?;
-    report(&mut datapath, "shortcut", &data, &["tc_ingress", "xdp_ingress"])?;
+    report(&mut datapath, "fast path", &data, &["tc_ingress", "xdp_ingress"])?;
 
     for name in all.into_iter().chain(["sock_connect6", "sock_sendmsg6", "sock_recvmsg6"]) {
         let count = datapath.programs.get(name)?.info()?.verified_instruction_count();

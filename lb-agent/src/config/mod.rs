@@ -10,8 +10,8 @@ use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 use anyhow::Result;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
 use hyper::Uri;
-use lb_core::ledger::{OBSERVER_PORT, PROXY_PORT};
 pub use lb_core::text::duration;
+use lb_core::traffic_stats::{OBSERVER_PORT, PROXY_PORT};
 
 pub use self::values::{DetectLocal, Listen, ProxyMode, Switch, TcChoice};
 use crate::kernel::{datapath::Sizes, node::node_name};

@@ -49,6 +49,6 @@ impl Top {
             return view.of_cluster(&self.source, &Coverage::All, out);
         }
         // The maps are opened each time, as a resize replaces some.
-        view.of_node(|| named::ledger(&Maps::open(pin_dir)?, true), out)
+        view.of_node(|| named::traffic_stats(&Maps::open(pin_dir)?, true), out)
     }
 }

@@ -12,8 +12,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use lb_common::{Chooser, Endpoint, Event, EventKind, Flow, Locality, SECOND, ServiceId, Tracer};
 use lb_core::{
+    correlator::{Correlator, Line, PATIENCE, Step, TraceEvent},
     force::InForce,
-    story::{Happening, Line, PATIENCE, Step, Story},
 };
 use lb_plugin::{bill::top::interval, output::Format};
 use log::warn;
@@ -91,7 +91,7 @@ impl Narrator<'_> {
         Ok(why.into())
     }
 
-    fn line(&mut self, Step { happening, reason, event }: Step) -> Result<Line> {
+    fn line(&mut self, Step { kind, reason, event }: Step) -> Result<Line> {
         if !self.names.contains_key(&event.service)
             && self.named_at.is_none_or(|at| at.elapsed() > SCAN)
         {
@@ -99,18 +99,18 @@ impl Narrator<'_> {
             self.named_at = Some(Instant::now());
         }
         let has_backend = event.backend != Endpoint::default();
-        let why = match (reason, happening) {
+        let why = match (reason, kind) {
             (Some(reason), _) => reason.why().into(),
-            (_, Happening::LostInStack) => "this node's firewall or routing has dropped it".into(),
-            (_, Happening::Unanswered) => {
+            (_, TraceEvent::LostInStack) => "this node's firewall or routing has dropped it".into(),
+            (_, TraceEvent::Unanswered) => {
                 "it has left this node's stack, and nothing has come back".into()
             }
-            (_, Happening::FailedOver) => "the backend before has not answered".into(),
+            (_, TraceEvent::FailedOver) => "the backend before has not answered".into(),
             _ => self.choice(&event)?,
         };
         Ok(Line {
             time: format!("{:.3}", jiff::Timestamp::now()),
-            event: happening,
+            event: kind,
             service: self.names.get(&event.service).map(|it| it.name.to_string()),
             protocol: event.protocol.name().into(),
             client: event.client.into(),
@@ -168,21 +168,21 @@ impl Swallowed {
 pub fn run(pin_dir: &Path, request: &Trace, out: &mut impl Write) -> Result<()> {
     let maps = Maps::open(pin_dir)?;
     let (wish, is_for_node) = (request.wish(&maps)?, request.is_for_node(&maps)?);
-    let (mut listener, mut story) = (maps.listen(wish)?, Story::default());
+    let (mut listener, mut correlator) = (maps.listen(wish)?, Correlator::default());
     let mut narrator = Narrator { maps: &maps, names: HashMap::new(), named_at: None };
     let mut swallowed = Swallowed { since: datapath::now()?, told: HashSet::new() };
     let (start, mut scan_at) = (Instant::now(), Instant::now() + SCAN);
     // What has opened in time is waited for, so that the last lines do not look like successes.
     while start.elapsed() < request.time
-        || story.is_waiting() && start.elapsed() < request.time + PATIENCE
+        || correlator.is_waiting() && start.elapsed() < request.time + PATIENCE
     {
         let (events, mut steps) = (listener.read(POLL)?, Vec::new());
         let (now, is_over) = (Instant::now(), start.elapsed() > request.time + POLL);
         for event in events {
             if is_over {
-                story.settle(event);
+                correlator.settle(event);
             } else {
-                steps.extend(story.hear(event, narrator.is_inside_node(&event)?, now));
+                steps.extend(correlator.hear(event, narrator.is_inside_node(&event)?, now));
             }
         }
         if let lost @ 1.. = listener.take_lost()? {
@@ -190,15 +190,15 @@ pub fn run(pin_dir: &Path, request: &Trace, out: &mut impl Write) -> Result<()> 
                 "{lost} events were lost, as they came too fast (narrow the trace with --service or --client)"
             );
             // Their answers may be among those.
-            story = Story::default();
+            correlator = Correlator::default();
         }
         steps.extend(
-            now.checked_sub(PATIENCE).map(|limit| story.overdue(limit)).unwrap_or_default(),
+            now.checked_sub(PATIENCE).map(|limit| correlator.overdue(limit)).unwrap_or_default(),
         );
         if now >= scan_at && !is_over {
             let stuck = swallowed.scan(&maps, &wish)?.into_iter();
             steps.extend(stuck.map(|event| Step {
-                happening: Happening::LostInStack,
+                kind: TraceEvent::LostInStack,
                 reason: None,
                 event,
             }));

@@ -9,14 +9,15 @@ use serde_json::json;
 use tokio::{sync::watch::Receiver, task::JoinHandle};
 
 use super::http::{Reply, Stack, not_found, reply, serve};
-use crate::tasks::{health::Health, metrics::Metrics, stance::Stance};
+use crate::tasks::{health::Health, metrics::Metrics, mode::Mode};
 
 fn probe(health: &Health, path: &str) -> Reply {
     let (healthy, eligible) = match path {
         "/healthz" => (health.is_healthy(), Some(health.eligible)),
-        "/readyz" => {
-            (health.has_synced && health.is_healthy() && health.stance != Stance::Reluctant, None)
-        }
+        "/readyz" => (
+            health.has_synced && health.is_healthy() && health.mode != Mode::AwaitingHandover,
+            None,
+        ),
         "/livez" => (health.is_live(), None),
         _ => return not_found(),
     };
@@ -30,8 +31,8 @@ fn probe(health: &Health, path: &str) -> Reply {
     if let Some(eligible) = eligible {
         body["nodeEligible"] = eligible.into();
     }
-    if health.stance == Stance::Reluctant {
-        body["reason"] = Stance::RELUCTANCE.into();
+    if health.mode == Mode::AwaitingHandover {
+        body["reason"] = Mode::HANDOVER_PENDING.into();
     }
     if health.ready {
         let status = json!({ "lastUpdated": health.last_sync.to_string(), "healthy": healthy });
@@ -57,13 +58,11 @@ fn check(health: &Health, service: &ObjectName, family: Family) -> Reply {
 }
 
 fn check_listeners(health: &Health) -> impl Iterator<Item = (SocketAddr, ObjectName)> {
-    health.checks.iter().filter(|_| health.stance != Stance::Observer).flat_map(
-        |(service, check)| {
-            let families = check.local_endpoints.iter().map(|(family, _)| *family);
-            let ips = families.flat_map(|family| family.among(&health.node_port_addresses));
-            ips.map(|ip| (SocketAddr::new(ip, check.port), service.clone()))
-        },
-    )
+    health.checks.iter().filter(|_| health.mode != Mode::Observer).flat_map(|(service, check)| {
+        let families = check.local_endpoints.iter().map(|(family, _)| *family);
+        let ips = families.flat_map(|family| family.among(&health.node_port_addresses));
+        ips.map(|ip| (SocketAddr::new(ip, check.port), service.clone()))
+    })
 }
 
 fn json_reply(ok: bool, body: String) -> Reply {
@@ -89,7 +88,7 @@ pub async fn serve_as_proxy(address: SocketAddr, health: Receiver<Health>, metri
     let mut watched = health.clone();
     tokio::select! {
         biased;
-        _ = watched.wait_for(|it| it.stance == Stance::Observer) => {}
+        _ = watched.wait_for(|it| it.mode == Mode::Observer) => {}
         () = serve_probes(address, health, metrics) => {}
     }
 }

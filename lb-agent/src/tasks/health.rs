@@ -9,14 +9,14 @@ use std::{
 use jiff::Timestamp;
 use lb_core::{checks::Check, model::ObjectName};
 
-use super::stance::Stance;
+use super::mode::Mode;
 
 /// How long a change may wait before the agent counts as broken, as in kube-proxy.
 const PATIENCE: Duration = Duration::from_mins(1);
 
 #[derive(Debug, Default)]
 pub struct Health {
-    pub stance: Stance,
+    pub mode: Mode,
     /// The hooks are attached and the tables are complete.
     pub ready: bool,
     /// This agent has synced, as opposed to an earlier one.

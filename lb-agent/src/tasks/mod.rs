@@ -2,9 +2,9 @@
 
 pub mod devices;
 pub mod health;
-pub mod lookout;
 pub mod metrics;
-pub mod stance;
+pub mod mode;
+pub mod node_monitor;
 pub mod sweep;
 pub mod tables;
 mod tidy;

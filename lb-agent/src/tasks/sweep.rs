@@ -11,7 +11,7 @@ use super::{
     tidy::Tidier,
 };
 use crate::kernel::{
-    datapath::{self, Maps, Reaper, drops::Crier},
+    datapath::{self, Maps, Reaper, drops::DropLogger},
     node::{Sysctls, conntrack::Keeper},
 };
 
@@ -20,14 +20,14 @@ const TICKS_PER_SWEEP: usize = 5;
 
 /// It never returns.
 pub fn run(reaper: &Reaper, maps: &Maps, sysctls: &Sysctls, metrics: &Metrics) -> Result<()> {
-    let (mut keeper, mut crier) = (Keeper::default(), Crier::default());
+    let (mut keeper, mut drop_logger) = (Keeper::default(), DropLogger::default());
     let report = |outcome: Result<()>| outcome.unwrap_or_else(|error| warn!("{error:#}"));
     let mut tidier = Tidier::default();
     loop {
         report(tidier.tidy(maps, sysctls));
         report(sweep(reaper, maps, &mut keeper, sysctls, metrics));
         for _ in 0..TICKS_PER_SWEEP {
-            report(crier.look(maps));
+            report(drop_logger.look(maps));
             thread::sleep(TICK);
         }
     }

@@ -65,12 +65,12 @@ impl Tidier {
         let (rows, before) = (traffic.clients.read()?, std::mem::take(&mut self.clients));
         let patience =
             if rows.len() > Account::MOST as usize / 2 { CLIENT_REVIEW } else { CLIENT_PATIENCE };
-        for (account, tally) in rows {
-            let since = before.get(&account).filter(|it| it.0 == tally).map_or(now, |it| it.1);
+        for (key, counters) in rows {
+            let since = before.get(&key).filter(|it| it.0 == counters).map_or(now, |it| it.1);
             if now - since >= patience {
-                traffic.clients.delete(account)?;
+                traffic.clients.delete(key)?;
             } else {
-                self.clients.insert(account, (tally, since));
+                self.clients.insert(key, (counters, since));
             }
         }
         self.reviewed_at = Some(now);

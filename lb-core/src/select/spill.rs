@@ -42,9 +42,9 @@ impl<'a: 's, 's> Spill<'a, 's> {
 
     /// The backends and their shares, if the cap has any say for a node in this zone.
     pub fn shares(&self, here: Viewpoint<'s>) -> Option<(Vec<Candidate<'a>>, Vec<f64>)> {
-        let (Steering { cap, demand, atlas, .. }, unit) = (*self.steering, self.unit()?);
+        let (Steering { cap, demand, zone_config, .. }, unit) = (*self.steering, self.unit()?);
         let of_zone = |zone: &'s str| {
-            if unit == Unit::Region { atlas.region(Some(zone)) } else { Some(zone) }
+            if unit == Unit::Region { zone_config.region(Some(zone)) } else { Some(zone) }
         };
         let zone_of = |it: &'a SliceEndpoint| {
             if unit == Unit::HintedZone { served_zone(it) } else { it.zone.as_deref() }
@@ -64,8 +64,9 @@ impl<'a: 's, 's> Spill<'a, 's> {
             return None;
         }
         let stays_in_region = unit == Unit::Zone && self.steering.prefers(Tier::Region);
-        let split =
-            cap.divide(&loads, own, |zone| atlas.region(Some(zone)).filter(|_| stays_in_region))?;
+        let split = cap.divide(&loads, own, |zone| {
+            zone_config.region(Some(zone)).filter(|_| stays_in_region)
+        })?;
         let is_near =
             |it: &Candidate| self.near.binary_search_by_key(&it.address, |it| it.address).is_ok();
         let share = |candidate: &Candidate<'a>| {

@@ -13,10 +13,11 @@ use aya_ebpf::{
     maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, PerCpuHashMap},
 };
 use lb_common::{
-    Account, Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Connection, Counter,
-    Device, Endpoint, Flow, FlowId, FlowRef, FlowState, FragmentKey, FragmentTarget, Frontend,
-    FrontendKey, LastDrop, MemberKey, Memo, Name, Notice, Passage, Protocol, RangeKey, Rotation,
-    ServiceId, Settings, Shares, SocketKey, SocketPeer, Tally, Target, Traffic, Tuple,
+    Account, Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, ConfigMapPart,
+    Connection, Counter, Device, Endpoint, Flow, FlowId, FlowRef, FlowState, FragmentKey,
+    FragmentTarget, Frontend, FrontendKey, LastDrop, MemberKey, Name, Passage, Protocol, RangeKey,
+    Rotation, ServiceId, Settings, Shares, SocketKey, SocketPeer, StatusLine, Tally, Target,
+    Traffic, Tuple,
 };
 
 /// A trie takes memory only for what it holds.
@@ -64,14 +65,14 @@ pub static MEMBERS: Growing<MemberKey, Backend> = ArrayOfMaps::new();
 pub static TARGETS: Growing<FrontendKey, Target> = ArrayOfMaps::new();
 /// These four are the agent's alone.
 #[map(name = "memos")]
-static MEMOS: HashMap<u32, Memo> = hash();
+static MEMOS: HashMap<u32, ConfigMapPart> = hash();
 #[map(name = "zones")]
 static ZONES: HashMap<u32, Name> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map(name = "limits")]
 static LIMITS: Array<u32> = Array::with_max_entries(32, 0);
 #[map(name = "notices")]
-static NOTICES: HashMap<u32, Notice> =
-    HashMap::with_max_entries(8 * Notice::MOST, BPF_F_NO_PREALLOC);
+static NOTICES: HashMap<u32, StatusLine> =
+    HashMap::with_max_entries(8 * StatusLine::MOST, BPF_F_NO_PREALLOC);
 #[map(name = "ranges")]
 pub static RANGES: Ranges<u8> = LpmTrie::with_max_entries(1, 0);
 #[map(name = "affinity")]

@@ -8,7 +8,7 @@ use kube::{
     Api,
     runtime::watcher::{self, DefaultBackoff, Event, watcher},
 };
-use lb_core::atlas::{self, Entries};
+use lb_core::zone_config::{self, ConfigMapData};
 use log::warn;
 use tokio::time::timeout;
 
@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug)]
 pub enum Reading {
     /// Its data, which is empty if there is no such ConfigMap.
-    Read(Entries),
+    Read(ConfigMapData),
     /// The agent may not read it.
     Forbidden,
     /// It is not known now.
@@ -34,7 +34,8 @@ pub async fn watch(servers: &Arc<Servers>, place: usize, name: &str, report: imp
     let config = watcher::Config::default()
         .fields(&format!("metadata.name={name}"))
         .timeout(fastrand::u32(WATCH_SECONDS));
-    let api = Api::<Object<Entries>>::namespaced(servers.client(place), atlas::NAMESPACE);
+    let api =
+        Api::<Object<ConfigMapData>>::namespaced(servers.client(place), zone_config::NAMESPACE);
     let (mut delays, mut patience, mut has_failed) = (DefaultBackoff::default(), PATIENCE, false);
     loop {
         servers.await_service().await;
@@ -50,7 +51,7 @@ pub async fn watch(servers: &Arc<Servers>, place: usize, name: &str, report: imp
                 Ok(Some(Ok(Event::Apply(object)))) => {
                     report(object.model.map_or(Reading::Failed, Reading::Read));
                 }
-                Ok(Some(Ok(Event::Delete(_)))) => report(Reading::Read(Entries::default())),
+                Ok(Some(Ok(Event::Delete(_)))) => report(Reading::Read(ConfigMapData::default())),
                 Ok(Some(Err(error))) => {
                     let code = match &error {
                         watcher::Error::InitialListFailed(kube::Error::Api(status)) => {
@@ -63,7 +64,7 @@ pub async fn watch(servers: &Arc<Servers>, place: usize, name: &str, report: imp
                     {
                         warn!(
                             "cannot read the ConfigMap {}/{name}, so its last state stays in force: {}",
-                            atlas::NAMESPACE,
+                            zone_config::NAMESPACE,
                             describe(error)
                         );
                     }

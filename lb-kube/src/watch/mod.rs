@@ -6,7 +6,7 @@ mod objects;
 use std::sync::Arc;
 
 use kube::runtime::watcher;
-use lb_core::{atlas, cluster::Update};
+use lb_core::{cluster::Update, zone_config};
 
 pub use self::configs::Reading;
 use self::objects::watch;
@@ -26,7 +26,7 @@ pub async fn watch_all(
         watch(servers, 0, &proxied, |change| report(Update::Service(change))),
         watch(servers, 1, &proxied, |change| report(Update::Slice(change))),
         watch(servers, 2, &own, |change| report(Update::Node(change))),
-        configs::watch(servers, 3, atlas::ZONES, |it| read(atlas::ZONES, it)),
-        configs::watch(servers, 4, atlas::DEMAND, |it| read(atlas::DEMAND, it)),
+        configs::watch(servers, 3, zone_config::ZONES, |it| read(zone_config::ZONES, it)),
+        configs::watch(servers, 4, zone_config::DEMAND, |it| read(zone_config::DEMAND, it)),
     );
 }

@@ -16,10 +16,10 @@ use kube::{
     api::{ListParams, Patch, PatchParams},
 };
 use lb_core::{
-    atlas::{self, Entries},
     model::{ObjectName, Service},
     overload::real,
     text::printable,
+    zone_config::{self, ConfigMapData},
 };
 use lb_kube::{Object, Session, zones};
 use log::warn;
@@ -71,7 +71,7 @@ struct Balancer<'a> {
     session: &'a Session,
     estimates: HashMap<ObjectName, Estimate>,
     /// In a dry run, what would have been written.
-    imagined: Option<Entries>,
+    imagined: Option<ConfigMapData>,
 }
 
 impl Balancer<'_> {
@@ -85,19 +85,19 @@ impl Balancer<'_> {
         );
         let client = self.session.client()?;
         let (capped, api) =
-            (capped(&client).await?, Api::<ConfigMap>::namespaced(client, atlas::NAMESPACE));
+            (capped(&client).await?, Api::<ConfigMap>::namespaced(client, zone_config::NAMESPACE));
         let stored = api
-            .get_opt(atlas::DEMAND)
+            .get_opt(zone_config::DEMAND)
             .await
             .map_err(api::failure)
             .context("cannot read the weights")?;
         let before = self
             .imagined
             .clone()
-            .unwrap_or_else(|| Entries(stored.and_then(|it| it.data).unwrap_or_default()));
+            .unwrap_or_else(|| ConfigMapData(stored.and_then(|it| it.data).unwrap_or_default()));
         let (written, seconds) = (zones::read_demands(&before).0, measurement.seconds());
         let (mut measured, mut after, mut lines) =
-            (measurement.demands(|rate| rate.connections), Entries::default(), Vec::new());
+            (measurement.demands(|rate| rate.connections), ConfigMapData::default(), Vec::new());
         self.estimates.retain(|name, _| capped.contains(name));
         for name in capped {
             let mut counts = measured.remove(&name).unwrap_or_default();
@@ -124,9 +124,9 @@ impl Balancer<'_> {
             self.imagined = Some(after);
         } else if after != before {
             // RBAC can limit who applies an object to one name, even where that creates it.
-            let map = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": atlas::DEMAND }, "data": after.0 });
+            let map = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": zone_config::DEMAND }, "data": after.0 });
             let params = PatchParams::apply("zonelb-balance").force();
-            api.patch(atlas::DEMAND, &params, &Patch::Apply(map))
+            api.patch(zone_config::DEMAND, &params, &Patch::Apply(map))
                 .await
                 .map_err(api::failure)
                 .context("cannot write the weights")?;

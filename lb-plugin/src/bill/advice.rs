@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use lb_core::{demand::Demand, ledger::Nearness, model::ObjectName, overload};
+use lb_core::{demand::Demand, model::ObjectName, overload, traffic_stats::Nearness};
 use serde::Serialize;
 
 use super::streams::Stream;
 use crate::{
-    explain::{Objects, Outlook, Standing},
+    explain::{CrossZoneCause, Objects, Outlook},
     fleet::{Measurement, Rate},
 };
 
@@ -69,23 +69,23 @@ impl Adviser {
     /// The change for a stream, and what it saves on that one.
     pub fn advise(&self, stream: &Stream, rate: Rate) -> Option<Change> {
         let outlook = self.0.get(&stream.service);
-        let standing = outlook.and_then(|it| it.zones.get(stream.from.as_deref()?));
+        let cause = outlook.and_then(|it| it.zones.get(stream.from.as_deref()?));
         let remedy = match stream.nearness {
             Nearness::Unknown => Remedy::LabelZones,
             Nearness::CrossZone if stream.is_direct => Remedy::ClientsChoose,
             Nearness::CrossZone
-                if stream.is_outdated && standing.is_none_or(|it| *it == Standing::Local) =>
+                if stream.is_outdated && cause.is_none_or(|it| *it == CrossZoneCause::Local) =>
             {
                 Remedy::Reconnect
             }
-            Nearness::CrossZone => match standing? {
-                Standing::Local => Remedy::Reconnect,
-                Standing::Capped => Remedy::MoveReplicas,
-                Standing::WithoutEndpoint => Remedy::AddReplica,
-                Standing::HandWritten => Remedy::Prefer,
-                Standing::Drained => Remedy::Restore,
-                Standing::Unasked => Remedy::PreferSameZone,
-                Standing::Unhinted => Remedy::MendHints,
+            Nearness::CrossZone => match cause? {
+                CrossZoneCause::Local => Remedy::Reconnect,
+                CrossZoneCause::Capped => Remedy::MoveReplicas,
+                CrossZoneCause::WithoutEndpoint => Remedy::AddReplica,
+                CrossZoneCause::HandWritten => Remedy::Prefer,
+                CrossZoneCause::Drained => Remedy::Restore,
+                CrossZoneCause::Unasked => Remedy::PreferSameZone,
+                CrossZoneCause::Unhinted => Remedy::MendHints,
             },
             Nearness::SameNode | Nearness::SameZone => return None,
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use lb_core::{ledger::Nearness, text::printable};
+use lb_core::{text::printable, traffic_stats::Nearness};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{

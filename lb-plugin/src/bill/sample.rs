@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use lb_core::{ledger::Nearness, model::ObjectName};
+use lb_core::{model::ObjectName, traffic_stats::Nearness};
 use serde::Serialize;
 
 use super::{

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use lb_core::{
-    ledger::{Client, Key, Nearness},
     model::ObjectName,
+    traffic_stats::{Client, Key, Nearness},
 };
 
 use super::workloads::Workloads;

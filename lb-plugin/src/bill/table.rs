@@ -1,6 +1,6 @@
 //! A sample, for a terminal.
 
-use lb_core::ledger::Nearness;
+use lb_core::traffic_stats::Nearness;
 
 use super::{
     advice::Change,

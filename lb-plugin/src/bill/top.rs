@@ -9,8 +9,8 @@ use std::{
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use lb_core::{
-    ledger::Ledger,
     text::{duration, printable},
+    traffic_stats::TrafficStats,
 };
 use serde::Serialize;
 
@@ -112,8 +112,12 @@ impl View {
         self.count.map_or(usize::MAX, usize::from)
     }
 
-    /// Shows the node whose ledger `read` gives.
-    pub fn of_node(&self, read: impl Fn() -> Result<Ledger>, out: &mut impl Write) -> Result<()> {
+    /// Shows the node whose traffic stats `read` gives.
+    pub fn of_node(
+        &self,
+        read: impl Fn() -> Result<TrafficStats>,
+        out: &mut impl Write,
+    ) -> Result<()> {
         let mut before = read()?;
         for _ in 0..self.samples() {
             std::thread::sleep(self.interval);

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use lb_core::{
-    atlas::Atlas,
     model::{Family, Policy, SliceEndpoint},
     steering::Steering,
+    zone_config::ZoneConfig,
 };
 
 use super::{
@@ -30,7 +30,7 @@ pub struct Effect {
 
 impl Objects {
     /// `after` has `zone` drained. Of two families, the first that has endpoints there stands for both.
-    pub fn effects(&self, after: &Atlas, zone: &str) -> Vec<Effect> {
+    pub fn effects(&self, after: &ZoneConfig, zone: &str) -> Vec<Effect> {
         let (snapshot, places, mut all) = (&self.0, self.0.places(), Vec::new());
         let Ok(clients) = Clients::new(&places, &[]) else { return all };
         for (described, service) in
@@ -66,7 +66,7 @@ impl Objects {
                 };
                 let in_zone = count(&|it| it.zone.as_deref() == Some(zone));
                 if in_zone > 0 && seen.insert(number) {
-                    let steering = Steering { atlas: after, ..now };
+                    let steering = Steering { zone_config: after, ..now };
                     all.push(Effect {
                         service: described.name.to_string(),
                         port: format!("{}/{}", port.port, port.protocol.name()),

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use kube::{Client, api::ListParams};
-use lb_core::atlas;
+use lb_core::zone_config;
 use lb_kube::SERVICE_NAME_LABEL;
 use log::warn;
 use serde_json::Value;
@@ -88,16 +88,16 @@ impl Reader<'_> {
             break;
         }
         self.into.has_every_slice = true;
-        for name in [atlas::ZONES, atlas::DEMAND] {
+        for name in [zone_config::ZONES, zone_config::DEMAND] {
             let outcome = self
                 .list(
                     ObjectKind::ConfigMap,
-                    Some(atlas::NAMESPACE),
+                    Some(zone_config::NAMESPACE),
                     ListParams::default().fields(&format!("metadata.name={name}")),
                 )
                 .await;
             if is_forbidden(&outcome) {
-                self.into.faults.push(format!("The ConfigMap {}/{name} may not be read, so what it says is not taken into account.", atlas::NAMESPACE));
+                self.into.faults.push(format!("The ConfigMap {}/{name} may not be read, so what it says is not taken into account.", zone_config::NAMESPACE));
             } else {
                 listed(ObjectKind::ConfigMap, outcome)?;
             }

@@ -37,7 +37,7 @@ use self::{
 pub(crate) use self::{
     effect::Effect,
     node::{FromNode, from_node, resolve},
-    outlook::{Objects, Outlook, Standing},
+    outlook::{CrossZoneCause, Objects, Outlook},
 };
 use crate::{api::Access, output::Format};
 

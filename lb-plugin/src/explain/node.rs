@@ -4,7 +4,7 @@ use std::{collections::HashMap, net::SocketAddr};
 
 use anyhow::{Context, Result};
 use kube::Client;
-use lb_core::{force::InForce, model::ObjectName, select::Scope, story::Reason};
+use lb_core::{correlator::Reason, force::InForce, model::ObjectName, select::Scope};
 
 use super::{
     Changes, demand::Demands, fetch, report::Explainer, routing::Clients, snapshot::Snapshot, text,

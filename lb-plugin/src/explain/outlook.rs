@@ -19,7 +19,7 @@ use super::{
 
 /// Why a zone's new connections cross zones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum CrossZoneCause {
     /// They do not.
     Local,
     Capped,
@@ -33,7 +33,7 @@ pub enum Standing {
 }
 
 pub struct Outlook {
-    pub zones: BTreeMap<String, Standing>,
+    pub zones: BTreeMap<String, CrossZoneCause>,
     /// If each zone kept its traffic, in multiples of the mean.
     pub hottest_load: Option<f64>,
     pub replicas: BTreeMap<String, usize>,
@@ -92,29 +92,29 @@ impl Outlook {
         let (port, family, now) = routings.max_by_key(|it| it.2.endpoints.len())?;
         let ready: Vec<_> =
             now.endpoints.iter().map(|it| it.endpoint).filter(|it| it.ready).collect();
-        let standing = |zone: &str| {
+        let cause = |zone: &str| {
             let views = || now.views.iter().filter(|it| it.zone == Some(zone));
-            if steering.atlas.drained().contains(zone) {
-                Standing::Drained
+            if steering.zone_config.drained().contains(zone) {
+                CrossZoneCause::Drained
             } else if views().any(|it| it.scope == Scope::Capped) {
-                Standing::Capped
+                CrossZoneCause::Capped
             } else if !ready.iter().any(|it| it.zone.as_deref() == Some(zone)) {
-                Standing::WithoutEndpoint
+                CrossZoneCause::WithoutEndpoint
             } else if views().all(|it| it.cross_zone == 0.0) {
-                Standing::Local
+                CrossZoneCause::Local
             } else if described.selector.is_empty() {
-                Standing::HandWritten
+                CrossZoneCause::HandWritten
             } else if service.preference == Preference::None {
-                Standing::Unasked
+                CrossZoneCause::Unasked
             } else {
-                Standing::Unhinted
+                CrossZoneCause::Unhinted
             }
         };
         let zones = now
             .views
             .iter()
             .filter_map(|it| it.zone)
-            .map(|zone| (zone.into(), standing(zone)))
+            .map(|zone| (zone.into(), cause(zone)))
             .collect();
         let replicas = demand
             .replicas(ready.len())

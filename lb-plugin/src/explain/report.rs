@@ -385,7 +385,10 @@ fn why(
         _ if is_draining && (is_there || !is_local) => "terminating, and others are ready".into(),
         _ if is_local => "the policy is Local, and it is not on the client's node".into(),
         _ if !used
-            && endpoint.zone.as_ref().is_some_and(|it| steering.atlas.drained().contains(it)) =>
+            && endpoint
+                .zone
+                .as_ref()
+                .is_some_and(|it| steering.zone_config.drained().contains(it)) =>
         {
             "its zone is drained".into()
         }

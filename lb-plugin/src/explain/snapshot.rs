@@ -6,10 +6,10 @@ use std::{
 };
 
 use lb_core::{
-    atlas::{self, Atlas, Entries},
     demand::Demand,
     model::{Family, ObjectName, Service, Slice},
     steering::{self, Steering},
+    zone_config::{self, ConfigMapData, ZoneConfig},
 };
 use lb_kube::{Kind, SKIP_LABELS, ZONE_LABEL, zones};
 use serde::{Deserialize, de::DeserializeOwned};
@@ -44,7 +44,7 @@ impl ObjectKind {
             ("EndpointSlice", None | Some("discovery.k8s.io")) => Some(Self::EndpointSlice),
             ("Node", None) => Some(Self::Node),
             ("ConfigMap", None)
-                if [atlas::ZONES, atlas::DEMAND]
+                if [zone_config::ZONES, zone_config::DEMAND]
                     .iter()
                     .any(|it| object["metadata"]["name"] == *it) =>
             {
@@ -110,7 +110,7 @@ pub struct Snapshot {
     pub nodes: BTreeMap<String, Place>,
     /// Whether a Service without slices really has none.
     pub has_every_slice: bool,
-    atlas: Atlas,
+    zone_config: ZoneConfig,
     demands: HashMap<ObjectName, Demand>,
     /// What could not be read of those two.
     pub faults: Vec<String>,
@@ -259,12 +259,12 @@ impl Snapshot {
 
     fn add_config(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
         let (entries, faults) =
-            (reduce::<Entries>(name, object)?.unwrap_or_default(), &mut self.faults);
+            (reduce::<ConfigMapData>(name, object)?.unwrap_or_default(), &mut self.faults);
         let mut keep =
             |more: Vec<String>| faults.extend(more.into_iter().map(|it| format!("WARNING  {it}.")));
-        if *name.name == *atlas::ZONES {
-            let (atlas, more) = zones::read_atlas(&entries, jiff::Timestamp::now());
-            self.atlas = atlas;
+        if *name.name == *zone_config::ZONES {
+            let (zone_config, more) = zones::read_zone_config(&entries, jiff::Timestamp::now());
+            self.zone_config = zone_config;
             keep(more);
         } else {
             let (demands, more) = zones::read_demands(&entries);
@@ -277,7 +277,7 @@ impl Snapshot {
     /// Gives the endpoints without a zone that of their address, once all objects have been added.
     pub fn place_endpoints(&mut self) {
         for slice in self.slices.values_mut().flat_map(BTreeMap::values_mut) {
-            self.atlas.infer_zones(slice);
+            self.zone_config.infer_zones(slice);
         }
     }
 
@@ -288,7 +288,7 @@ impl Snapshot {
             cap: model.and_then(|it| it.max_overload),
             demand: model.and_then(|it| it.demand.as_ref()).or(self.demands.get(&service.name)),
             tiers: model.and_then(|it| it.tiers.as_ref()),
-            atlas: &self.atlas,
+            zone_config: &self.zone_config,
         }
     }
 

@@ -9,9 +9,9 @@ use std::{
 use anyhow::{Result, bail};
 use futures::StreamExt;
 use lb_core::{
-    ledger::{Client, Entry, Key, Ledger},
     model::ObjectName,
     text::printable,
+    traffic_stats::{Client, Entry, Key, TrafficStats},
 };
 use lb_kube::Session;
 use serde::Serialize;
@@ -37,7 +37,7 @@ impl AddAssign for Rate {
     }
 }
 
-/// What one node has carried, in the three lists of its [`Ledger`].
+/// What one node has carried, in the three lists of its [`TrafficStats`].
 #[derive(Clone, Debug, Default)]
 pub struct NodeRates {
     pub node: Option<String>,
@@ -74,9 +74,9 @@ fn add_growth(sums: &mut HashMap<Key, Rate>, before: &[Entry], after: &[Entry]) 
 
 impl NodeRates {
     /// Until [`Self::finish`], the rates are sums.
-    fn add(&mut self, before: &Ledger, after: &Ledger) {
+    fn add(&mut self, before: &TrafficStats, after: &TrafficStats) {
         // A node that has rebooted has a clock and counts that began anew.
-        let before = if after.seconds < before.seconds { &Ledger::default() } else { before };
+        let before = if after.seconds < before.seconds { &TrafficStats::default() } else { before };
         (self.node, self.zone, self.is_observing) =
             (after.node.clone(), after.zone.clone(), after.observing);
         if self.seconds == 0.0 {
@@ -109,7 +109,7 @@ impl NodeRates {
         self
     }
 
-    pub fn between(before: &Ledger, after: &Ledger) -> Self {
+    pub fn between(before: &TrafficStats, after: &TrafficStats) -> Self {
         let mut rates = Self::default();
         rates.add(before, after);
         rates.finish()
@@ -175,7 +175,7 @@ impl Measurement {
 
 struct Watched {
     agent: Agent,
-    last: Option<Ledger>,
+    last: Option<TrafficStats>,
     fault: Option<String>,
     sums: Option<NodeRates>,
 }
@@ -227,11 +227,11 @@ impl<'a> Meter<'a> {
         for (number, answer) in answers {
             let watched = &mut self.watched[number];
             match answer {
-                Ok(ledger) => {
+                Ok(traffic_stats) => {
                     if let Some(before) = &watched.last {
-                        watched.sums.get_or_insert_default().add(before, &ledger);
+                        watched.sums.get_or_insert_default().add(before, &traffic_stats);
                     }
-                    watched.last = Some(ledger);
+                    watched.last = Some(traffic_stats);
                 }
                 Err(fault) => watched.fault = Some(lb_kube::describe(fault)),
             }

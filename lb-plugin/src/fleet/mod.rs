@@ -10,7 +10,7 @@ use std::{collections::BTreeSet, fmt, net::SocketAddr};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use hyper::http::uri::Authority;
-use lb_core::ledger::PROXY_PORT;
+use lb_core::traffic_stats::PROXY_PORT;
 use lb_kube::Session;
 
 pub use self::meter::{Measurement, Meter, NodeRates, Rate, Silent};

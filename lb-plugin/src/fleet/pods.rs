@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::{Api, Client, api::ListParams};
 use lb_core::{
-    ledger::{OBSERVER_PORT, PROXY_PORT},
     model::ObjectName,
+    traffic_stats::{OBSERVER_PORT, PROXY_PORT},
 };
 
 use crate::api;

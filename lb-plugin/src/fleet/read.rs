@@ -1,4 +1,4 @@
-//! Reads agents' ledgers, many at a time.
+//! Reads agents' traffic stats, many at a time.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::{Request, StatusCode, body::Bytes, client::conn::http1, header::HOST};
 use hyper_util::rt::TokioIo;
 use kube::Client;
-use lb_core::ledger::{self, Ledger};
+use lb_core::traffic_stats::{self, TrafficStats};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -24,11 +24,11 @@ const OTHER_FILES: u16 = 32;
 /// Several times what full tables come to.
 const LARGEST: usize = 64 << 20;
 
-/// Each agent's number with its ledger, in the order in which they come.
+/// Each agent's number with its traffic stats, in the order in which they come.
 pub fn all<'a>(
     agents: impl Iterator<Item = (usize, &'a Agent)> + 'a,
     client: Option<&'a Client>,
-) -> impl Stream<Item = (usize, Result<Ledger>)> + 'a {
+) -> impl Stream<Item = (usize, Result<TrafficStats>)> + 'a {
     let wanted = AT_ONCE + OTHER_FILES;
     let files = rlimit::increase_nofile_limit(wanted.into())
         .ok()
@@ -39,7 +39,7 @@ pub fn all<'a>(
     stream::iter(reads).buffer_unordered(files.saturating_sub(OTHER_FILES).clamp(1, AT_ONCE).into())
 }
 
-async fn one(agent: &Agent, client: Option<&Client>) -> Result<Ledger> {
+async fn one(agent: &Agent, client: Option<&Client>) -> Result<TrafficStats> {
     let seconds = if matches!(agent, Agent::Direct(_)) { 3 } else { 10 };
     let read = async {
         match agent {
@@ -54,7 +54,7 @@ async fn one(agent: &Agent, client: Option<&Client>) -> Result<Ledger> {
         .map_err(|_| anyhow!("no answer in {seconds} s"))?
 }
 
-async fn forwarded(pod: &AgentPod, client: &Client) -> Result<Ledger> {
+async fn forwarded(pod: &AgentPod, client: &Client) -> Result<TrafficStats> {
     let mut first_fault = None;
     for port in &pod.ports {
         let mut tunnel = pod
@@ -67,7 +67,7 @@ async fn forwarded(pod: &AgentPod, client: &Client) -> Result<Ledger> {
             get(tunnel.take_stream(*port).context("the port-forward has no stream")?).await;
         tunnel.abort();
         match outcome {
-            Ok(ledger) => return Ok(ledger),
+            Ok(traffic_stats) => return Ok(traffic_stats),
             Err(fault) => {
                 _ = first_fault
                     .get_or_insert(fault.context(format!("on its loopback port {port}")));
@@ -77,16 +77,19 @@ async fn forwarded(pod: &AgentPod, client: &Client) -> Result<Ledger> {
     Err(first_fault.context("it has no metrics port")?)
 }
 
-async fn get(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Ledger> {
+async fn get(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<TrafficStats> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     let request =
-        Request::get(ledger::PATH).header(HOST, "localhost").body(Empty::<Bytes>::new())?;
+        Request::get(traffic_stats::PATH).header(HOST, "localhost").body(Empty::<Bytes>::new())?;
     let exchange = async move {
         let (head, body) = sender.send_request(request).await?.into_parts();
         match head.status {
             StatusCode::OK => {}
             StatusCode::NOT_FOUND => {
-                bail!("it has no {}, and so is kube-proxy or an earlier release", ledger::PATH)
+                bail!(
+                    "it has no {}, and so is kube-proxy or an earlier release",
+                    traffic_stats::PATH
+                )
             }
             status => bail!("it answers {status}"),
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use lb_core::story::{Happening, Line, Reason};
+use lb_core::correlator::{Line, Reason, TraceEvent};
 use serde::Serialize;
 
 use crate::{explain::FromNode, output::list};
@@ -45,7 +45,7 @@ impl Verdict {
                 "See that the pod listens on the Service's targetPort, and not only on localhost.",
             ),
             (_, Some(reason)) => Self::of_reason(reason, node),
-            (Happening::LostInStack, _) => Self::of(
+            (TraceEvent::LostInStack, _) => Self::of(
                 "lost_on_this_node",
                 format!(
                     "The packets enter the network stack of the client's node, {node}, and never leave it. A firewall rule or NetworkPolicy there drops them, or the node has no route to {backends}."
@@ -78,7 +78,7 @@ impl Verdict {
     }
 
     fn without_failure(lines: &[Line], seen: &FromNode, node: &str) -> Self {
-        let opened = lines.iter().filter(|it| it.event == Happening::Opened).count();
+        let opened = lines.iter().filter(|it| it.event == TraceEvent::Opened).count();
         match seen.refusal {
             Some(reason) if opened == 0 => Self::of_reason(reason, node),
             _ if opened == 0 => Self::of(

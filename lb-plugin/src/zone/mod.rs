@@ -10,8 +10,8 @@ use clap::{Args, Subcommand};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use lb_core::{
-    atlas::Atlas,
     text::{duration, printable},
+    zone_config::ZoneConfig,
 };
 use lb_kube::zones::{
     self, DRAINED_UNTIL, FAIL_HEALTH_CHECKS, NODE_RANGES, RANGES, REGION, RESTORED,
@@ -94,11 +94,15 @@ fn until(time: Timestamp) -> String {
     if time == Timestamp::MAX { RESTORED.into() } else { time.to_string() }
 }
 
-fn listing(atlas: &Atlas, found: &BTreeMap<String, Found>, format: Format) -> Result<String> {
+fn listing(
+    zone_config: &ZoneConfig,
+    found: &BTreeMap<String, Found>,
+    format: Format,
+) -> Result<String> {
     let nodes = |zone: &str| found.get(zone).map_or(0, |it| it.nodes);
     if format == Format::Json {
-        let rows = atlas.zones().iter().map(|(name, zone)| {
-            let drain = atlas.drain(Some(name));
+        let rows = zone_config.zones().iter().map(|(name, zone)| {
+            let drain = zone_config.drain(Some(name));
             json!({
                 "zone": name, "region": zone.region, "nodes": nodes(name), "ranges": zone.ranges, "drained": drain.is_some(),
                 "drained_until": drain.map(|it| it.until).filter(|it| *it != Timestamp::MAX).map(until),
@@ -107,8 +111,8 @@ fn listing(atlas: &Atlas, found: &BTreeMap<String, Found>, format: Format) -> Re
         });
         return output::json("zones", &rows.collect::<Vec<_>>());
     }
-    let rows = atlas.zones().iter().map(|(name, zone)| {
-        let state = atlas.drain(Some(name)).map_or("in service".into(), |it| {
+    let rows = zone_config.zones().iter().map(|(name, zone)| {
+        let state = zone_config.drain(Some(name)).map_or("in service".into(), |it| {
             format!(
                 "drained until {}{}",
                 until(it.until),
@@ -133,15 +137,15 @@ impl Action {
         match self {
             Self::Drain { zone, time, health_checks } => {
                 state.expect_known(zone)?;
-                let (atlas, _) = state.atlas();
+                let (zone_config, _) = state.zone_config();
                 // A zone without Nodes may be listed for its databases alone.
                 let serves =
                     |other: &str| other != zone && (found.is_empty() || found.contains_key(other));
-                let is_drained = |it: &lb_core::atlas::Zone| {
+                let is_drained = |it: &lb_core::zone_config::Zone| {
                     it.drain.is_some_and(|it| it.until > Timestamp::now())
                 };
                 ensure!(
-                    atlas.zones().iter().any(|(other, it)| serves(other) && !is_drained(it)),
+                    zone_config.zones().iter().any(|(other, it)| serves(other) && !is_drained(it)),
                     "zone {zone} is the last one in service (restore another first)"
                 );
                 let end = time
@@ -163,7 +167,7 @@ impl Action {
             Self::Set { zone, region, ranges } => {
                 ensure!(region.is_some() || !ranges.is_empty(), "give --region, --range or both");
                 for (other, it) in
-                    state.atlas().0.zones().iter().filter(|(other, _)| ***other != **zone)
+                    state.zone_config().0.zones().iter().filter(|(other, _)| ***other != **zone)
                 {
                     if let Some(range) = ranges.iter().find(|range| it.ranges.contains(range)) {
                         bail!("the range {range} is already that of zone {}", printable(other));
@@ -177,7 +181,7 @@ impl Action {
             }
             Self::Discover => {
                 ensure!(!found.is_empty(), "no Node has the label {}", lb_kube::ZONE_LABEL);
-                for zone in state.atlas().0.zones().keys() {
+                for zone in state.zone_config().0.zones().keys() {
                     let Found { regions, ranges, .. } =
                         found.get(&**zone).cloned().unwrap_or_default();
                     state.set(
@@ -199,9 +203,9 @@ impl Action {
                     }
                 }
             }
-            Self::List { output } => return listing(&state.atlas().0, found, *output),
+            Self::List { output } => return listing(&state.zone_config().0, found, *output),
         }
-        listing(&state.atlas().0, found, Format::Table)
+        listing(&state.zone_config().0, found, Format::Table)
     }
 }
 
@@ -209,18 +213,18 @@ impl Action {
 pub fn run(request: &Zone, out: &mut impl Write) -> Result<()> {
     api::block_on(async {
         let client = request.access.open().await?.client()?;
-        let found = state::survey(&client).await?;
+        let found = state::link_cache(&client).await?;
         for attempt in 0..ATTEMPTS {
             let mut state = State::read(&client, &found).await?;
-            let (outcome, (atlas, faults)) =
-                (request.action.apply(&mut state, &found)?, state.atlas());
+            let (outcome, (zone_config, faults)) =
+                (request.action.apply(&mut state, &found)?, state.zone_config());
             if attempt == 0 {
                 for fault in faults {
                     warn!("{fault}");
                 }
                 if let Action::Drain { zone, .. } = &request.action {
                     preview::write(
-                        &Objects::read(&client, None).await?.effects(&atlas, zone),
+                        &Objects::read(&client, None).await?.effects(&zone_config, zone),
                         zone,
                         out,
                     )?;

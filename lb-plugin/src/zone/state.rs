@@ -11,8 +11,8 @@ use kube::{
     api::{ListParams, PostParams},
 };
 use lb_core::{
-    atlas::{self, Atlas, Entries},
     text::printable,
+    zone_config::{self, ConfigMapData, ZoneConfig},
 };
 use lb_kube::{ZONE_LABEL, zones};
 use serde_json::Value;
@@ -29,7 +29,7 @@ pub struct Found {
     pub ranges: Vec<IpNet>,
 }
 
-pub async fn survey(client: &Client) -> Result<BTreeMap<String, Found>> {
+pub async fn link_cache(client: &Client) -> Result<BTreeMap<String, Found>> {
     let mut all = BTreeMap::<_, Found>::new();
     let take = |node: Node| {
         let label =
@@ -58,27 +58,27 @@ pub async fn survey(client: &Client) -> Result<BTreeMap<String, Found>> {
 pub struct State {
     api: Api<ConfigMap>,
     read: Option<ConfigMap>,
-    entries: Entries,
+    entries: ConfigMapData,
 }
 
 impl State {
     /// Every zone with Nodes gets listed, so that agents can tell whether all are drained.
     pub async fn read(client: &Client, found: &BTreeMap<String, Found>) -> Result<Self> {
-        let api = Api::<ConfigMap>::namespaced(client.clone(), atlas::NAMESPACE);
+        let api = Api::<ConfigMap>::namespaced(client.clone(), zone_config::NAMESPACE);
         let read = api
-            .get_opt(atlas::ZONES)
+            .get_opt(zone_config::ZONES)
             .await
             .map_err(api::failure)
             .context("cannot read the zones")?;
         let mut entries: BTreeMap<_, _> =
             found.keys().map(|zone| (zone.clone(), String::new())).collect();
         entries.extend(read.iter().filter_map(|it| it.data.clone()).flatten());
-        Ok(Self { api, read, entries: Entries(entries) })
+        Ok(Self { api, read, entries: ConfigMapData(entries) })
     }
 
     /// With a line for each value that cannot be read.
-    pub fn atlas(&self) -> (Atlas, Vec<String>) {
-        zones::read_atlas(&self.entries, Timestamp::now())
+    pub fn zone_config(&self) -> (ZoneConfig, Vec<String>) {
+        zones::read_zone_config(&self.entries, Timestamp::now())
     }
 
     pub fn expect_known(&self, zone: &str) -> Result<()> {
@@ -96,7 +96,7 @@ impl State {
         let mut fields = zones::fields(text).with_context(|| {
             format!(
                 "the entry of zone {zone:?} in the ConfigMap {} must be fixed first",
-                atlas::ZONES
+                zone_config::ZONES
             )
         })?;
         let before = if value.is_null() {
@@ -114,10 +114,10 @@ impl State {
     /// Returns false if somebody else has written since it was read.
     pub async fn write(self) -> Result<bool> {
         let (exists, mut map) = (self.read.is_some(), self.read.unwrap_or_default());
-        (map.metadata.name, map.data) = (Some(atlas::ZONES.into()), Some(self.entries.0));
+        (map.metadata.name, map.data) = (Some(zone_config::ZONES.into()), Some(self.entries.0));
         let params = PostParams { field_manager: Some("zonelb".into()), ..PostParams::default() };
         let outcome = if exists {
-            self.api.replace(atlas::ZONES, &params, &map).await
+            self.api.replace(zone_config::ZONES, &params, &map).await
         } else {
             self.api.create(&params, &map).await
         };

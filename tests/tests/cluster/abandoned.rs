@@ -11,31 +11,31 @@ use socket2::{Domain, Protocol, Socket, Type};
 use crate::prelude::*;
 
 scenarios! {
-    a_client_that_connects_again_from_its_port_leaves_a_dark_backend[Ours],
+    a_client_that_connects_again_from_its_port_leaves_an_unresponsive_backend[Ours],
     forged_syns_do_not_break_a_connection[Ours, AnyNetwork],
     a_killed_pods_downloads_leave_no_flows[Ours, AnyNetwork],
     the_flows_of_a_deleted_link_go[Ours, AnyNetwork],
     timeouts_follow_the_conntrack_flags[Ours, AnyNetwork, Alone],
 }
 
-const DARK: &str =
-    "table inet dark { chain rules { type filter hook prerouting priority 0; drop; }; }";
+const BLACKHOLE: &str =
+    "table inet blackhole { chain rules { type filter hook prerouting priority 0; drop; }; }";
 
 fn flows_of(node: &Node, web: &Service) -> Result<Vec<Value>> {
     Ok(serde_json::from_value(node.dump(&format!("flows --service {}", web.name))?)?)
 }
 
-fn a_client_that_connects_again_from_its_port_leaves_a_dark_backend(
+fn a_client_that_connects_again_from_its_port_leaves_an_unresponsive_backend(
     cluster: &Cluster,
 ) -> Result<()> {
     let [a1, _, b1, c1] = cluster.nodes()?;
-    let (pod, dark) = (a1.add_pod()?, b1.add_pod()?);
-    let web = cluster.service(&json!({}), &[(&dark).into()])?;
+    let (pod, unresponsive) = (a1.add_pod()?, b1.add_pod()?);
+    let web = cluster.service(&json!({}), &[(&unresponsive).into()])?;
     let (to, patience) = (web.at(Family::V4), Duration::from_secs(10));
     let connect = || Client::connect_from(&pod, Tcp, any(to, 700), to, patience);
     let first = eventually("the pod has its hooks", connect)?;
     first.ask()?;
-    dark.nft(DARK)?;
+    unresponsive.nft(BLACKHOLE)?;
     cluster.update(&web, &[(&c1.servers[0]).into()])?;
     pod.nft("table inet mute { chain rules { type filter hook output priority 0; tcp flags & rst == rst drop; }; }")?;
     first.abort()?;
@@ -92,7 +92,7 @@ fn a_killed_pods_downloads_leave_no_flows(cluster: &Cluster) -> Result<()> {
     ))?;
     let outcome = (|| {
         clients.into_iter().try_for_each(Client::abort)?;
-        pod.nft(DARK)?;
+        pod.nft(BLACKHOLE)?;
         servers.iter_mut().try_for_each(|server| server.write_all(&[0; 1000]))?;
         let flows = flows_of(a1, &web)?;
         let is_over =

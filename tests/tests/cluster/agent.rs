@@ -13,13 +13,13 @@ use procfs::process::Process;
 use crate::{clients::ask_unconnected, prelude::*};
 
 scenarios! {
-    each_missing_prerequisite_gets_its_remedy[Shortcut, AnyNetwork],
-    lbctl_shows_frontends_and_flows_with_the_agent_dead[Shortcut, AnyNetwork, Alone],
+    each_missing_prerequisite_gets_its_remedy[FastPath, AnyNetwork],
+    lbctl_shows_frontends_and_flows_with_the_agent_dead[FastPath, AnyNetwork, Alone],
     a_bad_slice_is_named_and_stops_nothing[Ours, AnyNetwork],
     no_connection_notices_updates_or_restarts[Ours, Alone],
-    the_trace_names_each_packet[Shortcut, AnyNetwork, Alone],
-    both_programs_complete_their_flags[Shortcut, AnyNetwork],
-    the_memory_for_loading_the_programs_is_given_back[Shortcut, AnyNetwork, Alone],
+    the_trace_names_each_packet[FastPath, AnyNetwork, Alone],
+    both_programs_complete_their_flags[FastPath, AnyNetwork],
+    the_memory_for_loading_the_programs_is_given_back[FastPath, AnyNetwork, Alone],
 }
 
 fn the_memory_for_loading_the_programs_is_given_back(cluster: &Cluster) -> Result<()> {

@@ -19,8 +19,8 @@ use lb_tests::{
 use crate::prelude::*;
 
 scenarios! {
-    the_clusters_top_names_clients_and_zones_and_its_advice_saves_what_it_says[Shortcut, AnyNetwork, Alone],
-    a_thousand_agents_are_read_at_once_and_the_silent_ones_are_named[Shortcut, AnyNetwork, Alone],
+    the_clusters_top_names_clients_and_zones_and_its_advice_saves_what_it_says[FastPath, AnyNetwork, Alone],
+    a_thousand_agents_are_read_at_once_and_the_silent_ones_are_named[FastPath, AnyNetwork, Alone],
 }
 
 /// Lets other hosts read each node's metrics port, until it is dropped.
@@ -173,10 +173,10 @@ fn a_thousand_agents_are_read_at_once_and_the_silent_ones_are_named(
     let ([a1, _, b1, _], host) = (cluster.nodes()?, &cluster.outside);
     let web = cluster.service(&json!({}), &[(&b1.servers[0]).into()])?;
     ask(&a1.client, Tcp, web.at(Family::V4))?;
-    let mut ledger: Value = serde_json::from_str(
+    let mut traffic_stats: Value = serde_json::from_str(
         &http_get(&a1.host, ([127, 0, 0, 1], 10249).into(), "/traffic")?.body,
     )?;
-    ledger["zone"] = "<script>\u{1b}[2J".into();
+    traffic_stats["zone"] = "<script>\u{1b}[2J".into();
     let listener = host.enter(|| {
         let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None)?;
         socket.bind(&any(([0, 0, 0, 0], 0).into(), 0).into())?;
@@ -196,12 +196,12 @@ fn a_thousand_agents_are_read_at_once_and_the_silent_ones_are_named(
             }
             let _ = stream.read(&mut [0; 1024]);
             let times = asked.entry(own).and_modify(|it| *it += 1).or_insert(0_u32);
-            let mut ledger = ledger.clone();
-            ledger["seconds"] = (*times).into();
-            for entry in ledger["services"].as_array_mut().into_iter().flatten() {
+            let mut traffic_stats = traffic_stats.clone();
+            traffic_stats["seconds"] = (*times).into();
+            for entry in traffic_stats["services"].as_array_mut().into_iter().flatten() {
                 (entry["request_bytes"], entry["reply_bytes"]) = ((*times * 1000).into(), 0.into());
             }
-            waiting.push((stream, ledger.to_string()));
+            waiting.push((stream, traffic_stats.to_string()));
             for (mut stream, body) in
                 if waiting.len() == 100 { std::mem::take(&mut waiting) } else { Vec::new() }
             {

@@ -27,7 +27,7 @@ scenarios! {
     a_connection_is_reset_when_its_address_moves_to_another_node[Alone],
     a_firewall_that_forwards_by_kube_proxys_mark_lets_requests_through[Alone],
     a_priority_tag_does_not_hide_a_request[AnyNetwork],
-    node_ports_can_be_kept_to_some_clients[Shortcut, AnyNetwork, Alone],
+    node_ports_can_be_kept_to_some_clients[FastPath, AnyNetwork, Alone],
 }
 
 /// How many packets the counter in a table of a host's has seen.

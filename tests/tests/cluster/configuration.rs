@@ -11,7 +11,7 @@ use crate::{external::add_nic, prelude::*};
 
 scenarios! {
     a_configuration_file_replaces_the_flags[AnyNetwork, Alone],
-    what_does_not_apply_gets_one_warning[Shortcut, AnyNetwork, Alone],
+    what_does_not_apply_gets_one_warning[FastPath, AnyNetwork, Alone],
 }
 
 fn write_file(more: &str) -> Result<&'static str> {

@@ -8,7 +8,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use crate::{external::Exposed, prelude::*};
 
 scenarios! {
-    random_services_behave_as_under_kube_proxy[Shortcut, AnyNetwork, Alone],
+    random_services_behave_as_under_kube_proxy[FastPath, AnyNetwork, Alone],
 }
 
 const SERVICES: usize = 24;
@@ -29,7 +29,7 @@ struct Probe<'a> {
     to: SocketAddr,
     /// A socket of the node is given its source by the route to the backend, and not to the frontend.
     local_source_differs: bool,
-    story: String,
+    case: String,
 }
 
 fn random_endpoints(rng: &mut StdRng, servers: &[&Host]) -> Vec<Endpoint> {
@@ -73,7 +73,7 @@ impl Probe<'_> {
                 Fate::Answered(answer) => answer,
                 Fate::Refused if reached.is_empty() => return Ok(Outcome::Refused),
                 Fate::Dropped if reached.is_empty() => return Ok(Outcome::Dropped),
-                other => anyhow::bail!("{other:?} after {reached:?}: {}", self.story),
+                other => anyhow::bail!("{other:?} after {reached:?}: {}", self.case),
             };
             let differs = self.local_source_differs && answer.server.starts_with(&node.host.name);
             reached.insert((
@@ -85,7 +85,7 @@ impl Probe<'_> {
     }
 }
 
-fn survey(node: &Node, probes: &[Probe]) -> Result<Vec<Outcome>> {
+fn link_cache(node: &Node, probes: &[Probe]) -> Result<Vec<Outcome>> {
     thread::scope(|scope| {
         let run =
             |part: &[Probe]| part.iter().map(|probe| probe.run(node)).collect::<Result<Vec<_>>>();
@@ -122,27 +122,27 @@ fn random_services_behave_as_under_kube_proxy(cluster: &Cluster) -> Result<()> {
                 let external = web.frontends(a1, family, transport)?.get(frontend).copied();
                 let to = external.unwrap_or(web.service.at(family));
                 let local_source_differs = from.name == "a1";
-                let story = format!(
+                let case = format!(
                     "seed {seed}: {transport:?} from {} to {to}, {spec}, {endpoints:?}",
                     from.name
                 );
-                probes.push(Probe { from, transport, to, local_source_differs, story });
+                probes.push(Probe { from, transport, to, local_source_differs, case });
             }
         }
         services.push(web);
     }
     cluster.settle()?;
     cluster.settle()?;
-    let ours = survey(a1, &probes)?;
+    let ours = link_cache(a1, &probes)?;
 
     a1.wipe_proxy()?;
     let started = cluster.restart_as(a1, Proxy::KubeProxy("nftables"), &[]);
-    let theirs = started.and_then(|()| survey(a1, &probes));
+    let theirs = started.and_then(|()| link_cache(a1, &probes));
     a1.kill_proxy();
     a1.host.nft("delete table ip kube-proxy\ndelete table ip6 kube-proxy")?;
     a1.host.run("conntrack -F")?;
     for ((probe, ours), theirs) in probes.iter().zip(&ours).zip(&theirs?) {
-        ensure!(ours == theirs, "zonelb: {ours:?}, kube-proxy: {theirs:?}; {}", probe.story);
+        ensure!(ours == theirs, "zonelb: {ours:?}, kube-proxy: {theirs:?}; {}", probe.case);
     }
     let kinds: BTreeSet<_> = ours
         .iter()

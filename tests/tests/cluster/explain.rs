@@ -22,10 +22,10 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 use crate::prelude::*;
 
 scenarios! {
-    explain_agrees_with_the_controller_and_with_every_node[Shortcut, AnyNetwork],
-    explain_is_a_kubectl_plugin[Shortcut, AnyNetwork],
-    the_plugin_logs_in_as_kubectl_does[Shortcut, AnyNetwork],
-    auto_is_foreseen_on_random_clusters[Shortcut, AnyNetwork, Alone],
+    explain_agrees_with_the_controller_and_with_every_node[FastPath, AnyNetwork],
+    explain_is_a_kubectl_plugin[FastPath, AnyNetwork],
+    the_plugin_logs_in_as_kubectl_does[FastPath, AnyNetwork],
+    auto_is_foreseen_on_random_clusters[FastPath, AnyNetwork, Alone],
 }
 
 const CAP: &str = "zonelb/max-overload";

@@ -6,7 +6,7 @@ use crate::prelude::*;
 
 scenarios! {
     a_node_port_that_a_rule_closes_is_closed_or_reported[AnyNetwork, Alone],
-    check_names_the_chains_that_drop_by_destination[Shortcut, AnyNetwork],
+    check_names_the_chains_that_drop_by_destination[FastPath, AnyNetwork],
 }
 
 fn a_node_port_that_a_rule_closes_is_closed_or_reported(cluster: &Cluster) -> Result<()> {

@@ -18,12 +18,12 @@ scenarios! {
     a_stateful_filter_lets_a_pod_use_and_be_a_service,
     a_link_changes_sides_with_flows_open[Ours],
     a_filtered_pod_is_masqueraded_and_survives_a_resize[AnyNetwork, Alone],
-    a_later_program_that_ends_the_chain_is_overtaken[Shortcut, Alone],
+    a_later_program_that_ends_the_chain_is_overtaken[FastPath, Alone],
     a_filter_that_cannot_be_overtaken_is_named[Clsact, Alone],
     the_bandwidth_plugin_limits_a_pod_that_has_services,
     a_pod_that_cannot_be_reached_is_named[Clsact, Alone],
-    uninstall_takes_the_hooks_out_of_pods[Shortcut, Alone],
-    another_owners_socket_hook_is_named[Shortcut, AnyNetwork, Alone],
+    uninstall_takes_the_hooks_out_of_pods[FastPath, Alone],
+    another_owners_socket_hook_is_named[FastPath, AnyNetwork, Alone],
 }
 
 /// The programs of `lb-neighbour`. Dropping it detaches them.

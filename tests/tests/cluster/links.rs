@@ -17,8 +17,8 @@ scenarios! {
     a_vxlan_device_in_external_mode_carries_a_long_connection[AnyNetwork],
     a_macvlan_pod_whose_gateway_is_the_node_has_services[AnyNetwork],
     an_odd_link_stops_no_other[AnyNetwork, Alone],
-    policy_ipsec_is_a_warning[Shortcut, AnyNetwork, Alone],
-    a_kernel_is_judged_by_its_features[Shortcut, AnyNetwork, Alone],
+    policy_ipsec_is_a_warning[FastPath, AnyNetwork, Alone],
+    a_kernel_is_judged_by_its_features[FastPath, AnyNetwork, Alone],
     xdp_is_attached_only_on_request_and_where_it_can_forward[Xdp, Alone],
 }
 

@@ -2,7 +2,6 @@
 //! tables also against the real kube-proxy, which shows that it expects the right thing.
 
 mod abandoned;
-mod accounts;
 mod affinity;
 mod agent;
 mod balance;
@@ -10,10 +9,10 @@ mod bill;
 mod clients;
 mod cloud;
 mod configuration;
-mod dark;
 mod differential;
 mod explain;
 mod external;
+mod fast_path;
 mod firewall;
 mod flags;
 mod foreign;
@@ -30,15 +29,16 @@ mod node;
 mod observe;
 mod order;
 mod outage;
+mod outliers;
 mod pressure;
 mod relay;
 mod released;
 mod room;
 mod selection;
-mod shortcut;
 mod size;
 mod topology;
 mod trace;
+mod traffic_stats;
 mod uninstall;
 mod upgrade;
 mod visits;
@@ -182,8 +182,8 @@ mod prelude {
 enum Need {
     /// It is about zonelb alone.
     Ours,
-    /// It is about the shortcut, which must be on.
-    Shortcut,
+    /// It is about the fast path, which must be on.
+    FastPath,
     /// It is about XDP, which must be on.
     Xdp,
     /// It is about classic filters, as kernels without TCX have them.
@@ -228,7 +228,7 @@ const SCENARIOS: &[&[Scenario]] = &[
     foreign::ALL,
     links::ALL,
     node::ALL,
-    shortcut::ALL,
+    fast_path::ALL,
     visits::ALL,
     order::ALL,
     health::ALL,
@@ -240,13 +240,13 @@ const SCENARIOS: &[&[Scenario]] = &[
     metrics::ALL,
     metering::ALL,
     monitoring::ALL,
-    accounts::ALL,
+    traffic_stats::ALL,
     observe::ALL,
     trace::ALL,
     bill::ALL,
     topology::ALL,
     zones::ALL,
-    dark::ALL,
+    outliers::ALL,
     balance::ALL,
     explain::ALL,
     upgrade::ALL,
@@ -273,7 +273,7 @@ const fn rig(name: &'static str, proxy: Proxy, pods: Pods, offload: bool) -> Rig
     Rig { name, proxy, network: Network { pods, offload } }
 }
 
-/// zonelb meets each pod network with the shortcut on and off, and with offload on and off.
+/// zonelb meets each pod network with the fast path on and off, and with offload on and off.
 /// One rig attaches as a kernel without TCX would.
 const RIGS: &[Rig] = &[
     rig("fast-routed", FAST, Pods::Routed, true),
@@ -296,7 +296,7 @@ impl Rig {
     fn meets(&self, need: Need) -> bool {
         match need {
             Need::Ours => self.proxy.is_zonelb(),
-            Need::Shortcut => [FAST, CLSACT, XDP].contains(&self.proxy),
+            Need::FastPath => [FAST, CLSACT, XDP].contains(&self.proxy),
             Need::Xdp => self.proxy == XDP,
             Need::Clsact => self.proxy == CLSACT,
             Need::AnyNetwork => self.network.pods == Pods::Routed && self.proxy != XDP,

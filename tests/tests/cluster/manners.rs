@@ -25,12 +25,12 @@ use crate::{
 };
 
 scenarios! {
-    only_an_agent_that_has_synced_is_ready[Shortcut, AnyNetwork, Alone],
-    a_server_that_asks_for_a_pause_gets_it[Shortcut, AnyNetwork],
-    a_slow_list_is_waited_for_and_an_old_server_is_asked_for_pages[Shortcut, AnyNetwork],
-    only_an_agent_without_tables_accepts_an_old_list_and_only_once[Shortcut, AnyNetwork],
-    agents_begin_with_different_servers_and_resolve_names_again[Shortcut, AnyNetwork],
-    two_hundred_agents_come_back_to_a_restarted_server_little_by_little[Shortcut, AnyNetwork, Alone],
+    only_an_agent_that_has_synced_is_ready[FastPath, AnyNetwork, Alone],
+    a_server_that_asks_for_a_pause_gets_it[FastPath, AnyNetwork],
+    a_slow_list_is_waited_for_and_an_old_server_is_asked_for_pages[FastPath, AnyNetwork],
+    only_an_agent_without_tables_accepts_an_old_list_and_only_once[FastPath, AnyNetwork],
+    agents_begin_with_different_servers_and_resolve_names_again[FastPath, AnyNetwork],
+    two_hundred_agents_come_back_to_a_restarted_server_little_by_little[FastPath, AnyNetwork, Alone],
 }
 
 fn is_ready(host: &Host) -> Result<bool> {

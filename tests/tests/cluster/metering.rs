@@ -9,8 +9,8 @@ use crate::prelude::*;
 scenarios! {
     a_known_volume_is_found_to_within_the_headers[Ours],
     counts_go_by_where_the_backend_is_and_not_by_its_hint[Ours, AnyNetwork],
-    counts_outlive_the_agent_and_go_with_their_service[Shortcut, AnyNetwork, Alone],
-    top_puts_the_most_cross_zone_first[Shortcut, AnyNetwork, Alone],
+    counts_outlive_the_agent_and_go_with_their_service[FastPath, AnyNetwork, Alone],
+    top_puts_the_most_cross_zone_first[FastPath, AnyNetwork, Alone],
 }
 
 /// A Service's connections, request bytes and reply bytes to one locality, by the metrics.

@@ -6,7 +6,7 @@ use crate::prelude::*;
 
 scenarios! {
     kube_proxys_metrics_have_their_names_labels_and_meaning[AnyNetwork, Alone],
-    our_metrics_show_tables_drops_and_devices[Shortcut, AnyNetwork, Alone],
+    our_metrics_show_tables_drops_and_devices[FastPath, AnyNetwork, Alone],
 }
 
 fn kube_proxys_metrics_have_their_names_labels_and_meaning(cluster: &Cluster) -> Result<()> {

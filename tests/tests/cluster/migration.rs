@@ -11,9 +11,9 @@ use lb_tests::{
 use crate::prelude::*;
 
 scenarios! {
-    taking_over_from_kube_proxy_breaks_no_connection[Shortcut, Alone],
-    node_ports_outlive_a_takeover_from_iptables_mode_on_a_node_that_drops[Shortcut, Alone],
-    check_names_each_fault_and_its_remedy[Shortcut, AnyNetwork, Alone],
+    taking_over_from_kube_proxy_breaks_no_connection[FastPath, Alone],
+    node_ports_outlive_a_takeover_from_iptables_mode_on_a_node_that_drops[FastPath, Alone],
+    check_names_each_fault_and_its_remedy[FastPath, AnyNetwork, Alone],
 }
 
 /// kube-proxy beside the node's usual proxy. Dropping it removes its rules and connections too.

@@ -10,8 +10,8 @@ use lb_tests::{
 use crate::prelude::*;
 
 scenarios! {
-    the_alerts_fire_for_faults_and_for_nothing_else[Shortcut, AnyNetwork],
-    every_query_of_the_dashboard_has_data_in_a_real_prometheus[Shortcut, AnyNetwork],
+    the_alerts_fire_for_faults_and_for_nothing_else[FastPath, AnyNetwork],
+    every_query_of_the_dashboard_has_data_in_a_real_prometheus[FastPath, AnyNetwork],
 }
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");

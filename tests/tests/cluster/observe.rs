@@ -8,15 +8,15 @@ use lb_tests::{
 };
 
 use crate::{
-    accounts::{bytes, expect_counted},
     migration::KubeProxy,
     prelude::*,
+    traffic_stats::{bytes, expect_counted},
 };
 
 scenarios! {
-    an_observer_counts_what_kube_proxy_carries_and_changes_nothing[Shortcut, Alone],
-    an_observer_counts_beside_iptables_mode[Shortcut, AnyNetwork, Alone],
-    an_observer_becomes_the_proxy_and_gives_way_only_to_kube_proxy[Shortcut, AnyNetwork, Alone],
+    an_observer_counts_what_kube_proxy_carries_and_changes_nothing[FastPath, Alone],
+    an_observer_counts_beside_iptables_mode[FastPath, AnyNetwork, Alone],
+    an_observer_becomes_the_proxy_and_gives_way_only_to_kube_proxy[FastPath, AnyNetwork, Alone],
 }
 
 const PORT: u16 = 10349;

@@ -10,9 +10,9 @@ use lb_tests::{
 use crate::prelude::*;
 
 scenarios! {
-    an_absent_api_server_is_waited_for[Shortcut, AnyNetwork, Alone],
-    a_dead_or_silent_api_server_is_left_for_the_next[Shortcut, AnyNetwork, Alone],
-    a_new_token_is_picked_up[Shortcut, AnyNetwork, Alone],
+    an_absent_api_server_is_waited_for[FastPath, AnyNetwork, Alone],
+    a_dead_or_silent_api_server_is_left_for_the_next[FastPath, AnyNetwork, Alone],
+    a_new_token_is_picked_up[FastPath, AnyNetwork, Alone],
 }
 
 const STALENESS: &str = "zonelb_api_staleness_seconds";

@@ -12,8 +12,8 @@ use crate::prelude::*;
 scenarios! {
     full_tables_refuse_new_flows_and_keep_the_old[Ours, AnyNetwork, Alone],
     a_service_that_does_not_fit_waits_for_room[Ours, AnyNetwork, Alone],
-    a_health_check_answers_from_what_is_installed[Shortcut, AnyNetwork, Alone],
-    the_maps_start_small_and_grow_under_load[Shortcut, AnyNetwork, Alone],
+    a_health_check_answers_from_what_is_installed[FastPath, AnyNetwork, Alone],
+    the_maps_start_small_and_grow_under_load[FastPath, AnyNetwork, Alone],
 }
 
 /// Endpoints that no host has. With two ports in two families, each takes four places.

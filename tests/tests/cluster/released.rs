@@ -9,8 +9,8 @@ use lb_tests::{
 use crate::prelude::*;
 
 scenarios! {
-    an_upgrade_and_a_rollback_cut_and_move_nothing[Shortcut, Alone],
-    the_released_datapath_is_checked_and_drained_by_todays_lbctl[Shortcut, AnyNetwork, Alone],
+    an_upgrade_and_a_rollback_cut_and_move_nothing[FastPath, Alone],
+    the_released_datapath_is_checked_and_drained_by_todays_lbctl[FastPath, AnyNetwork, Alone],
 }
 
 fn start_released(cluster: &Cluster, node: &Node) -> Result<()> {

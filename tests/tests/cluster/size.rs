@@ -53,15 +53,15 @@ fn big_transfers_arrive_whole(cluster: &Cluster) -> Result<()> {
                 (&cluster.outside, on_node),
             ] {
                 let client = Client::connect(from, transport, to)?;
-                let story =
+                let case =
                     || format!("{transport:?} from {} to {to} on {}", from.name, server.name);
                 if transport == Tcp {
-                    client.exchange(1_000_000).with_context(story)?;
+                    client.exchange(1_000_000).with_context(case)?;
                 } else {
                     [200, 1450, 2000, 60_000]
                         .iter()
                         .try_for_each(|len| exchange_after_discovery(&client, *len))
-                        .with_context(story)?;
+                        .with_context(case)?;
                 }
             }
         }

@@ -5,7 +5,7 @@ use std::thread;
 use crate::prelude::*;
 
 scenarios! {
-    a_cap_keeps_two_fifths_of_a_lone_endpoints_zone[Shortcut, AnyNetwork],
+    a_cap_keeps_two_fifths_of_a_lone_endpoints_zone[FastPath, AnyNetwork],
     a_silent_backend_is_left_at_the_first_retry[Ours, Alone],
 }
 
@@ -61,35 +61,35 @@ fn after_one_retry(from: &Host, to: &[std::net::SocketAddr]) -> Result<Vec<Strin
 
 fn a_silent_backend_is_left_at_the_first_retry(cluster: &Cluster) -> Result<()> {
     let [a1, a2, b1, _] = cluster.nodes()?;
-    let (dark, dark_here) = (a2.add_pod()?, a1.add_pod()?);
-    for pod in [&dark, &dark_here] {
-        pod.nft("table inet dark { chain in { type filter hook input priority 0; meta l4proto tcp drop; }; }")?;
+    let (unresponsive, unresponsive_here) = (a2.add_pod()?, a1.add_pod()?);
+    for pod in [&unresponsive, &unresponsive_here] {
+        pod.nft("table inet blackhole { chain in { type filter hook input priority 0; meta l4proto tcp drop; }; }")?;
     }
     let (near, far) = (&a2.servers[0], &b1.servers[0]);
     let [in_a, far_in_b] =
-        [(&dark, "a"), (far, "b")].map(|(pod, zone)| Endpoint::from(pod).for_zone(zone));
+        [(&unresponsive, "a"), (far, "b")].map(|(pod, zone)| Endpoint::from(pod).for_zone(zone));
     let alone =
         cluster.service(&json!({ "type": "NodePort" }), &[in_a.clone(), far_in_b.clone()])?;
     let with_sibling =
         cluster.service(&json!({}), &[in_a, Endpoint::from(near).for_zone("a"), far_in_b])?;
     let spec = json!({ "type": "NodePort", "internalTrafficPolicy": "Local", "externalTrafficPolicy": "Local" });
-    let local = cluster.service(&spec, &[(&dark_here).into(), far.into()])?;
+    let local = cluster.service(&spec, &[(&unresponsive_here).into(), far.into()])?;
     cluster.restart_proxy(a1, &["--failover-on-retry"])?;
 
     let both = |web: &Service| FAMILIES.map(|family| web.at(family));
     let node_ports =
         |web| node_port(web, Tcp).map(|port| FAMILIES.map(|family| a1.host.ips.at(family, port)));
     let (to_alone, to_local) = (node_ports(&alone)?, node_ports(&local)?);
-    let stays_dark =
+    let stays_unanswered =
         |from, to| Ok(fate(from, Tcp, to, Duration::from_millis(1500))? == Fate::Dropped);
     let cases: [&(dyn Fn() -> Result<bool> + Sync); 6] = [
         &|| Ok(after_one_retry(&a1.client, &both(&alone))? == [&*far.name]),
         &|| Ok(after_one_retry(&cluster.outside, &to_alone)? == [&*far.name]),
         &|| Ok(after_one_retry(&a1.client, &both(&with_sibling))? == [&*near.name]),
-        &|| stays_dark(&a1.client, local.at(Family::V4)),
-        &|| stays_dark(&cluster.outside, to_local[1]),
+        &|| stays_unanswered(&a1.client, local.at(Family::V4)),
+        &|| stays_unanswered(&cluster.outside, to_local[1]),
         // That node has not opted in.
-        &|| stays_dark(&a2.client, alone.at(Family::V4)),
+        &|| stays_unanswered(&a2.client, alone.at(Family::V4)),
     ];
     let outcomes =
         thread::scope(|scope| cases.map(|case| scope.spawn(case)).map(|it| it.join().ok()));

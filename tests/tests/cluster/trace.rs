@@ -7,9 +7,9 @@ use lb_tests::{flood, process::Daemon};
 use crate::{external::Exposed, prelude::*};
 
 scenarios! {
-    a_trace_shows_the_backend_and_why_and_only_what_was_asked_for[Shortcut, Alone],
-    a_trace_tells_each_cause_of_failure_from_the_others[Shortcut, Alone],
-    a_trace_that_is_killed_gives_up_its_place_and_a_slow_one_says_what_it_lost[Shortcut, AnyNetwork, Alone],
+    a_trace_shows_the_backend_and_why_and_only_what_was_asked_for[FastPath, Alone],
+    a_trace_tells_each_cause_of_failure_from_the_others[FastPath, Alone],
+    a_trace_that_is_killed_gives_up_its_place_and_a_slow_one_says_what_it_lost[FastPath, AnyNetwork, Alone],
 }
 
 pub struct Trace(Daemon);

@@ -7,11 +7,11 @@ use lb_tests::{load, process::Daemon, proxy::pin_dir};
 use crate::{migration::KubeProxy, prelude::*, upgrade::programs_on};
 
 scenarios! {
-    draining_back_to_kube_proxy_breaks_no_connection[Shortcut, AnyNetwork, Alone],
-    uninstall_removes_all_that_is_ours_and_no_more[Shortcut, Alone],
-    a_required_proxy_has_to_be_running[Shortcut, AnyNetwork, Alone],
-    an_agent_that_starts_during_a_drain_wins[Shortcut, AnyNetwork, Alone],
-    flows_that_cannot_be_counted_are_not_called_none[Shortcut, AnyNetwork, Alone],
+    draining_back_to_kube_proxy_breaks_no_connection[FastPath, AnyNetwork, Alone],
+    uninstall_removes_all_that_is_ours_and_no_more[FastPath, Alone],
+    a_required_proxy_has_to_be_running[FastPath, AnyNetwork, Alone],
+    an_agent_that_starts_during_a_drain_wins[FastPath, AnyNetwork, Alone],
+    flows_that_cannot_be_counted_are_not_called_none[FastPath, AnyNetwork, Alone],
 }
 
 /// Starts a drain with these flags too, each after a space, and waits until it waits.

@@ -1,4 +1,4 @@
-//! A connection's first packets have the shortcut on the backend's node, and lose nothing by it.
+//! A connection's first packets have the fast path on the backend's node, and lose nothing by it.
 
 use std::{
     io::{Read, Write},
@@ -9,19 +9,21 @@ use std::{
 use lb_common::SECOND;
 
 use crate::{
+    fast_path::{await_extension, connection, conntrack_timeouts},
     neighbours::block,
     prelude::*,
-    shortcut::{await_extension, connection, conntrack_timeouts},
     trace::Trace,
 };
 
 scenarios! {
-    short_connections_to_an_endpoint_have_the_shortcut_on_its_node[Shortcut, Alone],
+    short_connections_to_an_endpoint_have_the_fast_path_on_its_node[FastPath, Alone],
     a_firewall_on_the_backends_node_stops_a_young_connection,
     conntrack_keeps_a_short_conversation_until_it_is_closed[AnyNetwork, Alone],
 }
 
-fn short_connections_to_an_endpoint_have_the_shortcut_on_its_node(cluster: &Cluster) -> Result<()> {
+fn short_connections_to_an_endpoint_have_the_fast_path_on_its_node(
+    cluster: &Cluster,
+) -> Result<()> {
     const CONNECTIONS: u64 = 100;
     let [a1, _, b1, _] = cluster.nodes()?;
     let (server, bystander) = (a1.add_pod()?, a1.add_pod()?);
@@ -31,9 +33,9 @@ fn short_connections_to_an_endpoint_have_the_shortcut_on_its_node(cluster: &Clus
         (0..CONNECTIONS).try_for_each(|_| Client::connect(&b1.client, Tcp, to)?.ask().map(drop))?;
         anyhow::Ok(a1.counter("shortcut_packets")? - before)
     };
-    // By clsact, a pod is hooked from inside for its first seconds, and has no shortcut there.
+    // By clsact, a pod is hooked from inside for its first seconds, and has no fast path there.
     eventually("the server's link has its hooks", || {
-        ensure!(taken(web.at(Family::V4))? > 0, "no packet takes the shortcut");
+        ensure!(taken(web.at(Family::V4))? > 0, "no packet takes the fast path");
         Ok(())
     })?;
     for family in FAMILIES {

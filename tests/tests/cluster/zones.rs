@@ -9,18 +9,18 @@ use lb_tests::{
 };
 
 use crate::{
-    dark::Blackout,
     manners::spare_node,
+    outliers::Blackout,
     prelude::*,
     relay::{Relay, Treatment},
 };
 
 scenarios! {
-    a_drained_zone_gets_no_new_connection_and_keeps_its_open_ones[Shortcut, Alone],
-    a_drain_outlives_the_agent_and_ends_on_time_with_no_api_server[Shortcut, AnyNetwork, Alone],
-    a_state_that_cannot_be_used_is_reported_and_changes_nothing[Shortcut, AnyNetwork, Alone],
-    the_nearest_tier_wins_without_hints_or_zones_in_the_slice[Shortcut, AnyNetwork, Alone],
-    pods_and_the_agent_use_their_own_zones_api_server[Shortcut, AnyNetwork, Alone],
+    a_drained_zone_gets_no_new_connection_and_keeps_its_open_ones[FastPath, Alone],
+    a_drain_outlives_the_agent_and_ends_on_time_with_no_api_server[FastPath, AnyNetwork, Alone],
+    a_state_that_cannot_be_used_is_reported_and_changes_nothing[FastPath, AnyNetwork, Alone],
+    the_nearest_tier_wins_without_hints_or_zones_in_the_slice[FastPath, AnyNetwork, Alone],
+    pods_and_the_agent_use_their_own_zones_api_server[FastPath, AnyNetwork, Alone],
 }
 
 const STATE: &str = "/api/v1/namespaces/kube-system/configmaps/zonelb-zones";
@@ -245,7 +245,7 @@ fn the_nearest_tier_wins_without_hints_or_zones_in_the_slice(cluster: &Cluster) 
     expect(["same_zone", "prefer_zone"], &servers[..1])?;
     web.set_endpoints(&bare[1..])?;
     expect(["same_region", "prefer_region"], &[servers[1], servers[3]])?;
-    ensure!(crate::accounts::bytes(a1, 10249, &web.name, "db")? > 0.0);
+    ensure!(crate::traffic_stats::bytes(a1, 10249, &web.name, "db")? > 0.0);
     zones.run("drain b").and(zones.run("drain db"))?;
     zones.await_drained("db", true)?;
     expect(["everywhere", "zone_drain"], &servers[2..3])

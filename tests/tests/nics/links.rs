@@ -32,7 +32,7 @@ pub fn await_answer(from: &Host, to: SocketAddr) -> Result<()> {
     })
 }
 
-/// Sends enough for segmentation, fragments and the shortcut, and checks who the server sees.
+/// Sends enough for segmentation, fragments and the fast path, and checks who the server sees.
 fn expect_served(from: &Host, to: SocketAddr, seen_as: Ips) -> Result<()> {
     await_answer(from, to)?;
     for (transport, len) in TRANSPORTS.into_iter().zip([100_000, 1200]) {

@@ -218,7 +218,7 @@ impl Datapath {
     }
 
     /// What the Service with one backend has carried.
-    pub fn tally(&self) -> Result<Tally> {
+    pub fn counters(&self) -> Result<Tally> {
         let traffic =
             self.maps.traffic()?.read()?.remove(&service_id(&ObjectName::new("default", "web")));
         Ok(*traffic.unwrap_or_default().of(Locality::UNKNOWN))

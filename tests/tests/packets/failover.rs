@@ -102,7 +102,7 @@ fn a_retry_stays_in_scope_and_avoids_the_silent_node() -> Result<()> {
 }
 
 #[test]
-fn a_dark_node_costs_two_retries_at_most_and_one_once_it_is_known() -> Result<()> {
+fn an_unresponsive_node_costs_two_retries_at_most_and_one_once_it_is_known() -> Result<()> {
     let mut scene = Scene::new(&json!({}), &["a2", "a2", "b1"])?;
     assert_eq!(scene.attempts()?, ["a2", "a2", "b1"]);
     assert_eq!(scene.attempts()?, ["a2", "b1"]);

@@ -3,10 +3,10 @@
 
 mod datapath;
 mod failover;
+mod fast_path;
 mod fuzz;
 mod icmp;
 mod room;
-mod shortcut;
 mod translation;
 
 /// What the test modules have in common.

@@ -260,7 +260,7 @@ fn later_fragments_follow_their_first() -> Result<()> {
         each_way +=
             fragments(&datagram)?.iter().map(|it| (it.len() - ETHERNET) as u64).sum::<u64>();
     }
-    let tally = datapath.tally()?;
-    assert_eq!([tally.request_bytes, tally.reply_bytes], [each_way; 2]);
+    let counters = datapath.counters()?;
+    assert_eq!([counters.request_bytes, counters.reply_bytes], [each_way; 2]);
     Ok(())
 }

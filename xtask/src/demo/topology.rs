@@ -65,14 +65,15 @@ impl Demo<'_> {
 
     pub(super) fn failover(&self) -> Result<()> {
         let [a1, a2, b1, _] = self.cluster.nodes()?;
-        let dark = a2.add_pod()?;
-        let (service, _pods) = self.deploy("dark", &same_zone(), &[&dark, &b1.servers[0]])?;
+        let unresponsive = a2.add_pod()?;
+        let (service, _pods) =
+            self.deploy("outlier", &same_zone(), &[&unresponsive, &b1.servers[0]])?;
         self.await_endpoints(&service, 2)?;
-        dark.nft(
-            "table inet dark { chain in { type filter hook input priority 0; policy drop; }; }",
+        unresponsive.nft(
+            "table inet blackhole { chain in { type filter hook input priority 0; policy drop; }; }",
         )?;
         println!(
-            "\n== A dark zone ==\nZone a's only endpoint answers nothing, and Kubernetes still calls it ready. A pod on a1 connects:"
+            "\n== An unresponsive zone ==\nZone a's only endpoint answers nothing, and Kubernetes still calls it ready. A pod on a1 connects:"
         );
         let connect = |how: &str| {
             let (start, to) = (Instant::now(), service.at(Family::V4));
@@ -88,7 +89,10 @@ impl Demo<'_> {
         for attempt in 1..=4 {
             connect(&format!("with --failover-on-retry, connection {attempt}"))?;
         }
-        println!("\n$ lbctl dump --service dark   # on a1\n{}", a1.lbctl("dump --service dark")?);
+        println!(
+            "\n$ lbctl dump --service outlier   # on a1\n{}",
+            a1.lbctl("dump --service outlier")?
+        );
         Ok(())
     }
 }

@@ -12,7 +12,7 @@ use std::{
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use kube::{Api, api::ListParams};
-use lb_common::{NoticeKind, Settings, SettingsFlags};
+use lb_common::{Settings, SettingsFlags, StatusKind};
 use lb_core::{model::Node, text::printable};
 use lb_kube::Object;
 use lb_plugin::output::{Format, json};
@@ -116,7 +116,7 @@ pub fn run(pin_dir: &Path, request: &Check, out: &mut impl Write) -> Result<bool
         let maps = Maps::open(pin_dir)?;
         findings.push(finding("mode", mode(&maps, settings)));
         findings.extend(steering(&maps).transpose().map(|it| finding("steering", it)));
-        findings.push(finding("shortcut", shortcut(settings)));
+        findings.push(finding("shortcut", fast_path(settings)));
         findings.push(finding("services", room::services(&maps)));
         findings.push(finding("flows", room::flows(&maps)));
         findings.push(finding("drops", room::drops(&maps)));
@@ -210,8 +210,8 @@ fn agent(pin_dir: &Path) -> Result<Outcome> {
 }
 
 fn mode(maps: &Maps, settings: &Settings) -> Result<Outcome> {
-    match maps.notices(NoticeKind::STANCE)?.first() {
-        Some(notice) => Outcome::failed(notice.text(), "start kube-proxy, or leave out --observe"),
+    match maps.statuses(StatusKind::MODE)?.first() {
+        Some(status) => Outcome::failed(status.text(), "start kube-proxy, or leave out --observe"),
         None if settings.is_observing() => Outcome::ok(
             "zonelb only observes: it counts, and another proxy gets the new connections",
         ),
@@ -220,8 +220,8 @@ fn mode(maps: &Maps, settings: &Settings) -> Result<Outcome> {
 }
 
 fn steering(maps: &Maps) -> Result<Option<Outcome>> {
-    let [ignored, drained] = [NoticeKind::IGNORED, NoticeKind::DRAINED].map(|kind| {
-        anyhow::Ok(list(maps.notices(kind)?.iter().map(lb_common::Notice::text), "; "))
+    let [ignored, drained] = [StatusKind::IGNORED, StatusKind::DRAINED].map(|kind| {
+        anyhow::Ok(list(maps.statuses(kind)?.iter().map(lb_common::StatusLine::text), "; "))
     });
     match (ignored?, drained?) {
         (ignored, _) if !ignored.is_empty() => {
@@ -234,7 +234,7 @@ fn steering(maps: &Maps) -> Result<Option<Outcome>> {
     }
 }
 
-fn shortcut(settings: &Settings) -> Result<Outcome> {
+fn fast_path(settings: &Settings) -> Result<Outcome> {
     let has = |flag| settings.flags.contains(flag);
     match (has(SettingsFlags::SHORTCUT_TCP), has(SettingsFlags::SHORTCUT_UDP)) {
         (true, _) => Outcome::ok("on"),

@@ -16,15 +16,15 @@ use crate::kernel::{
     node::{
         conntrack, devices,
         firewall::{self, Bypassed, kube_proxy},
-        gaps::{self, Cause, Gap},
         links,
         pods::{self, Search},
         sockets,
+        unsupported::{self, Cause, UnsupportedDevice},
     },
 };
 
-fn remedies(gaps: &[Gap]) -> String {
-    list(gaps.iter().map(|it| it.cause.remedy()).collect::<BTreeSet<_>>(), "; ")
+fn remedies(unsupported: &[UnsupportedDevice]) -> String {
+    list(unsupported.iter().map(|it| it.cause.remedy()).collect::<BTreeSet<_>>(), "; ")
 }
 
 /// What only root may ask for is no failure of the node.
@@ -37,15 +37,15 @@ fn as_root(look: impl FnOnce() -> Result<Outcome>) -> Result<Outcome> {
 
 /// How it is with the hooks, as the kernel has them and not as the agent believes.
 #[derive(Default)]
-struct Survey {
+struct LinkCache {
     hooked: usize,
     missing: Vec<String>,
-    gaps: Vec<Gap>,
+    unsupported: Vec<UnsupportedDevice>,
 }
 
-impl Survey {
+impl LinkCache {
     fn of_devices(pins: &Pins, netns_dir: &Path, settings: &Settings) -> Result<Self> {
-        let (network, has_tcx, mut survey) = (links::scan()?, site::has_tcx(), Self::default());
+        let (network, has_tcx, mut link_cache) = (links::scan()?, site::has_tcx(), Self::default());
         let wanted = devices::devices(
             &network,
             &devices::PodNetwork::default(),
@@ -54,20 +54,24 @@ impl Survey {
         let mut bare = BTreeSet::new();
         for (index, (device, _)) in &wanted {
             let link = &network.links[index];
-            let standing =
-                match Site::on_node(*index).standing(pins, &link.filters, has_tcx, |_| false) {
+            let hook_state =
+                match Site::on_node(*index).hook_state(pins, &link.filters, has_tcx, |_| false) {
                     Err(error) if links::has_gone(*index, &error) => continue,
-                    standing => standing?,
+                    hook_state => hook_state?,
                 };
             let is_pod = device.flags.contains(DeviceFlags::POD) && link.parent_netns.is_some();
-            if !standing.is_hooked() {
+            if !hook_state.is_hooked() {
                 bare.insert(*index);
                 continue;
             }
-            survey.hooked += 1;
-            survey.gaps.extend(standing.is_behind.then(|| Gap::new(&link.name, Cause::Behind)));
-            let is_filtered = is_pod && standing.company == Company::Stateful;
-            survey.gaps.extend(is_filtered.then(|| Gap::new(&link.name, Cause::PodUnreachable)));
+            link_cache.hooked += 1;
+            link_cache.unsupported.extend(
+                hook_state.is_behind.then(|| UnsupportedDevice::new(&link.name, Cause::Behind)),
+            );
+            let is_filtered = is_pod && hook_state.company == Company::Stateful;
+            link_cache.unsupported.extend(
+                is_filtered.then(|| UnsupportedDevice::new(&link.name, Cause::PodUnreachable)),
+            );
         }
         let (mut unseen, peers) = (bare.clone(), |index| bare.contains(&index));
         Search { dir: netns_dir, links: &network.links, peers: &peers, guests: true }.run(
@@ -75,16 +79,16 @@ impl Survey {
                 if !pods::is_guest(end.site.key) {
                     unseen.remove(&end.via);
                 }
-                let standing = Filters::read(end.site.index)
-                    .and_then(|it| end.site.standing(pins, &it, has_tcx, |_| false));
-                match standing {
+                let hook_state = Filters::read(end.site.index)
+                    .and_then(|it| end.site.hook_state(pins, &it, has_tcx, |_| false));
+                match hook_state {
                     Ok(it) if it.is_hooked() => {
-                        survey.hooked += 1;
-                        survey
-                            .gaps
-                            .extend(it.is_behind.then(|| Gap::new(&end.name, Cause::Behind)));
+                        link_cache.hooked += 1;
+                        link_cache.unsupported.extend(
+                            it.is_behind.then(|| UnsupportedDevice::new(&end.name, Cause::Behind)),
+                        );
                     }
-                    _ => survey.missing.push(end.name),
+                    _ => link_cache.missing.push(end.name),
                 }
             },
         )?;
@@ -92,12 +96,12 @@ impl Survey {
         for index in unseen {
             let pin = |hook| Pin::Device(hook, pods::peer_key(index));
             if pins.is_live(pin(Hook::Ingress))? || pins.path(pin(Hook::Filters)).exists() {
-                survey.hooked += 1;
+                link_cache.hooked += 1;
             } else {
-                survey.missing.push(network.links[&index].name.clone());
+                link_cache.missing.push(network.links[&index].name.clone());
             }
         }
-        Ok(survey)
+        Ok(link_cache)
     }
 }
 
@@ -109,7 +113,8 @@ pub fn hooks(pin_dir: &Path, netns_dir: &Path, settings: &Settings) -> Result<Ou
         );
     }
     let pins = Pins::under(pin_dir);
-    let Survey { hooked, mut missing, gaps } = Survey::of_devices(&pins, netns_dir, settings)?;
+    let LinkCache { hooked, mut missing, unsupported } =
+        LinkCache::of_devices(&pins, netns_dir, settings)?;
     let mut live = BTreeSet::new();
     for pin in pins.list()? {
         if let Pin::Socket(name, _) = pin
@@ -125,26 +130,30 @@ pub fn hooks(pin_dir: &Path, netns_dir: &Path, settings: &Settings) -> Result<Ou
     if !missing.is_empty() {
         let missing = format!("missing on {}", missing.join(", "));
         return Outcome::failed(
-            list([missing].into_iter().chain(gaps.iter().map(Gap::to_string)), "; "),
+            list(
+                [missing].into_iter().chain(unsupported.iter().map(UnsupportedDevice::to_string)),
+                "; ",
+            ),
             "start or restart lb-agent; its log says why a device refuses them",
         );
     }
-    match &gaps[..] {
+    match &unsupported[..] {
         [] => Outcome::ok(format!("on {hooked} devices and the node's sockets")),
-        _ if gaps.iter().any(|it| it.cause == Cause::Behind) => {
-            Outcome::failed(list(&gaps, "; "), &remedies(&gaps))
+        _ if unsupported.iter().any(|it| it.cause == Cause::Behind) => {
+            Outcome::failed(list(&unsupported, "; "), &remedies(&unsupported))
         }
-        _ => Outcome::warning(list(&gaps, "; "), &remedies(&gaps)),
+        _ => Outcome::warning(list(&unsupported, "; "), &remedies(&unsupported)),
     }
 }
 
 pub fn devices() -> Result<Outcome> {
     as_root(|| {
-        let gaps: Vec<_> = gaps::of_links(&links::scan()?.links).chain(gaps::of_ipsec()?).collect();
-        if gaps.is_empty() {
+        let unsupported: Vec<_> =
+            unsupported::of_links(&links::scan()?.links).chain(unsupported::of_ipsec()?).collect();
+        if unsupported.is_empty() {
             return Outcome::ok("all are of kinds that are served");
         }
-        Outcome::warning(list(&gaps, "; "), &remedies(&gaps))
+        Outcome::warning(list(&unsupported, "; "), &remedies(&unsupported))
     })
 }
 

@@ -4,7 +4,7 @@ use std::{collections::HashMap, net::IpAddr, time::Duration};
 
 use anyhow::Result;
 use bytemuck::Zeroable;
-use lb_common::{Notice, NoticeKind, Shares, Worth};
+use lb_common::{Shares, StatusKind, StatusLine, Worth};
 
 use super::{Outcome, list};
 use crate::kernel::datapath::{self, Maps, drops::Drops};
@@ -13,13 +13,13 @@ use crate::kernel::datapath::{self, Maps, drops::Drops};
 const RECENT: [Duration; 2] = [Duration::from_secs(30), Duration::from_mins(10)];
 
 pub fn services(maps: &Maps) -> Result<Outcome> {
-    let left_out = maps.notices(NoticeKind::LEFT_OUT)?;
+    let left_out = maps.statuses(StatusKind::LEFT_OUT)?;
     let Some(first) = left_out.first() else { return Outcome::ok("all fit in the tables") };
     let more = match (first.among as usize).saturating_sub(left_out.len()) {
         0 => String::new(),
         more => format!(" and {more} more"),
     };
-    let (names, sizes) = (list(left_out.iter().map(Notice::text), ", "), maps.sizes());
+    let (names, sizes) = (list(left_out.iter().map(StatusLine::text), ", "), maps.sizes());
     Outcome::failed(
         format!("left out or out of date, as they do not fit in the tables: {names}{more}"),
         &format!(
@@ -30,21 +30,21 @@ pub fn services(maps: &Maps) -> Result<Outcome> {
 }
 
 pub fn sizes(maps: &Maps) -> Result<Option<Outcome>> {
-    let reasons = maps.notices(NoticeKind::SIZE)?;
-    let detail = list(reasons.iter().map(Notice::text), "; ");
+    let reasons = maps.statuses(StatusKind::SIZE)?;
+    let detail = list(reasons.iter().map(StatusLine::text), "; ");
     (!reasons.is_empty())
         .then(|| Outcome::warning(detail, "remove the cause, and restart lb-agent to try again"))
         .transpose()
 }
 
 pub fn counting(maps: &Maps) -> Result<Option<Outcome>> {
-    let warn = |it: &Notice| {
+    let warn = |it: &StatusLine| {
         Outcome::warning(
             format!("some traffic is not counted: {}", it.text()),
             "raise --max-backends",
         )
     };
-    maps.notices(NoticeKind::COUNTING)?.first().map(warn).transpose()
+    maps.statuses(StatusKind::COUNTING)?.first().map(warn).transpose()
 }
 
 /// Only established flows count, as all others make way.

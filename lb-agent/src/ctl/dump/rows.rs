@@ -8,14 +8,13 @@ use lb_common::{
     Backend, Client, Flow, Frontend, FrontendFlags, FrontendKey, FrontendKind, Locality,
     Membership, PortId, PortInfo, Protocol, SECOND, SetRef, Tally,
 };
-use lb_core::{force::InForce, ledger, model::ObjectName, tables::shares};
+use lb_core::{force::InForce, model::ObjectName, tables::shares, traffic_stats};
 use lb_plugin::output::rounded;
 use serde::Serialize;
 
 use crate::kernel::datapath::{
-    self, Maps,
-    dark::{Skip, Skips},
-    named,
+    self, Maps, named,
+    outliers::{Ejection, Ejections},
 };
 
 /// The names of the Service ports that were asked for.
@@ -69,7 +68,7 @@ pub struct BackendRow {
 #[derive(Serialize)]
 pub struct SkipRow {
     /// None stands for every client.
-    pub client: Option<ledger::Client>,
+    pub client: Option<traffic_stats::Client>,
     pub since: String,
     pub for_seconds: u64,
 }
@@ -84,7 +83,7 @@ pub fn frontends(maps: &Maps, names: &Names) -> Result<Vec<FrontendRow>> {
             .or_default()
             .push(format!("{}/{bits}", std::net::IpAddr::from(addr)));
     })?;
-    let (skips, mut rows) = (Skips::read(maps)?, Vec::new());
+    let (skips, mut rows) = (Ejections::read(maps)?, Vec::new());
     for (key, _) in maps.frontends.entries()? {
         // Read again, right before its sets: in a long dump the listed ones may have been freed.
         let Some(frontend) = maps.frontends.get(&key)? else { continue };
@@ -104,7 +103,7 @@ fn frontend_row(
     key: &FrontendKey,
     frontend: &Frontend,
     info: &PortInfo,
-    skips: &Skips,
+    skips: &Ejections,
 ) -> Result<FrontendRow> {
     let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
     let backends =
@@ -130,11 +129,11 @@ fn frontend_row(
 fn read_set(
     maps: &Maps,
     set: SetRef,
-    skips: &Skips,
+    skips: &Ejections,
     protocol: Protocol,
 ) -> Result<Vec<BackendRow>> {
     let backends = maps.set(set)?;
-    let skip_row = |Skip { client, age }: &Skip| SkipRow {
+    let skip_row = |Ejection { client, age }: &Ejection| SkipRow {
         client: *client,
         since: format!("{:.0}", Timestamp::now() - *age),
         for_seconds: age.as_secs(),

@@ -18,9 +18,9 @@ use self::drain::{flows, open_flows};
 use crate::{
     kernel::{
         datapath::{Maps, RESIZE_STAGES, pins::Pins, preflight},
-        node::{pods::Namespaces, sockets, successor::Successor},
+        node::{handover::NextProxy, pods::Namespaces, sockets},
     },
-    tasks::devices::placement,
+    tasks::devices::attachment,
 };
 
 /// How to go about it.
@@ -78,12 +78,12 @@ pub fn run(pin_dir: &Path, request: &Uninstall, out: &mut impl Write) -> Result<
         Err(_) => Ok("an unknown number of flows".into()),
     };
     if !hooks.is_empty() {
-        let successor =
-            Successor::find(is_here, request.require_proxy, request.require_proxy.is_some())?;
-        if request.require_proxy.is_some() && successor != Successor::KubeProxy {
+        let next_proxy =
+            NextProxy::find(is_here, request.require_proxy, request.require_proxy.is_some())?;
+        if request.require_proxy.is_some() && next_proxy != NextProxy::KubeProxy {
             bail!(
                 "nothing is removed, as {} (start kube-proxy first, or leave out --require-proxy to move to another proxy)",
-                successor.lack()
+                next_proxy.lack()
             );
         }
         match (&maps, request.drain) {
@@ -95,7 +95,7 @@ pub fn run(pin_dir: &Path, request: &Uninstall, out: &mut impl Write) -> Result<
             }
             (Ok(_), _) => {}
         }
-        writeln!(out, "{}", successor.outlook(request.dry_run))?;
+        writeln!(out, "{}", next_proxy.outlook(request.dry_run))?;
     }
     let what = format!("{} hooks and {} maps from {shown}", hooks.len(), files.len());
     if request.dry_run {
@@ -114,7 +114,7 @@ pub fn run(pin_dir: &Path, request: &Uninstall, out: &mut impl Write) -> Result<
     let (cut, _lock) = (open()?, lock);
     // Filters in pods that cannot be reached stay there, and do nothing without this entry.
     maps.as_ref().map_or(Ok(()), |maps| maps.devices.delete(&Device::ANY_INSIDE))?;
-    placement::detach_all(&pins, &request.netns.dir)?;
+    attachment::detach_all(&pins, &request.netns.dir)?;
     for file in &map_files(&folders) {
         fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
     }

@@ -85,9 +85,9 @@ impl fmt::Display for Drops {
 
 /// Logs when drops begin and when they end.
 #[derive(Default)]
-pub struct Crier(Vec<Counter>);
+pub struct DropLogger(Vec<Counter>);
 
-impl Crier {
+impl DropLogger {
     pub fn look(&mut self, maps: &Maps) -> Result<()> {
         for drops in Drops::read(maps)? {
             match (self.0.contains(&drops.reason), drops.age < CALM) {

@@ -18,7 +18,7 @@ use lb_common::Side;
 use super::{
     Programs, SOCKET_HOOKS, cgroup, clsact,
     pins::{Hook, Pin, Pins},
-    site::{self, Filters, Framing, SIDES, Site, Standing, Way},
+    site::{self, Filters, Framing, HookState, SIDES, Site, Way},
     sys::{self, Link},
 };
 
@@ -88,8 +88,8 @@ impl Hooks {
     }
 
     /// A device keeps the way that it was first attached in: both at once would translate twice.
-    pub fn way(&self, standing: &Standing) -> Way {
-        standing.way.unwrap_or(self.way)
+    pub fn way(&self, hook_state: &HookState) -> Way {
+        hook_state.way.unwrap_or(self.way)
     }
 
     /// The pins are named for their cgroup, so that hooks on an earlier one are not kept.
@@ -132,19 +132,25 @@ impl Hooks {
         Ok((id, program.fd()?.try_clone()?))
     }
 
-    pub fn standing(&self, site: Site, filters: &Filters) -> Result<Standing> {
-        site.standing(&self.pins, filters, self.has_tcx, |id| self.current.contains(&id))
+    pub fn hook_state(&self, site: Site, filters: &Filters) -> Result<HookState> {
+        site.hook_state(&self.pins, filters, self.has_tcx, |id| self.current.contains(&id))
     }
 
     /// Whether a site has, or may have, TC programs of an earlier loading.
     pub fn is_outdated(&self, site: Site) -> bool {
-        let standing = Filters::read(site.index).and_then(|filters| self.standing(site, &filters));
-        !standing.is_ok_and(|it| it.ours.iter().flatten().all(|id| self.current.contains(id)))
+        let hook_state =
+            Filters::read(site.index).and_then(|filters| self.hook_state(site, &filters));
+        !hook_state.is_ok_and(|it| it.ours.iter().flatten().all(|id| self.current.contains(id)))
     }
 
     /// Sees to it that a site has these programs, and that they run first: one before ours could end
     /// the chain. Returns how it is then.
-    pub fn attach_tc(&mut self, site: Site, framing: Framing, held: Standing) -> Result<Standing> {
+    pub fn attach_tc(
+        &mut self,
+        site: Site,
+        framing: Framing,
+        held: HookState,
+    ) -> Result<HookState> {
         let is_current = |id: &Option<u32>| id.is_some_and(|id| self.current.contains(&id));
         if held.ours.iter().all(is_current) && !held.can_advance {
             return Ok(held);
@@ -171,7 +177,7 @@ impl Hooks {
                 self.pins.replace(pin, &link)?;
             }
         }
-        self.standing(site, &Filters::read(site.index)?)
+        self.hook_state(site, &Filters::read(site.index)?)
     }
 
     /// How the XDP program of this or an earlier agent is attached to a device.

@@ -10,11 +10,11 @@ use anyhow::{Context, Result, bail};
 use aya::maps::{Map, MapData, PerCpuArray};
 use bytemuck::Pod;
 use lb_common::{
-    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Client, Connection, Counter,
-    Device, Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget, Frontend, FrontendKey,
-    Headless, HealthCheck, LAYOUT_VERSION, MemberKey, Memo, Name, Pairing, Passage, PortId,
-    PortInfo, Protocol, RangeKey, ServiceId, SetRef, Settings, Shares, Sieve, Silence, SocketKey,
-    SocketPeer, Standing, Target, Tracer, Tuple,
+    Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendKey, Client, ConfigMapPart,
+    Connection, Counter, Device, Endpoint, Flow, FlowId, FlowRef, FragmentKey, FragmentTarget,
+    Frontend, FrontendKey, Headless, HealthCheck, LAYOUT_VERSION, MemberKey, Name, Pairing,
+    Passage, PortId, PortInfo, Protocol, RangeKey, ServiceId, SetRef, Settings, Shares, Sieve,
+    Silence, SocketKey, SocketPeer, Standing, Target, Tracer, Tuple,
 };
 
 use super::{
@@ -69,7 +69,7 @@ const SOURCES: MapName = MapName("sources");
 const UDP_CONNECTIONS: MapName = MapName("udp_connections");
 const SHARES: MapName = MapName("shares");
 pub(super) const LAST_DROPS: MapName = MapName("last_drops");
-pub(super) const NOTICES: MapName = MapName("notices");
+pub(super) const STATUSES: MapName = MapName("notices");
 /// Only the programs use these.
 const UNREAD: [&str; 4] = ["held", "recent", "budget", "rotations"];
 
@@ -117,7 +117,7 @@ macro_rules! every_table {
         impl Maps {
             /// Each table's name, the size it should have, and the size it has if it is pinned.
             /// aya would use a pinned map whatever its layout, so that is checked here.
-            pub(super) fn survey(dir: &Path, $sizes: Sizes) -> Result<Vec<(MapName, u32, Option<u32>)>> {
+            pub(super) fn inspect(dir: &Path, $sizes: Sizes) -> Result<Vec<(MapName, u32, Option<u32>)>> {
                 Ok(vec![$({
                     let name = MapName(stringify!($name));
                     let pinned = dir.join(name).exists().then(|| Table::<$key, $value>::open(dir, name));
@@ -157,7 +157,7 @@ macro_rules! every_table {
 
             /// The names of all pinned maps.
             pub(crate) fn names() -> impl Iterator<Item = MapName> {
-                let others = [COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, UDP_CONNECTIONS, SHARES, LAST_DROPS, NOTICES, traffic::NAME, traffic::BY_ZONE, traffic::BY_CLIENT];
+                let others = [COUNTERS, TCP_SOCKETS, NODE_RANGES, SOURCES, UDP_CONNECTIONS, SHARES, LAST_DROPS, STATUSES, traffic::NAME, traffic::BY_ZONE, traffic::BY_CLIENT];
                 others.into_iter().chain(UNREAD.map(MapName)).chain(events::pins()).chain(growth::pins()).chain([$(MapName(stringify!($name))),*])
             }
         }
@@ -211,8 +211,8 @@ maps! {
     /// The connections that are counted and not translated.
     passages: Tuple => Passage = Passage::MOST,
     /// What the ConfigMaps last said.
-    memos: u32 => Memo = 2 * Memo::PARTS,
-    /// Which backends are dark for the whole node.
+    memos: u32 => ConfigMapPart = 2 * ConfigMapPart::PARTS,
+    /// Which backends are ejected for the whole node.
     standings: Endpoint => Standing = 2048,
     /// The unanswered SYNs of pods and of the node.
     silences: Pairing => Silence = 2048,

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use anyhow::{Result, bail};
 use lb_common::{Account, Addr, Locality, Place, PortInfo, ServiceId, Tally, Target, Traffic};
 use lb_core::{
-    ledger::{Client, Entry, Key, Ledger},
     model::ObjectName,
     tables::service_id,
+    traffic_stats::{Client, Entry, Key, TrafficStats},
 };
 
-use super::{Maps, dark::Skips, now};
+use super::{Maps, now, outliers::Ejections};
 
 pub fn service_name(info: &PortInfo) -> ObjectName {
     ObjectName::new(info.namespace.as_str(), info.service.as_str())
@@ -59,7 +59,7 @@ fn outdated<'a>(maps: &Maps, targets: impl Iterator<Item = &'a Target>) -> Resul
     maps.frontends.for_each(|key, it| {
         sets.extend(services.contains(&it.service).then_some((it.cluster.id, (*it, key.protocol))));
     })?;
-    let skips = Skips::read(maps)?;
+    let skips = Ejections::read(maps)?;
     for (frontend, protocol) in sets.into_values() {
         let mut backends = maps.set(frontend.cluster)?;
         if backends.iter().any(|it| !skips.of(it.endpoint, protocol).is_empty()) {
@@ -83,7 +83,7 @@ pub fn traffic(maps: &Maps) -> Result<BTreeMap<ObjectName, Traffic>> {
 }
 
 /// All that has been counted. The clients take longest to read, and can be left out.
-pub fn ledger(maps: &Maps, with_clients: bool) -> Result<Ledger> {
+pub fn traffic_stats(maps: &Maps, with_clients: bool) -> Result<TrafficStats> {
     let traffic = maps.traffic()?;
     let (seconds, totals, by_zone) = (
         std::time::Duration::from_nanos(now()?).as_secs_f64(),
@@ -94,7 +94,7 @@ pub fn ledger(maps: &Maps, with_clients: bool) -> Result<Ledger> {
     let names = services(maps, |id| totals.contains_key(&id))?;
     let zones = maps.zones()?.map(|it| it.entries()).transpose()?.unwrap_or_default();
     let zone = |code: u32| zones.iter().find(|it| it.0 == code).map(|it| it.1.as_str().to_owned());
-    let entry = |Target { service, place, .. }: Target, client, tally| {
+    let entry = |Target { service, place, .. }: Target, client, counters| {
         let Named { name, is_headless } = names.get(&service)?;
         let key = Key {
             namespace: name.namespace.to_string(),
@@ -105,29 +105,32 @@ pub fn ledger(maps: &Maps, with_clients: bool) -> Result<Ledger> {
             direct: place.is_direct != 0,
             client,
         };
-        Some(Entry::new(key, tally))
+        Some(Entry::new(key, counters))
     };
     let whole = |service, locality| Target::new(service, Place { locality, ..Place::default() });
     let each = totals.iter().flat_map(|(id, it)| {
         Locality::ALL.into_iter().zip(it.0).map(|(locality, it)| (whole(*id, locality), it))
     });
-    let mut rest: HashMap<_, _> = each.filter(|(_, tally)| *tally != Tally::default()).collect();
-    let services = rest.iter().filter_map(|(target, tally)| entry(*target, None, *tally)).collect();
+    let mut rest: HashMap<_, _> =
+        each.filter(|(_, counters)| *counters != Tally::default()).collect();
+    let services =
+        rest.iter().filter_map(|(target, counters)| entry(*target, None, *counters)).collect();
     let mut clients = Vec::new();
-    for (Account { target, client }, tally) in by_client {
+    for (Account { target, client }, counters) in by_client {
         if let Some(left) = rest.get_mut(&whole(target.service, target.place.locality)) {
-            left.request_bytes = left.request_bytes.saturating_sub(tally.request_bytes);
-            left.reply_bytes = left.reply_bytes.saturating_sub(tally.reply_bytes);
-            left.connections = left.connections.saturating_sub(tally.connections);
+            left.request_bytes = left.request_bytes.saturating_sub(counters.request_bytes);
+            left.reply_bytes = left.reply_bytes.saturating_sub(counters.reply_bytes);
+            left.connections = left.connections.saturating_sub(counters.connections);
         }
-        clients.extend(entry(target, Some(who(maps, client)?), tally));
+        clients.extend(entry(target, Some(who(maps, client)?), counters));
     }
-    rest.retain(|_, tally| with_clients && *tally != Tally::default());
+    rest.retain(|_, counters| with_clients && *counters != Tally::default());
     clients.extend(
-        rest.into_iter().filter_map(|(target, tally)| entry(target, Some(Client::Rest), tally)),
+        rest.into_iter()
+            .filter_map(|(target, counters)| entry(target, Some(Client::Rest), counters)),
     );
     let outdated = if with_clients { outdated(maps, by_zone.keys())? } else { HashSet::new() };
-    Ok(Ledger {
+    Ok(TrafficStats {
         outdated: outdated
             .into_iter()
             .filter_map(|target| Some(entry(target, None, Tally::default())?.key))
@@ -139,7 +142,7 @@ pub fn ledger(maps: &Maps, with_clients: bool) -> Result<Ledger> {
         services,
         zones: by_zone
             .into_iter()
-            .filter_map(|(target, tally)| entry(target, None, tally))
+            .filter_map(|(target, counters)| entry(target, None, counters))
             .collect(),
         clients,
     })

@@ -69,7 +69,7 @@ impl Recipe {
         };
         Maps::pin_pointers(dir)?;
         Ok(Self {
-            sizes: Maps::survey(dir, sizes)?.into_iter().map(|it| (it.0, it.1)).collect(),
+            sizes: Maps::inspect(dir, sizes)?.into_iter().map(|it| (it.0, it.1)).collect(),
             pins: Maps::names().map(|name| (name.to_string(), pin(name))).collect(),
             modes: Vec::new(),
             capacities: vec![

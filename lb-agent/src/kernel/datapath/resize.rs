@@ -76,7 +76,7 @@ enum Adding {
 impl Resize<'_> {
     fn run(&mut self, reasons: &mut Vec<String>) -> Result<()> {
         self.finish()?;
-        let pinned = Maps::survey(self.dir, self.wanted)?;
+        let pinned = Maps::inspect(self.dir, self.wanted)?;
         if pinned.iter().all(|(_, wanted, held)| held.is_none_or(|held| held == *wanted)) {
             return Ok(());
         }
@@ -84,7 +84,7 @@ impl Resize<'_> {
         drop(Programs::new(self.pin_dir, self.wanted, false)?);
         let sizes = with_room(&Maps::open(self.pin_dir)?, self.wanted, reasons)?;
         let (mut replaced, mut limits) = (Vec::new(), Vec::new());
-        for (name, size, held) in Maps::survey(self.dir, sizes)? {
+        for (name, size, held) in Maps::inspect(self.dir, sizes)? {
             match Growth::of(self.dir, name) {
                 _ if held == Some(size) => {}
                 Some(growth) => limits.push((growth, size)),

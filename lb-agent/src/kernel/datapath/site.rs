@@ -82,7 +82,7 @@ pub enum Company {
 
 /// How it is with a site.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Standing {
+pub struct HookState {
     /// The id of our program for each of [`SIDES`].
     pub ours: [Option<u32>; 2],
     pub way: Option<Way>,
@@ -93,7 +93,7 @@ pub struct Standing {
     pub company: Company,
 }
 
-impl Standing {
+impl HookState {
     pub fn is_hooked(&self) -> bool {
         self.ours.iter().all(Option::is_some)
     }
@@ -132,14 +132,14 @@ impl Site {
 
     /// TCX programs run before all filters. `is_known` spares a look at the pins for ids that are
     /// known to be ours.
-    pub fn standing(
+    pub fn hook_state(
         self,
         pins: &Pins,
         filters: &Filters,
         has_tcx: bool,
         is_known: impl Fn(u32) -> bool,
-    ) -> Result<Standing> {
-        let mut standing = Standing::default();
+    ) -> Result<HookState> {
+        let mut hook_state = HookState::default();
         for (place, side) in SIDES.into_iter().enumerate() {
             let links = has_tcx.then(|| sys::attached(self.index, tcx(self.facing(side)), 0));
             let links = links.transpose().context("cannot list TCX programs")?.unwrap_or_default();
@@ -153,25 +153,25 @@ impl Site {
                 filters.iter().partition(|it| it.is_under(self.handle()));
             if linked.is_some() {
                 let is_behind = links.first().copied() != linked;
-                (standing.ours[place], standing.way) = (linked, Some(Way::Tcx));
-                standing.is_behind |= is_behind;
-                standing.can_advance |= is_behind;
+                (hook_state.ours[place], hook_state.way) = (linked, Some(Way::Tcx));
+                hook_state.is_behind |= is_behind;
+                hook_state.can_advance |= is_behind;
             } else if let Some(filter) = own.first() {
                 let ahead = filters.first().filter(|first| first != filter);
-                (standing.ours[place], standing.way) = (filter.program, Some(Way::Clsact));
-                standing.is_behind |= ahead.is_some() || !links.is_empty();
+                (hook_state.ours[place], hook_state.way) = (filter.program, Some(Way::Clsact));
+                hook_state.is_behind |= ahead.is_some() || !links.is_empty();
                 // A stand-in is left over if an agent was killed in mid-move.
-                standing.can_advance |= ahead.is_some_and(|it| !it.is_unbeatable())
+                hook_state.can_advance |= ahead.is_some_and(|it| !it.is_unbeatable())
                     || own.iter().any(|it| it.handle != self.handle());
             }
             let by_kind = |it: &Filter| {
                 if it.may_keep_state() { Company::Stateful } else { Company::Stateless }
             };
             let by_link = links.iter().filter(|id| Some(**id) != linked).map(|_| Company::Stateful);
-            standing.company =
-                others.into_iter().map(by_kind).chain(by_link).fold(standing.company, Ord::max);
+            hook_state.company =
+                others.into_iter().map(by_kind).chain(by_link).fold(hook_state.company, Ord::max);
         }
-        Ok(standing)
+        Ok(hook_state)
     }
 
     /// Removes all that is ours, and first what opens flows.

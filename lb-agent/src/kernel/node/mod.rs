@@ -4,7 +4,7 @@ pub mod addresses;
 pub mod conntrack;
 pub mod devices;
 pub mod firewall;
-pub mod gaps;
+pub mod handover;
 pub mod links;
 mod name;
 pub mod node_ports;
@@ -13,8 +13,8 @@ pub mod reset;
 mod routes;
 pub mod sockets;
 pub mod sources;
-pub mod successor;
 mod sysctl;
+pub mod unsupported;
 pub mod xdp_features;
 
 pub use name::node_name;

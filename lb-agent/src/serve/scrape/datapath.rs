@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use anyhow::Result;
-use lb_common::{Counter, Device, DeviceFlags, FrontendFlags, FrontendKind, NoticeKind};
+use lb_common::{Counter, Device, DeviceFlags, FrontendFlags, FrontendKind, StatusKind};
 use lb_core::model::Family;
 use prometheus::Registry;
 
@@ -24,7 +24,7 @@ pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
         "1 for each zone that this node sends no new connections to",
         &["zone"],
     )?;
-    maps.notices(NoticeKind::DRAINED)?
+    maps.statuses(StatusKind::DRAINED)?
         .iter()
         .for_each(|it| drained.with_label_values(&[it.text()]).set(1));
     let ignored = gauge(
@@ -32,7 +32,7 @@ pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
         "zonelb_config_values_ignored",
         "Values in zonelb's ConfigMaps that cannot be used",
     )?;
-    ignored.set(maps.notices(NoticeKind::IGNORED)?.first().map_or(0, |it| it.among.into()));
+    ignored.set(maps.statuses(StatusKind::IGNORED)?.first().map_or(0, |it| it.among.into()));
     let capacity = gauges(to, "zonelb_table_capacity", "Entries allowed", &["table"])?;
     let sizes = maps.sizes();
     for (table, size) in [

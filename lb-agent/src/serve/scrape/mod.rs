@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use hyper::StatusCode;
-use lb_core::ledger::{self, Ledger};
+use lb_core::traffic_stats::{self, TrafficStats};
 use lb_kube::Servers;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 
@@ -42,8 +42,9 @@ fn scrape(metrics: &Metrics, is_watching: bool) -> Result<String> {
 }
 
 fn traffic(metrics: &Metrics) -> Result<String> {
-    let ledger = named::ledger(metrics.maps.get().context("the agent is starting")?, true)?;
-    Ok(serde_json::to_string(&Ledger { node: Some(metrics.node.clone()), ..ledger })?)
+    let traffic_stats =
+        named::traffic_stats(metrics.maps.get().context("the agent is starting")?, true)?;
+    Ok(serde_json::to_string(&TrafficStats { node: Some(metrics.node.clone()), ..traffic_stats })?)
 }
 
 fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
@@ -52,7 +53,7 @@ fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
             Ok(text) => reply(StatusCode::OK, TEXT_FORMAT, text),
             Err(error) => text_reply(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")),
         },
-        ledger::PATH => match traffic(metrics) {
+        traffic_stats::PATH => match traffic(metrics) {
             Ok(text) => reply(StatusCode::OK, "application/json", text),
             Err(error) => text_reply(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
         },

@@ -6,17 +6,17 @@ use anyhow::Result;
 use lb_common::{FrontendKind, Locality};
 use lb_core::{
     force::{InForce, Words},
-    ledger::{Entry, Nearness},
     model::Preference,
     select::Scope,
+    traffic_stats::{Entry, Nearness},
 };
 use prometheus::Registry;
 
 use crate::{
     kernel::datapath::{
         Maps,
-        dark::Skips,
         named::{self, Named},
+        outliers::Ejections,
     },
     tasks::metrics::{counters, gauges},
 };
@@ -32,25 +32,25 @@ fn read_skips(maps: &Maps, to: &Registry) -> Result<()> {
     let help = "Backends that get no new connections, as they leave SYNs unanswered: from all of this node's clients, or from some";
     let (skipped, skips) = (
         gauges(to, "zonelb_service_skipped_backends", help, &["namespace", "service", "clients"])?,
-        Skips::read(maps)?,
+        Ejections::read(maps)?,
     );
     if skips.is_empty() {
         return Ok(());
     }
-    let (mut sets, mut dark) = (HashMap::new(), HashMap::<_, HashMap<_, bool>>::new());
+    let (mut sets, mut ejected) = (HashMap::new(), HashMap::<_, HashMap<_, bool>>::new());
     maps.frontends.for_each(|key, it| {
         sets.extend([it.cluster, it.local].map(|set| (set.id, (set, it.service, key.protocol))));
     })?;
     for (set, service, protocol) in sets.into_values() {
         for backend in maps.set(set)? {
             if let Some(first) = skips.of(backend.endpoint, protocol).first() {
-                *dark.entry(service).or_default().entry(backend.endpoint.addr).or_default() |=
+                *ejected.entry(service).or_default().entry(backend.endpoint.addr).or_default() |=
                     first.client.is_none();
             }
         }
     }
-    for (id, Named { name, .. }) in named::services(maps, |id| dark.contains_key(&id))? {
-        for is_for_all in dark[&id].values() {
+    for (id, Named { name, .. }) in named::services(maps, |id| ejected.contains_key(&id))? {
+        for is_for_all in ejected[&id].values() {
             skipped
                 .with_label_values(&[
                     &*name.namespace,
@@ -70,11 +70,11 @@ fn read_traffic(maps: &Maps, to: &Registry) -> Result<()> {
     let help = "Connections, by where the backend is";
     let connections = counters(to, "zonelb_service_connections_total", help, &labels[..3])?;
     for (name, traffic) in named::traffic(maps)? {
-        for (locality, tally) in Locality::ALL.into_iter().zip(traffic.0) {
+        for (locality, counters) in Locality::ALL.into_iter().zip(traffic.0) {
             let labels = |direction| [&*name.namespace, &*name.name, locality.name(), direction];
-            bytes.with_label_values(&labels("request")).inc_by(tally.request_bytes);
-            bytes.with_label_values(&labels("reply")).inc_by(tally.reply_bytes);
-            connections.with_label_values(&labels("")[..3]).inc_by(tally.connections);
+            bytes.with_label_values(&labels("request")).inc_by(counters.request_bytes);
+            bytes.with_label_values(&labels("reply")).inc_by(counters.reply_bytes);
+            connections.with_label_values(&labels("")[..3]).inc_by(counters.connections);
         }
     }
     Ok(())
@@ -88,10 +88,10 @@ fn read_zones(maps: &Maps, to: &Registry) -> Result<()> {
         "Bytes of IP packets, by the zones of client and backend",
         &labels,
     )?;
-    let ledger = named::ledger(maps, false)?;
-    let near = ledger.services.iter().filter(|it| it.key.locality != Nearness::CrossZone);
-    for Entry { key, request_bytes, reply_bytes, .. } in near.chain(&ledger.zones) {
-        let zones = [ledger.zone.as_deref(), key.zone_from(ledger.zone.as_deref())];
+    let traffic_stats = named::traffic_stats(maps, false)?;
+    let near = traffic_stats.services.iter().filter(|it| it.key.locality != Nearness::CrossZone);
+    for Entry { key, request_bytes, reply_bytes, .. } in near.chain(&traffic_stats.zones) {
+        let zones = [traffic_stats.zone.as_deref(), key.zone_from(traffic_stats.zone.as_deref())];
         let [from, to] = zones.map(|zone| zone.unwrap_or("unknown"));
         for (direction, count) in [("request", request_bytes), ("reply", reply_bytes)] {
             bytes

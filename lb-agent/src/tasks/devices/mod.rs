@@ -1,9 +1,9 @@
 //! Keeps the hooks, and the tables of devices and addresses, in step with the node's links.
 
-pub mod placement;
-mod survey;
+pub mod attachment;
+mod link_cache;
+mod reconciler;
 mod wakes;
-mod wiring;
 mod xdp;
 
 use std::{
@@ -17,8 +17,8 @@ use nix::time::{ClockId, clock_gettime};
 
 use self::wakes::Urgency;
 pub use self::{
+    reconciler::{DeviceReconciler, DeviceState, Options},
     wakes::{Wake, subscribe},
-    wiring::{Options, Wired, Wiring},
     xdp::XdpChoice,
 };
 use crate::kernel::datapath::site::NewLinks;
@@ -39,8 +39,12 @@ fn cpu_time() -> Duration {
 }
 
 /// Looks whenever there is a reason to, and reports each change.
-pub fn follow(mut wiring: Wiring, wakes: &Receiver<Wake>, report: impl Fn(Wired)) -> Result<()> {
-    let (mut urgency, mut last, mut failing_since) = (Urgency::Now, None::<Wired>, None);
+pub fn follow(
+    mut reconciler: DeviceReconciler,
+    wakes: &Receiver<Wake>,
+    report: impl Fn(DeviceState),
+) -> Result<()> {
+    let (mut urgency, mut last, mut failing_since) = (Urgency::Now, None::<DeviceState>, None);
     let (mut links, mut pause) = (NewLinks::default(), Duration::ZERO);
     let [mut next_poll, mut looked_at, mut stirred_at] = [Instant::now(); 3];
     loop {
@@ -55,18 +59,20 @@ pub fn follow(mut wiring: Wiring, wakes: &Receiver<Wake>, report: impl Fn(Wired)
                     || looked_at.elapsed() >= pause)
         {
             let (before, rescan) = (cpu_time(), urgency != Urgency::Never);
-            let wired = match wiring.look(rescan, is_poll) {
-                Ok(wired) => {
-                    (urgency, failing_since) =
-                        (if wired.unattached > 0 { Urgency::Later } else { Urgency::Never }, None);
-                    Some(wired)
+            let device_state = match reconciler.look(rescan, is_poll) {
+                Ok(device_state) => {
+                    (urgency, failing_since) = (
+                        if device_state.unattached > 0 { Urgency::Later } else { Urgency::Never },
+                        None,
+                    );
+                    Some(device_state)
                 }
                 Err(error) => {
                     warn!("{error:#}; retrying");
                     urgency = Urgency::Later;
                     let is_blind =
                         failing_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE;
-                    last.clone().map(|last| Wired { is_blind, ..last })
+                    last.clone().map(|last| DeviceState { is_blind, ..last })
                 }
             };
             let earned = (cpu_time().saturating_sub(before) * SHARE).min(LONGEST_PAUSE);
@@ -78,9 +84,9 @@ pub fn follow(mut wiring: Wiring, wakes: &Receiver<Wake>, report: impl Fn(Wired)
                     Duration::ZERO
                 },
             );
-            if wired != last {
-                last.clone_from(&wired);
-                wired.into_iter().for_each(&report);
+            if device_state != last {
+                last.clone_from(&device_state);
+                device_state.into_iter().for_each(&report);
             }
         }
         let first = match wakes.recv_timeout(next_poll.saturating_duration_since(Instant::now())) {
@@ -88,7 +94,7 @@ pub fn follow(mut wiring: Wiring, wakes: &Receiver<Wake>, report: impl Fn(Wired)
             first => first.ok(),
         };
         for wake in first.into_iter().chain(wakes.try_iter()) {
-            urgency = urgency.max(wiring.hear(wake));
+            urgency = urgency.max(reconciler.hear(wake));
         }
         if urgency == Urgency::Now {
             stirred_at = Instant::now();

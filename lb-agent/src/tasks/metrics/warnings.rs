@@ -11,14 +11,14 @@ use log::{info, warn};
 use prometheus::Registry;
 
 use super::register::gauges;
-use crate::kernel::node::{firewall::Bypassed, gaps::Gap};
+use crate::kernel::node::{firewall::Bypassed, unsupported::UnsupportedDevice};
 
 /// Of each kind, no more are given a series.
 const MOST_SERIES: usize = 100;
 
 #[derive(Default)]
 pub struct Warnings {
-    gaps: Mutex<BTreeSet<Gap>>,
+    unsupported: Mutex<BTreeSet<UnsupportedDevice>>,
     bypassed: Mutex<BTreeSet<Bypassed>>,
 }
 
@@ -39,10 +39,10 @@ fn replace<T: Ord>(
 }
 
 impl Warnings {
-    pub fn set_gaps(&self, gaps: BTreeSet<Gap>) {
-        let came = |gap: &Gap| warn!("{gap} ({})", gap.cause.remedy());
-        replace(&self.gaps, gaps, came, |gap| {
-            info!("the warning about {} no longer holds", gap.device);
+    pub fn set_unsupported(&self, unsupported: BTreeSet<UnsupportedDevice>) {
+        let came = |device: &UnsupportedDevice| warn!("{device} ({})", device.cause.remedy());
+        replace(&self.unsupported, unsupported, came, |device| {
+            info!("the warning about {} no longer holds", device.device);
         });
     }
 
@@ -58,7 +58,8 @@ impl Warnings {
     pub fn read(&self, to: &Registry) -> Result<()> {
         let help = "1 for each device whose traffic is not served as kube-proxy would serve it";
         let devices = gauges(to, "zonelb_device_unsupported", help, &["device", "reason"])?;
-        for Gap { device, cause } in lock(&self.gaps).iter().take(MOST_SERIES) {
+        for UnsupportedDevice { device, cause } in lock(&self.unsupported).iter().take(MOST_SERIES)
+        {
             devices.with_label_values(&[device.as_str(), cause.code()]).set(1);
         }
         let help = "1 for each prerouting chain with a rule that can drop Service traffic, and that zonelb bypasses";

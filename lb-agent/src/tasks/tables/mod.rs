@@ -3,9 +3,9 @@
 
 mod checks;
 mod counts;
-mod healing;
 mod reporter;
 mod settings;
+mod stale_udp;
 mod zones;
 
 use std::{
@@ -18,7 +18,7 @@ use std::{
 };
 
 use anyhow::Result;
-use lb_common::{NoticeKind, SettingsFlags};
+use lb_common::{SettingsFlags, StatusKind};
 use lb_core::{
     cluster::{Cluster, Update},
     model::ObjectName,
@@ -27,15 +27,15 @@ use lb_core::{
 use lb_kube::Reading;
 use log::{info, warn};
 
-use self::{counts::Bookkeeper, healing::Healer, zones::Zones};
+use self::{counts::Bookkeeper, stale_udp::StaleUdp, zones::Zones};
 pub use self::{
     reporter::Reporter,
     settings::{FAST_PATH, Options, PodSources},
 };
 use super::{
-    devices::{Wake, Wired},
-    lookout::Sighting,
-    stance::Stance,
+    devices::{DeviceState, Wake},
+    mode::Mode,
+    node_monitor::NodeState,
 };
 use crate::kernel::datapath::{MapStore, Maps, now_seconds};
 
@@ -45,28 +45,28 @@ pub enum Input {
     Api(Update),
     /// Of the ConfigMap with this name.
     Config(&'static str, Reading),
-    Wired(Wired),
-    Sighted(Sighting),
+    Devices(DeviceState),
+    Node(NodeState),
     /// The API server is there, and serves every watch.
     Heartbeat,
     /// kube-proxy has started, and an observer can leave the node to it.
-    Successor,
+    Handover,
 }
 
 pub struct Reconciler {
     maps: Arc<Maps>,
     /// None until the first sync.
     bookkeeper: Option<Bookkeeper>,
-    stance: Stance,
+    mode: Mode,
     cluster: Cluster,
     zones: Zones,
     /// None until the first sync, and after a failed one.
     tables: Option<Tables<MapStore>>,
     settings: settings::Writer,
-    healer: Healer,
+    stale_udp: StaleUdp,
     reporter: Reporter,
     devices: Sender<Wake>,
-    wired: Option<Wired>,
+    device_state: Option<DeviceState>,
     /// Since when no frontend has been added. None while one may be about to be.
     claimed_at: Option<Instant>,
     has_shrunk: bool,
@@ -80,12 +80,11 @@ impl Reconciler {
         devices: Sender<Wake>,
         reporter: Reporter,
     ) -> Result<Self> {
-        let stance = reporter.health.borrow().stance;
-        let settings =
-            settings::Writer::new(options, Arc::clone(&maps), stance == Stance::Observer)?;
-        maps.set_notices(
-            NoticeKind::STANCE,
-            (stance == Stance::Reluctant).then_some(Stance::RELUCTANCE).into_iter(),
+        let mode = reporter.health.borrow().mode;
+        let settings = settings::Writer::new(options, Arc::clone(&maps), mode == Mode::Observer)?;
+        maps.set_status(
+            StatusKind::MODE,
+            (mode == Mode::AwaitingHandover).then_some(Mode::HANDOVER_PENDING).into_iter(),
         )?;
         if settings.wanted.flags.contains(SettingsFlags::COMPLETE) {
             let checks = checks::load(&maps)?;
@@ -94,16 +93,16 @@ impl Reconciler {
         reporter.publish(&settings.wanted, None);
         Ok(Self {
             bookkeeper: None,
-            stance,
+            mode,
             maps,
             cluster: Cluster::new(node_name),
             zones: Zones::default(),
             tables: None,
             settings,
-            healer: Healer::default(),
+            stale_udp: StaleUdp::default(),
             reporter,
             devices,
-            wired: None,
+            device_state: None,
             claimed_at: None,
             has_shrunk: false,
         })
@@ -133,7 +132,7 @@ impl Reconciler {
                 self.settings.unsettle();
                 Some(Instant::now() + RETRY)
             });
-            self.reporter.publish(&self.settings.wanted, self.wired.as_ref());
+            self.reporter.publish(&self.settings.wanted, self.device_state.as_ref());
             self.shrink_once();
         }
     }
@@ -151,24 +150,27 @@ impl Reconciler {
                 self.zones.hear(name, reading, &mut self.cluster, &self.maps);
             }
             Input::Heartbeat => {}
-            Input::Successor => self.stance = Stance::Observer,
-            Input::Wired(wired) => self.reporter.wired(self.wired.insert(wired)),
-            Input::Sighted(sighting) => {
+            Input::Handover => self.mode = Mode::Observer,
+            Input::Devices(device_state) => {
+                self.reporter.devices_changed(self.device_state.insert(device_state));
+            }
+            Input::Node(node_state) => {
                 // We take every new connection to a frontend, so this holds until one is added.
-                if sighting.is_sole_proxy
-                    && self.stance == Stance::Proxy
-                    && self.claimed_at.is_some_and(|at| at < sighting.at)
+                if node_state.is_sole_proxy
+                    && self.mode == Mode::Proxy
+                    && self.claimed_at.is_some_and(|at| at < node_state.at)
                 {
                     self.settings.wanted.flags.insert(SettingsFlags::SOLE_PROXY);
                 }
-                self.reporter.sighted(sighting, self.stance);
+                self.reporter.node_changed(node_state, self.mode);
             }
         }
     }
 
     /// An earlier release leaves its tables at their full size.
     fn shrink_once(&mut self) {
-        let is_ours_alone = self.wired.as_ref().is_some_and(|wired| wired.unattached == 0);
+        let is_ours_alone =
+            self.device_state.as_ref().is_some_and(|device_state| device_state.unattached == 0);
         if is_ours_alone
             && self.tables.is_some()
             && !std::mem::replace(&mut self.has_shrunk, true)
@@ -180,11 +182,11 @@ impl Reconciler {
 
     /// Returns when there is work to do without further input.
     fn step(&mut self, is_fresh: bool) -> Result<Option<Instant>> {
-        if self.reporter.health.borrow().stance != self.stance {
+        if self.reporter.health.borrow().mode != self.mode {
             self.settings.observe();
             self.settings.write()?;
-            self.maps.set_notices(NoticeKind::STANCE, std::iter::empty::<&str>())?;
-            self.reporter.health.send_modify(|health| health.stance = self.stance);
+            self.maps.set_status(StatusKind::MODE, std::iter::empty::<&str>())?;
+            self.reporter.health.send_modify(|health| health.mode = self.mode);
         }
         // A drain ends by the last whole picture, even while a list waits for the API server.
         let is_timed = zones::end_drains(&mut self.cluster, &self.maps) && self.tables.is_some();
@@ -197,7 +199,7 @@ impl Reconciler {
             self.devices.send(Wake::Primary(primary.clone()))?;
         }
         // No frontend is published before the hooks have had their chance to attach.
-        if self.wired.as_ref().is_none_or(|wired| wired.primary != primary) {
+        if self.device_state.as_ref().is_none_or(|device_state| device_state.primary != primary) {
             return Ok(None);
         }
         self.reporter.sync_begins();
@@ -206,7 +208,7 @@ impl Reconciler {
             None => (self.adopt()?, true),
         };
         self.sync(&mut tables, is_first, is_fresh)?;
-        let due = [self.tables.insert(tables).next_due(), self.healer.next_due()];
+        let due = [self.tables.insert(tables).next_due(), self.stale_udp.next_due()];
         Ok(due.into_iter().flatten().min())
     }
 
@@ -236,7 +238,7 @@ impl Reconciler {
         checked.extend(tables.behind().cloned());
         checks::update(&self.reporter.health, &self.cluster, tables, checked, is_first)?;
         if is_first || *tables.left_out_names() != was_left_out {
-            self.maps.set_notices(NoticeKind::LEFT_OUT, tables.left_out_names().iter())?;
+            self.maps.set_status(StatusKind::LEFT_OUT, tables.left_out_names().iter())?;
         }
         // A Service that is left out may get its frontends at any sync.
         self.claimed_at =
@@ -250,7 +252,7 @@ impl Reconciler {
         settings.flags.insert(SettingsFlags::COMPLETE);
         settings.flags.remove(SettingsFlags::DRAINING);
         // An observer's tables were complete already, so a proxy takes over only here.
-        settings.flags.set(SettingsFlags::OBSERVING, self.stance == Stance::Observer);
+        settings.flags.set(SettingsFlags::OBSERVING, self.mode == Mode::Observer);
         if settings.is_observing() {
             udp.frontends.clear();
         }
@@ -260,7 +262,7 @@ impl Reconciler {
             self.inherit();
             info!("the tables are complete, with {} Services", self.cluster.service_count());
         }
-        self.healer.heal(&self.maps, udp)?;
+        self.stale_udp.clear(&self.maps, udp)?;
         if touched.contains(&zones::api_service()) {
             self.reporter.prefer(zones::near_api_servers(&self.cluster));
         }
@@ -275,8 +277,8 @@ impl Reconciler {
     }
 
     fn inherit(&mut self) {
-        if self.stance != Stance::Observer {
-            self.healer.inherit(&self.maps);
+        if self.mode != Mode::Observer {
+            self.stale_udp.inherit(&self.maps);
         }
     }
 
@@ -294,9 +296,9 @@ impl Reconciler {
             warn!(
                 "some traffic is not counted until the agent restarts: {error:#} (raise --max-backends)"
             );
-            let _ = self.maps.set_notices(NoticeKind::COUNTING, [format!("{error:#}")].into_iter());
+            let _ = self.maps.set_status(StatusKind::COUNTING, [format!("{error:#}")].into_iter());
         } else if is_first {
-            let _ = self.maps.set_notices(NoticeKind::COUNTING, std::iter::empty::<&str>());
+            let _ = self.maps.set_status(StatusKind::COUNTING, std::iter::empty::<&str>());
         }
     }
 }

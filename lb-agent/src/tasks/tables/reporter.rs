@@ -16,13 +16,13 @@ use lb_core::{
 use tokio::sync::watch;
 
 use crate::{
-    kernel::node::gaps::Gap,
+    kernel::node::unsupported::UnsupportedDevice,
     tasks::{
-        devices::Wired,
+        devices::DeviceState,
         health::Health,
-        lookout::Sighting,
         metrics::{Counted, Metrics, level},
-        stance::Stance,
+        mode::Mode,
+        node_monitor::NodeState,
     },
 };
 
@@ -32,8 +32,8 @@ pub struct Reporter {
     metrics: Arc<Metrics>,
     /// When the causes of the changes that are waiting happened.
     causes: Vec<(Family, Timestamp)>,
-    gaps_of_links: Vec<Gap>,
-    ipsec: Option<Gap>,
+    unsupported_links: Vec<UnsupportedDevice>,
+    ipsec: Option<UnsupportedDevice>,
 }
 
 impl Reporter {
@@ -47,7 +47,7 @@ impl Reporter {
             near_servers,
             metrics,
             causes: Vec::new(),
-            gaps_of_links: Vec::new(),
+            unsupported_links: Vec::new(),
             ipsec: None,
         }
     }
@@ -96,39 +96,39 @@ impl Reporter {
         self.metrics.left_out.set(level(tables.left_out()));
     }
 
-    pub fn sighted(&mut self, sighting: Sighting, stance: Stance) {
-        let bypassed = sighting.bypassed.into_iter().filter(|_| stance != Stance::Observer);
+    pub fn node_changed(&mut self, node_state: NodeState, mode: Mode) {
+        let bypassed = node_state.bypassed.into_iter().filter(|_| mode != Mode::Observer);
         self.metrics.warnings.set_bypassed(bypassed.collect());
-        self.ipsec = sighting.ipsec;
-        self.publish_gaps();
+        self.ipsec = node_state.ipsec;
+        self.publish_unsupported();
     }
 
-    pub fn wired(&mut self, wired: &Wired) {
-        self.metrics.unattached.set(level(wired.unattached));
-        self.gaps_of_links.clone_from(&wired.gaps);
-        self.publish_gaps();
+    pub fn devices_changed(&mut self, device_state: &DeviceState) {
+        self.metrics.unattached.set(level(device_state.unattached));
+        self.unsupported_links.clone_from(&device_state.unsupported);
+        self.publish_unsupported();
     }
 
-    fn publish_gaps(&self) {
+    fn publish_unsupported(&self) {
         self.metrics
             .warnings
-            .set_gaps(self.gaps_of_links.iter().chain(&self.ipsec).cloned().collect());
+            .set_unsupported(self.unsupported_links.iter().chain(&self.ipsec).cloned().collect());
     }
 
-    pub fn publish(&self, settings: &Settings, wired: Option<&Wired>) {
+    pub fn publish(&self, settings: &Settings, device_state: Option<&DeviceState>) {
         let is_complete = settings.flags.contains(SettingsFlags::COMPLETE);
         if is_complete {
             self.metrics.fresh_at.store(settings.fresh_at, Ordering::Relaxed);
         }
-        let Some(wired) = wired else { return };
+        let Some(device_state) = device_state else { return };
         self.health.send_if_modified(|health| {
-            health.ready = wired.unattached == 0
-                && !wired.is_blind
+            health.ready = device_state.unattached == 0
+                && !device_state.is_blind
                 && is_complete
-                && settings.is_observing() == (health.stance == Stance::Observer);
+                && settings.is_observing() == (health.mode == Mode::Observer);
             health.eligible = settings.flags.contains(SettingsFlags::ELIGIBLE);
-            let moved = health.node_port_addresses != wired.node_port_addresses;
-            health.node_port_addresses.clone_from(&wired.node_port_addresses);
+            let moved = health.node_port_addresses != device_state.node_port_addresses;
+            health.node_port_addresses.clone_from(&device_state.node_port_addresses);
             moved
         });
     }

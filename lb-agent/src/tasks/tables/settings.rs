@@ -73,7 +73,7 @@ impl Writer {
         (wanted.snat_first, wanted.snat_count) = (ports.first, ports.last - ports.first + 1);
         let fast_tcp = options.fast_path.contains(SettingsFlags::SHORTCUT_TCP)
             && !is_observer
-            && conntrack::accept_gaps(sysctls)
+            && conntrack::be_liberal(sysctls)
                 .inspect_err(|error| warn!("TCP stays on the stack path: {error:#}"))
                 .is_ok();
         wanted.masquerade_mark = options.masquerade_mark;
@@ -111,8 +111,10 @@ impl Writer {
     /// Returns whether the Node has changed.
     pub fn follow_node(&mut self, cluster: &Cluster) -> Result<bool> {
         let mut node = cluster.node().cloned().unwrap_or_default();
-        node.eligible &=
-            !cluster.atlas().drain(node.zone.as_deref()).is_some_and(|it| it.fails_health_checks);
+        node.eligible &= !cluster
+            .zone_config()
+            .drain(node.zone.as_deref())
+            .is_some_and(|it| it.fails_health_checks);
         if self.settled.as_ref() == Some(&node) {
             return Ok(false);
         }

@@ -7,17 +7,17 @@ use std::{
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use lb_common::NoticeKind;
+use lb_common::StatusKind;
 use lb_core::{
-    atlas::{self, Atlas, Entries},
     cluster::Cluster,
     model::{Family, ObjectName},
     select::select,
     steering::Tier,
+    zone_config::{self, ConfigMapData, ZoneConfig},
 };
 use lb_kube::{
     Reading,
-    zones::{read_atlas, read_demands},
+    zones::{read_demands, read_zone_config},
 };
 use log::{info, warn};
 
@@ -29,22 +29,22 @@ const CLOCK_CHECK: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Zones {
     /// What each ConfigMap was last known to say.
-    atlas: Option<Entries>,
-    demands: Option<Entries>,
+    zone_config: Option<ConfigMapData>,
+    demands: Option<ConfigMapData>,
     was_forbidden: bool,
     reported: [BTreeSet<String>; 2],
 }
 
 /// What a ConfigMap says now, if that is news. After a failure it is what it was, even for another agent.
 fn news(
-    known: &mut Option<Entries>,
+    known: &mut Option<ConfigMapData>,
     reading: Reading,
-    pinned: impl FnOnce() -> Entries,
-) -> Option<Entries> {
+    pinned: impl FnOnce() -> ConfigMapData,
+) -> Option<ConfigMapData> {
     let entries = match reading {
         Reading::Read(entries) => entries,
         Reading::Forbidden | Reading::Failed if known.is_some() => return None,
-        Reading::Forbidden => Entries::default(),
+        Reading::Forbidden => ConfigMapData::default(),
         Reading::Failed => pinned(),
     };
     (known.replace(entries.clone()).as_ref() != Some(&entries)).then_some(entries)
@@ -53,7 +53,7 @@ fn news(
 impl Zones {
     /// Until then a sync could end a drain that an earlier agent has begun.
     pub const fn is_known(&self) -> bool {
-        self.atlas.is_some() && self.demands.is_some()
+        self.zone_config.is_some() && self.demands.is_some()
     }
 
     pub fn hear(&mut self, name: &str, reading: Reading, cluster: &mut Cluster, maps: &Maps) {
@@ -62,26 +62,26 @@ impl Zones {
         {
             warn!(
                 "may not read the ConfigMaps {0}/{1} and {0}/{2}, so it does not follow zone drains, regions or measured demand (apply this release's manifest)",
-                atlas::NAMESPACE,
-                atlas::ZONES,
-                atlas::DEMAND
+                zone_config::NAMESPACE,
+                zone_config::ZONES,
+                zone_config::DEMAND
             );
         }
-        let is_zones = name == atlas::ZONES;
-        let known = if is_zones { &mut self.atlas } else { &mut self.demands };
+        let is_zones = name == zone_config::ZONES;
+        let known = if is_zones { &mut self.zone_config } else { &mut self.demands };
         let Some(entries) =
-            news(known, reading, || maps.recall(is_zones.into()).unwrap_or_default())
+            news(known, reading, || maps.cached_config_map(is_zones.into()).unwrap_or_default())
         else {
             return;
         };
-        if let Err(error) = maps.memorise(is_zones.into(), &entries) {
+        if let Err(error) = maps.cache_config_map(is_zones.into(), &entries) {
             warn!(
                 "the next agent will not know the ConfigMap {name} until it has read it: {error:#}"
             );
         }
         let faults = if is_zones {
-            let (atlas, faults) = read_atlas(&entries, Timestamp::now());
-            set_atlas(cluster, atlas, maps);
+            let (zone_config, faults) = read_zone_config(&entries, Timestamp::now());
+            set_zone_config(cluster, zone_config, maps);
             faults
         } else {
             let (demands, faults) = read_demands(&entries);
@@ -92,36 +92,36 @@ impl Zones {
             (faults.into_iter().collect(), &mut self.reported[usize::from(is_zones)]);
         faults.difference(reported).for_each(|fault| warn!("{fault}"));
         *reported = faults;
-        let _ = maps.set_notices(
-            NoticeKind::IGNORED,
+        let _ = maps.set_status(
+            StatusKind::IGNORED,
             self.reported.iter().flatten().collect::<Vec<_>>().into_iter(),
         );
     }
 }
 
-fn set_atlas(cluster: &mut Cluster, atlas: Atlas, maps: &Maps) {
-    for zone in cluster.atlas().drained().symmetric_difference(atlas.drained()) {
+fn set_zone_config(cluster: &mut Cluster, zone_config: ZoneConfig, maps: &Maps) {
+    for zone in cluster.zone_config().drained().symmetric_difference(zone_config.drained()) {
         info!(
             "zone {zone} is {}",
-            if atlas.drained().contains(zone) { "drained" } else { "in service again" }
+            if zone_config.drained().contains(zone) { "drained" } else { "in service again" }
         );
     }
-    let _ = maps.set_notices(NoticeKind::DRAINED, atlas.drained().iter());
-    cluster.set_atlas(atlas);
+    let _ = maps.set_status(StatusKind::DRAINED, zone_config.drained().iter());
+    cluster.set_zone_config(zone_config);
 }
 
 /// Ends the drains whose time has come, and returns whether there was one.
 pub fn end_drains(cluster: &mut Cluster, maps: &Maps) -> bool {
     let now = Timestamp::now();
-    let is_due = cluster.atlas().next_change().is_some_and(|at| at <= now);
+    let is_due = cluster.zone_config().next_change().is_some_and(|at| at <= now);
     if is_due {
-        set_atlas(cluster, cluster.atlas().at(now), maps);
+        set_zone_config(cluster, cluster.zone_config().at(now), maps);
     }
     is_due
 }
 
 pub fn next_due(cluster: &Cluster) -> Option<Instant> {
-    let left = cluster.atlas().next_change()?.duration_since(Timestamp::now());
+    let left = cluster.zone_config().next_change()?.duration_since(Timestamp::now());
     Some(Instant::now() + Duration::try_from(left).unwrap_or_default().min(CLOCK_CHECK))
 }
 
@@ -144,11 +144,13 @@ pub fn near_api_servers(cluster: &Cluster) -> Vec<IpNet> {
         );
     }
     // The agent may know a server by another address than the one that it advertises.
-    let own = here
-        .zone
-        .filter(|zone| steering.prefers(Tier::Zone) && steering.atlas.drain(Some(zone)).is_none());
+    let own = here.zone.filter(|zone| {
+        steering.prefers(Tier::Zone) && steering.zone_config.drain(Some(zone)).is_none()
+    });
     near.extend(
-        own.and_then(|zone| steering.atlas.zones().get(zone)).iter().flat_map(|it| &it.ranges),
+        own.and_then(|zone| steering.zone_config.zones().get(zone))
+            .iter()
+            .flat_map(|it| &it.ranges),
     );
     near
 }

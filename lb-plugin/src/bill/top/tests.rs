@@ -1,4 +1,4 @@
-use lb_core::ledger::{Client, Entry, Key, Nearness};
+use lb_core::traffic_stats::{Client, Entry, Key, Nearness};
 
 use super::*;
 
@@ -20,7 +20,7 @@ fn entry(service: &str, locality: Nearness, bytes: u64) -> Entry {
     }
 }
 
-fn shown(by: By, before: &Ledger, after: Ledger) -> String {
+fn shown(by: By, before: &TrafficStats, after: TrafficStats) -> String {
     let view = View {
         interval: Duration::ZERO,
         count: NonZeroUsize::new(1),
@@ -29,7 +29,7 @@ fn shown(by: By, before: &Ledger, after: Ledger) -> String {
         output: Format::Table,
         by,
     };
-    let after = Ledger { seconds: 2.0, zone: Some("a".into()), ..after };
+    let after = TrafficStats { seconds: 2.0, zone: Some("a".into()), ..after };
     let (measurement, mut out) = (
         Measurement { nodes: vec![NodeRates::between(before, &after)], silent: Vec::new() },
         Vec::new(),
@@ -51,8 +51,8 @@ fn the_most_cross_zone_comes_first_with_the_cost_of_a_month() {
     assert_eq!(
         shown(
             By::Service,
-            &Ledger { services: before, ..Ledger::default() },
-            Ledger { services: after, ..Ledger::default() }
+            &TrafficStats { services: before, ..TrafficStats::default() },
+            TrafficStats { services: after, ..TrafficStats::default() }
         ),
         "\
 SERVICE      CROSS-ZONE  SHARE  SAME ZONE   SAME NODE  UNKNOWN  CONN/S  COST/MONTH
@@ -71,20 +71,20 @@ fn what_has_no_client_or_no_zone_is_shown_and_a_forgotten_client_adds_nothing() 
         entry
     };
     let pod = |last| Some(Client::Pod([10, 0, 0, last].into()));
-    let before = Ledger {
+    let before = TrafficStats {
         services: vec![entry("cart", Nearness::CrossZone, 900_000)],
         zones: vec![to_b(None, 900_000)],
         clients: vec![to_b(pod(1), 900_000)],
-        ..Ledger::default()
+        ..TrafficStats::default()
     };
-    let after = Ledger {
+    let after = TrafficStats {
         services: vec![
             entry("cart", Nearness::CrossZone, 960_000),
             entry("db", Nearness::Unknown, 8000),
         ],
         zones: vec![to_b(None, 960_000)],
         clients: vec![to_b(pod(2), 40_000), to_b(Some(Client::Rest), 920_000)],
-        ..Ledger::default()
+        ..TrafficStats::default()
     };
     assert_eq!(
         shown(By::Client, &before, after),

@@ -209,7 +209,7 @@ impl Subject<'_> {
             routing.views.iter().filter(|it| it.scope == Scope::Everywhere(Fallback::NoneForZone));
         let zones: BTreeSet<_> = unnamed
             .filter_map(|it| it.zone)
-            .filter(|it| !self.steering.atlas.drained().contains(*it))
+            .filter(|it| !self.steering.zone_config.drained().contains(*it))
             .collect();
         if !zones.is_empty() {
             all.push(warning(

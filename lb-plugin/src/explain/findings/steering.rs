@@ -77,13 +77,13 @@ impl Subject<'_> {
     }
 
     pub(super) fn of_steering(&self, routing: &Routing) -> Vec<Finding> {
-        let (mut all, atlas) = (Vec::new(), self.steering.atlas);
+        let (mut all, zone_config) = (Vec::new(), self.steering.zone_config);
         let has = |detour| {
             routing.views.iter().any(
                 |it| matches!(it.in_force, InForce::Steered(_, course) if course.detour == detour),
             )
         };
-        let drained = named(atlas.drained());
+        let drained = named(zone_config.drained());
         all.extend(has(Detour::Taken).then(|| {
             info(
                 "zone_drain",
@@ -104,7 +104,7 @@ impl Subject<'_> {
             .collect();
         let goes_by_zone = self.steering.prefers(Tier::Zone)
             || self.steering.prefers(Tier::Region)
-            || !atlas.drained().is_empty();
+            || !zone_config.drained().is_empty();
         all.extend((goes_by_zone && !unplaced.is_empty()).then(|| {
             warning(
                 "endpoint_without_zone",
@@ -113,7 +113,7 @@ impl Subject<'_> {
             )
         }));
         let bare: Vec<_> =
-            self.clients.zones().filter(|zone| atlas.region(Some(zone)).is_none()).collect();
+            self.clients.zones().filter(|zone| zone_config.region(Some(zone)).is_none()).collect();
         all.extend((self.steering.prefers(Tier::Region) && !bare.is_empty()).then(|| {
             warning(
                 "zone_without_region",

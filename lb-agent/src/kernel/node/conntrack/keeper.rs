@@ -1,4 +1,4 @@
-//! Keeps conntrack's picture true of TCP connections that take the shortcut.
+//! Keeps conntrack's picture true of TCP connections that take the fast path.
 
 use anyhow::{Context, Result};
 use lb_common::{Flow, FlowState, Protocol, SECOND, Tuple};
@@ -9,7 +9,7 @@ use crate::kernel::node::Sysctls;
 /// A flow knows its silence only to a few milliseconds, and must not slip between two rounds.
 const OVERLAP: u64 = SECOND / 50;
 
-/// Conntrack sees data whose acknowledgement then takes the shortcut, and keeps a connection with
+/// Conntrack sees data whose acknowledgement then takes the fast path, and keeps a connection with
 /// unacknowledged data for only five minutes. After that, a server that spoke first would look like
 /// a new connection to the firewall. So an entry is extended when its connection falls silent.
 #[derive(Default)]

@@ -7,4 +7,4 @@ mod settings;
 
 pub use inherited::{Inherited, count_inherited, has_inherited_tcp};
 pub use keeper::{Keeper, keep, patience};
-pub use settings::{Tuning, accept_gaps, tune};
+pub use settings::{Tuning, be_liberal, tune};

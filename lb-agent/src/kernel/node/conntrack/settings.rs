@@ -1,4 +1,4 @@
-//! Conntrack's settings: those that kube-proxy would have made, and those that the shortcut needs.
+//! Conntrack's settings: those that kube-proxy would have made, and those that the fast path needs.
 
 use anyhow::Result;
 use lb_common::{Protocol, Timeouts};
@@ -29,7 +29,7 @@ fn load() {
 }
 
 /// Makes conntrack put up with seeing only some of a connection's packets.
-pub fn accept_gaps(sysctls: &Sysctls) -> Result<()> {
+pub fn be_liberal(sysctls: &Sysctls) -> Result<()> {
     load();
     sysctls.set(&name("tcp_be_liberal"), 1)?;
     sysctls.set(&name("tcp_ignore_invalid_rst"), 1)

@@ -26,7 +26,7 @@ const REBIND: Duration = Duration::from_secs(7);
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Successor {
+pub enum NextProxy {
     KubeProxy,
     /// Its rules are there, and follow no change.
     Leftovers,
@@ -35,7 +35,7 @@ pub enum Successor {
     Unknown,
 }
 
-impl Successor {
+impl NextProxy {
     /// Looks on the usual ports and on `port`, and perhaps waits for kube-proxy to take them.
     pub fn find(is_on_node: bool, port: Option<u16>, waits: bool) -> Result<Self> {
         if !is_on_node {

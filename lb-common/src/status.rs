@@ -15,14 +15,14 @@ pub struct LastDrop {
 }
 
 code! {
-    /// What a [`Notice`] is about.
-    NoticeKind {
+    /// What a [`StatusLine`] is about.
+    StatusKind {
         /// The text names a Service that does not fit in the tables.
         LEFT_OUT = 1 "left_out",
         /// The text says why a table does not have the size that was asked for.
         SIZE = 2 "size",
         /// The text says why the agent does not observe, though it was told to.
-        STANCE = 3 "stance",
+        MODE = 3 "stance",
         /// The text says why some traffic is not counted.
         COUNTING = 4 "counting",
         /// The text names a value in a ConfigMap that cannot be read.
@@ -35,20 +35,20 @@ code! {
 /// Something that the agent could not do.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Notice {
-    /// How many notices of its kind there are, counting those that found no room.
+pub struct StatusLine {
+    /// How many statuses of its kind there are, counting those that found no room.
     pub among: u32,
     /// What it is about.
-    pub kind: NoticeKind,
+    pub kind: StatusKind,
     text: [u8; 251],
 }
 
-impl Notice {
+impl StatusLine {
     /// How many of each kind are kept.
     pub const MOST: u32 = 128;
 
     /// With as much of `text` as fits.
-    pub fn new(kind: NoticeKind, among: u32, text: &str) -> Self {
+    pub fn new(kind: StatusKind, among: u32, text: &str) -> Self {
         Self { among, kind, text: crate::service::padded(text) }
     }
 
@@ -61,9 +61,9 @@ impl Notice {
 /// A part of a JSON text that one agent keeps for the next, padded with spaces.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct Memo(pub [u8; 2048]);
+pub struct ConfigMapPart(pub [u8; 2048]);
 
-impl Memo {
+impl ConfigMapPart {
     /// How many one text can have: twice what a ConfigMap can hold.
     pub const PARTS: u32 = 1024;
 

@@ -1,31 +1,31 @@
 //! Keeps the ConfigMaps' data for an agent that starts while they cannot be read.
 
 use anyhow::{Context, Result};
-use lb_common::Memo;
-use lb_core::atlas::Entries;
+use lb_common::ConfigMapPart;
+use lb_core::zone_config::ConfigMapData;
 
 use super::Maps;
 
 impl Maps {
     /// Replaces the data that has this number.
-    pub(crate) fn memorise(&self, number: u32, entries: &Entries) -> Result<()> {
+    pub(crate) fn cache_config_map(&self, number: u32, entries: &ConfigMapData) -> Result<()> {
         let (table, text) =
             (self.memos()?.context("there is no table for it")?, serde_json::to_vec(entries)?);
         let mut memos = table.entries()?;
-        memos.retain(|(key, _)| key / Memo::PARTS != number);
-        let keys = (0..Memo::PARTS).map(|part| number * Memo::PARTS + part);
+        memos.retain(|(key, _)| key / ConfigMapPart::PARTS != number);
+        let keys = (0..ConfigMapPart::PARTS).map(|part| number * ConfigMapPart::PARTS + part);
         table.replace_all(
             &memos
                 .into_iter()
-                .chain(keys.zip(text.chunks(size_of::<Memo>()).map(Memo::new)))
+                .chain(keys.zip(text.chunks(size_of::<ConfigMapPart>()).map(ConfigMapPart::new)))
                 .collect(),
         )
     }
 
     /// Fails unless it was written whole.
-    pub(crate) fn recall(&self, number: u32) -> Result<Entries> {
+    pub(crate) fn cached_config_map(&self, number: u32) -> Result<ConfigMapData> {
         let mut memos = self.memos()?.context("there is no table for it")?.entries()?;
-        memos.retain(|(key, _)| key / Memo::PARTS == number);
+        memos.retain(|(key, _)| key / ConfigMapPart::PARTS == number);
         memos.sort_by_key(|(key, _)| *key);
         Ok(serde_json::from_slice(&memos.iter().flat_map(|(_, it)| it.0).collect::<Vec<_>>())?)
     }

@@ -20,7 +20,7 @@ pub const DEMAND: &str = "zonelb-demand";
 
 /// A ConfigMap's data.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Entries(pub BTreeMap<String, String>);
+pub struct ConfigMapData(pub BTreeMap<String, String>);
 
 /// An order to send a zone no new connections.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub struct Zone {
 
 /// All zones, at one time.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Atlas {
+pub struct ZoneConfig {
     zones: BTreeMap<Arc<str>, Zone>,
     ranges: BTreeMap<IpNet, Arc<str>>,
     lengths: BTreeSet<u8>,
@@ -52,8 +52,8 @@ pub struct Atlas {
     drains_all: bool,
 }
 
-/// The atlas of a cluster where nothing has been said.
-pub static BLANK: Atlas = Atlas {
+/// The zone config of a cluster where nothing has been said.
+pub static EMPTY: ZoneConfig = ZoneConfig {
     zones: BTreeMap::new(),
     ranges: BTreeMap::new(),
     lengths: BTreeSet::new(),
@@ -61,7 +61,7 @@ pub static BLANK: Atlas = Atlas {
     drains_all: false,
 };
 
-impl Atlas {
+impl ZoneConfig {
     /// A range that two zones have goes to the first.
     pub fn new(zones: BTreeMap<Arc<str>, Zone>, now: Timestamp) -> Self {
         let ranges: BTreeMap<_, _> = zones

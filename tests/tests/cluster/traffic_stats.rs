@@ -13,7 +13,7 @@ use crate::prelude::*;
 scenarios! {
     the_nodes_own_connections_count_for_the_service_that_they_address[Ours],
     a_headless_service_counts_once_on_its_clients_node[Ours],
-    a_slice_in_another_namespace_takes_no_pods_bytes[Shortcut, AnyNetwork],
+    a_slice_in_another_namespace_takes_no_pods_bytes[FastPath, AnyNetwork],
 }
 
 /// The bytes that a node has counted for a Service, from its zone to another, in both directions.

@@ -12,9 +12,9 @@ use crate::kernel::{
 };
 
 #[derive(Default)]
-pub struct Healer(Inherited);
+pub struct StaleUdp(Inherited);
 
-impl Healer {
+impl StaleUdp {
     /// Has the programs leave the flows alone that kube-proxy has open now.
     pub fn inherit(&mut self, maps: &Maps) {
         if let Err(error) = self.0.adopt(maps) {
@@ -22,7 +22,7 @@ impl Healer {
         }
     }
 
-    pub fn heal(&mut self, maps: &Maps, mut udp: UdpChanges) -> Result<()> {
+    pub fn clear(&mut self, maps: &Maps, mut udp: UdpChanges) -> Result<()> {
         udp.frontends.extend(self.0.review(maps, udp.any)?);
         if (udp.any || !udp.frontends.is_empty())
             && let Err(error) = sockets::abort_stale(maps, &udp.frontends, &self.0)

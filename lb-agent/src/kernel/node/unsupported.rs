@@ -56,18 +56,18 @@ impl Cause {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Gap {
+pub struct UnsupportedDevice {
     pub device: String,
     pub cause: Cause,
 }
 
-impl Gap {
+impl UnsupportedDevice {
     pub fn new(device: &str, cause: Cause) -> Self {
         Self { device: printable(device), cause }
     }
 }
 
-impl fmt::Display for Gap {
+impl fmt::Display for UnsupportedDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const LOST: &str = "Services do not work for clients that come through it, nor for \
                             masqueraded connections to backends behind it";
@@ -117,12 +117,14 @@ fn cause(index: u32, link: &Link, links: &Links) -> Option<Cause> {
 }
 
 /// The links that are up and of a kind that is not served.
-pub fn of_links(links: &Links) -> impl Iterator<Item = Gap> {
-    links.iter().filter_map(|(index, link)| Some(Gap::new(&link.name, cause(*index, link, links)?)))
+pub fn of_links(links: &Links) -> impl Iterator<Item = UnsupportedDevice> {
+    links.iter().filter_map(|(index, link)| {
+        Some(UnsupportedDevice::new(&link.name, cause(*index, link, links)?))
+    })
 }
 
 /// Whether a policy encrypts packets with no device of their own.
-pub fn of_ipsec() -> Result<Option<Gap>> {
+pub fn of_ipsec() -> Result<Option<UnsupportedDevice>> {
     const GET_POLICY: u16 = 0x15;
     const TEMPLATES: u16 = 5;
     const INTERFACE_ID: u16 = 31;
@@ -135,5 +137,8 @@ pub fn of_ipsec() -> Result<Option<Gap>> {
         let has = |kind| policy.attributes().value(&[kind]).is_some();
         has(TEMPLATES) && !has(INTERFACE_ID)
     };
-    Ok(policies.iter().any(encrypts).then(|| Gap::new("xfrm policy", Cause::PolicyIpsec)))
+    Ok(policies
+        .iter()
+        .any(encrypts)
+        .then(|| UnsupportedDevice::new("xfrm policy", Cause::PolicyIpsec)))
 }

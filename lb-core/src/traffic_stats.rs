@@ -14,7 +14,7 @@ pub const OBSERVER_PORT: u16 = 10_349;
 
 /// Each list divides the bytes of the one before it further. All counts are totals so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct TrafficStats {
     /// The node's name, where it is known.
     pub node: Option<String>,
     /// Its zone, and so that of the clients.
@@ -48,7 +48,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Names a tally.
+    /// Names the counters.
     pub const fn new(key: Key, Tally { request_bytes, reply_bytes, connections }: Tally) -> Self {
         Self { key, request_bytes, reply_bytes, connections }
     }

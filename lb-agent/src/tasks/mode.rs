@@ -5,21 +5,21 @@ use std::{path::Path, thread, time::Duration};
 use lb_common::SettingsFlags;
 use log::{debug, info, warn};
 
-use crate::kernel::{datapath::Maps, node::successor::Successor};
+use crate::kernel::{datapath::Maps, node::handover::NextProxy};
 
 const POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stance {
+pub enum Mode {
     #[default]
     Proxy,
     /// It is to observe, but has taken over a datapath that is the node's only proxy.
-    Reluctant,
+    AwaitingHandover,
     Observer,
 }
 
-impl Stance {
-    pub const RELUCTANCE: &str = "--observe is set, but zonelb goes on proxying, as no running kube-proxy is there to take the Services over";
+impl Mode {
+    pub const HANDOVER_PENDING: &str = "--observe is set, but zonelb goes on proxying, as no running kube-proxy is there to take the Services over";
 
     /// For an agent that is to observe. `port` is where kube-proxy may answer, besides the usual.
     pub fn of_observer(pin_dir: &Path, port: Option<u16>) -> Self {
@@ -29,24 +29,24 @@ impl Stance {
             .unwrap_or_default();
         let is_proxy = flags.contains(SettingsFlags::COMPLETE)
             && !flags.intersects(SettingsFlags::OBSERVING | SettingsFlags::DRAINING);
-        if is_proxy && !has_successor(port) {
-            warn!("{} (start kube-proxy, or leave out --observe)", Self::RELUCTANCE);
-            return Self::Reluctant;
+        if is_proxy && !can_hand_over(port) {
+            warn!("{} (start kube-proxy, or leave out --observe)", Self::HANDOVER_PENDING);
+            return Self::AwaitingHandover;
         }
         info!("observing: zonelb counts, and leaves new connections to the node's proxy");
         Self::Observer
     }
 }
 
-fn has_successor(port: Option<u16>) -> bool {
-    let found = Successor::find(true, port, false)
+fn can_hand_over(port: Option<u16>) -> bool {
+    let found = NextProxy::find(true, port, false)
         .inspect_err(|error| debug!("cannot look for kube-proxy: {error:#}"));
-    found.is_ok_and(|it| it == Successor::KubeProxy)
+    found.is_ok_and(|it| it == NextProxy::KubeProxy)
 }
 
 /// Returns once kube-proxy runs.
-pub fn await_successor(port: Option<u16>) {
-    while !has_successor(port) {
+pub fn await_handover(port: Option<u16>) {
+    while !can_hand_over(port) {
         thread::sleep(POLL);
     }
     info!("kube-proxy has started: zonelb leaves new connections to it, and only observes");

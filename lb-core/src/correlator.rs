@@ -20,7 +20,7 @@ const MOST_WAITING: usize = 100_000;
 /// What a line says has happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Happening {
+pub enum TraceEvent {
     /// The connection has a backend.
     Opened,
     /// The client was told that it cannot connect.
@@ -37,7 +37,7 @@ pub enum Happening {
     Closed,
 }
 
-impl Happening {
+impl TraceEvent {
     /// Whether the client has not got through.
     pub const fn is_failure(self) -> bool {
         matches!(self, Self::Refused | Self::Dropped | Self::LostInStack | Self::Unanswered)
@@ -103,7 +103,7 @@ pub struct Line {
     /// When it was printed.
     pub time: String,
     /// What has happened.
-    pub event: Happening,
+    pub event: TraceEvent,
     /// `namespace/name`.
     pub service: Option<String>,
     /// The transport protocol.
@@ -145,7 +145,7 @@ impl fmt::Display for Line {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Step {
     /// What has happened.
-    pub happening: Happening,
+    pub kind: TraceEvent,
     /// Why, where there is a choice.
     pub reason: Option<Reason>,
     /// To which connection.
@@ -162,20 +162,20 @@ struct Waiting {
 
 /// The connections that have not been answered yet.
 #[derive(Default)]
-pub struct Story {
+pub struct Correlator {
     waiting: HashMap<Key, Waiting>,
     /// What the node's sockets have addressed. Their packets show only the backend.
     named: HashMap<Key, Endpoint>,
 }
 
-impl Story {
+impl Correlator {
     /// Takes in an event. A backend that is the node itself can be reached without passing a hook,
     /// so with `is_inside_node` no further event is waited for.
     pub fn hear(&mut self, event: Event, is_inside_node: bool, now: Instant) -> Option<Step> {
         let key = (event.protocol, event.client, event.frontend);
         let named = if event.kind == EventKind::CLOSED { self.named.remove(&key) } else { None };
         let told = Event { frontend: named.unwrap_or(event.frontend), ..event };
-        let step = |happening, reason| Some(Step { happening, reason, event: told });
+        let step = |kind, reason| Some(Step { kind, reason, event: told });
         match event.kind {
             EventKind::HANDED => {
                 self.waiting.entry(key).or_insert(Waiting { event, since: now, has_left: false });
@@ -193,9 +193,9 @@ impl Story {
                 }
                 step(
                     if event.kind == EventKind::OPENED {
-                        Happening::Opened
+                        TraceEvent::Opened
                     } else {
-                        Happening::FailedOver
+                        TraceEvent::FailedOver
                     },
                     None,
                 )
@@ -209,18 +209,18 @@ impl Story {
                 let reason = Reason::of_counter(event.detail);
                 step(
                     if reason == Reason::NoEndpoints {
-                        Happening::Refused
+                        TraceEvent::Refused
                     } else {
-                        Happening::Dropped
+                        TraceEvent::Dropped
                     },
                     Some(reason),
                 )
             }
             EventKind::CLOSED => match (self.waiting.remove(&key), event.detail) {
-                (Some(_), 2) => step(Happening::Refused, Some(Reason::BackendReset)),
-                (_, 2) => step(Happening::Closed, Some(Reason::BackendReset)),
-                (_, 1) => step(Happening::Closed, Some(Reason::ClientReset)),
-                _ => step(Happening::Closed, Some(Reason::Finished)),
+                (Some(_), 2) => step(TraceEvent::Refused, Some(Reason::BackendReset)),
+                (_, 2) => step(TraceEvent::Closed, Some(Reason::BackendReset)),
+                (_, 1) => step(TraceEvent::Closed, Some(Reason::ClientReset)),
+                _ => step(TraceEvent::Closed, Some(Reason::Finished)),
             },
             _ => {
                 self.waiting.remove(&key);
@@ -276,7 +276,7 @@ impl Story {
             self.waiting.extract_if(|_, it| it.since <= limit).map(|(_, it)| it).collect();
         overdue.sort_by_key(|it| it.since);
         let step = |Waiting { event, has_left, .. }| Step {
-            happening: if has_left { Happening::Unanswered } else { Happening::LostInStack },
+            kind: if has_left { TraceEvent::Unanswered } else { TraceEvent::LostInStack },
             reason: None,
             event,
         };
@@ -304,31 +304,35 @@ mod tests {
 
     #[test]
     fn a_connection_is_blamed_on_the_last_step_that_it_did_not_reach() {
-        let (mut story, now) = (Story::default(), Instant::now());
+        let (mut correlator, now) = (Correlator::default(), Instant::now());
         let steps = [EventKind::OPENED, EventKind::LEFT, EventKind::ANSWERED];
         for port in 1..=3 {
             for kind in &steps[..port.into()] {
-                story.hear(event(*kind, port, 2), false, now + Duration::from_millis(port.into()));
+                correlator.hear(
+                    event(*kind, port, 2),
+                    false,
+                    now + Duration::from_millis(port.into()),
+                );
             }
         }
-        assert!(story.overdue(now).is_empty());
-        let told: Vec<_> = story
+        assert!(correlator.overdue(now).is_empty());
+        let told: Vec<_> = correlator
             .overdue(now + PATIENCE)
             .iter()
-            .map(|it| (it.event.client.port.number(), it.happening))
+            .map(|it| (it.event.client.port.number(), it.kind))
             .collect();
-        assert_eq!(told, [(1, Happening::LostInStack), (2, Happening::Unanswered)]);
-        assert!(!story.is_waiting());
+        assert_eq!(told, [(1, TraceEvent::LostInStack), (2, TraceEvent::Unanswered)]);
+        assert!(!correlator.is_waiting());
     }
 
     #[test]
     fn a_socket_of_the_node_keeps_its_frontend_to_the_end() {
-        let (mut story, now) = (Story::default(), Instant::now());
+        let (mut correlator, now) = (Correlator::default(), Instant::now());
         let opened = Event { detail: Chooser::SOCKET.0, ..event(EventKind::OPENED, 0, 2) };
         for event in [opened, event(EventKind::LEFT, 7, 3), event(EventKind::ANSWERED, 7, 3)] {
-            story.hear(event, false, now);
+            correlator.hear(event, false, now);
         }
-        let closed = story.hear(event(EventKind::CLOSED, 7, 3), false, now).unwrap();
-        assert_eq!((closed.happening, closed.event.frontend), (Happening::Closed, opened.frontend));
+        let closed = correlator.hear(event(EventKind::CLOSED, 7, 3), false, now).unwrap();
+        assert_eq!((closed.kind, closed.event.frontend), (TraceEvent::Closed, opened.frontend));
     }
 }

@@ -1,4 +1,4 @@
-//! The shortcut is taken, and takes nothing away.
+//! The fast path is taken, and takes nothing away.
 
 use std::{
     io::{ErrorKind, Read, Write},
@@ -13,19 +13,19 @@ use lb_tests::network::{Pods, lan_ips};
 use crate::{neighbours::block, prelude::*};
 
 scenarios! {
-    established_flows_leave_the_stack[Shortcut, Alone],
-    the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one[Shortcut, Alone],
-    a_device_without_an_ethernet_header_has_the_shortcut[Shortcut, AnyNetwork, Alone],
-    a_flow_that_outlives_its_service_is_not_taken_for_other_traffic[Shortcut, AnyNetwork, Alone],
+    established_flows_leave_the_stack[FastPath, Alone],
+    the_backends_node_has_the_fast_path_too_unless_the_scope_is_the_released_one[FastPath, Alone],
+    a_device_without_an_ethernet_header_has_the_fast_path[FastPath, AnyNetwork, Alone],
+    a_flow_that_outlives_its_service_is_not_taken_for_other_traffic[FastPath, AnyNetwork, Alone],
     a_firewall_on_the_backends_node_stops_a_busy_flow,
     conntrack_keeps_a_silent_connection_on_the_backends_node[AnyNetwork, Alone],
     node_port_traffic_is_forwarded_in_xdp[Xdp, Alone],
-    the_shortcut_can_be_switched_off[Shortcut, AnyNetwork, Alone],
+    the_fast_path_can_be_switched_off[FastPath, AnyNetwork, Alone],
     a_new_firewall_rule_stops_a_busy_flow,
     a_busy_flow_follows_its_route_and_its_neighbour,
-    a_shaper_or_another_owners_tcx_program_is_not_skipped[Shortcut, Alone],
+    a_shaper_or_another_owners_tcx_program_is_not_skipped[FastPath, Alone],
     a_server_speaks_first_after_conntracks_short_timers[Alone],
-    conntrack_keeps_a_connection_through_a_change_of_timeout[Shortcut, AnyNetwork, Alone],
+    conntrack_keeps_a_connection_through_a_change_of_timeout[FastPath, AnyNetwork, Alone],
     conntrack_keeps_a_connection_that_falls_silent[AnyNetwork],
     conntrack_lets_go_of_closed_connections[Alone],
 }
@@ -59,7 +59,7 @@ fn established_flows_leave_the_stack(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one(
+fn the_backends_node_has_the_fast_path_too_unless_the_scope_is_the_released_one(
     cluster: &Cluster,
 ) -> Result<()> {
     let [a1, _, b1, _] = cluster.nodes()?;
@@ -69,9 +69,9 @@ fn the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one(
         let client = Client::connect(&b1.client, transport, to)?;
         anyhow::Ok(100 * counted(node, "shortcut_packets", &client)? / (2 * ROUNDS))
     };
-    // By clsact, a pod is hooked from inside for its first seconds, and has no shortcut there.
+    // By clsact, a pod is hooked from inside for its first seconds, and has no fast path there.
     eventually("the server's link has its hooks", || {
-        ensure!(share(a1, Tcp, web.at(Family::V4))? > 0, "no packet takes the shortcut");
+        ensure!(share(a1, Tcp, web.at(Family::V4))? > 0, "no packet takes the fast path");
         Ok(())
     })?;
     for (family, transport) in every_way() {
@@ -91,7 +91,7 @@ fn the_backends_node_has_the_shortcut_too_unless_the_scope_is_the_released_one(
     Ok(())
 }
 
-fn a_device_without_an_ethernet_header_has_the_shortcut(cluster: &Cluster) -> Result<()> {
+fn a_device_without_an_ethernet_header_has_the_fast_path(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
     let lan = spare_lan();
     let (remote, own) = (Host::create("tunnelled", lan_ips(lan, 2))?, lan_ips(lan, 1));
@@ -180,7 +180,7 @@ fn node_port_traffic_is_forwarded_in_xdp(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn the_shortcut_can_be_switched_off(cluster: &Cluster) -> Result<()> {
+fn the_fast_path_can_be_switched_off(cluster: &Cluster) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
     let web = cluster.service(&json!({}), &[(&a1.servers[0]).into()])?;
     cluster.restart_proxy(a1, &["--fast-path=off"])?;

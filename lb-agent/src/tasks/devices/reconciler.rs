@@ -5,8 +5,8 @@ use std::{net::IpAddr, path::PathBuf, sync::Arc};
 use anyhow::Result;
 
 use super::{
-    placement::Placer,
-    survey::{News, Survey},
+    attachment::Attacher,
+    link_cache::{LinkCache, LinkEvent},
     wakes::{Urgency, Wake},
     xdp::{Xdp, XdpChoice},
 };
@@ -14,9 +14,9 @@ use crate::kernel::{
     datapath::{Attached, Hooks, Maps},
     node::{
         devices::PodNetwork,
-        gaps::{self, Gap},
         links::Announcement,
         node_ports::NodePorts,
+        unsupported::{self, UnsupportedDevice},
     },
 };
 
@@ -30,36 +30,36 @@ pub struct Options {
 
 /// The result of a look.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Wired {
+pub struct DeviceState {
     /// The primary addresses that it went by.
     pub primary: Vec<IpAddr>,
     /// Where health check ports listen. The unspecified address stands for all of its family.
     pub node_port_addresses: Vec<IpAddr>,
     /// How many devices lack their hooks.
     pub unattached: usize,
-    pub gaps: Vec<Gap>,
+    pub unsupported: Vec<UnsupportedDevice>,
     /// Whether the looks since this one have been failing for a while.
     pub is_blind: bool,
 }
 
-pub struct Wiring {
-    placer: Placer,
+pub struct DeviceReconciler {
+    attacher: Attacher,
     xdp: Xdp,
     maps: Arc<Maps>,
-    survey: Survey,
+    link_cache: LinkCache,
     /// Whether the links have changed since pods were last looked for. An ipvlan pod's link is in
     /// the pod alone, and all that we hear of it is a change to its parent.
     may_have_guests: bool,
 }
 
-impl Wiring {
+impl DeviceReconciler {
     pub fn new(hooks: Hooks, maps: Arc<Maps>, options: Options) -> Result<Self> {
         let primary = maps.primary_addresses()?;
         Ok(Self {
-            placer: Placer::new(hooks, Arc::clone(&maps), options.netns_dir)?,
+            attacher: Attacher::new(hooks, Arc::clone(&maps), options.netns_dir)?,
             xdp: Xdp::new(options.xdp),
             maps,
-            survey: Survey::new(options.pods, options.node_ports, primary),
+            link_cache: LinkCache::new(options.pods, options.node_ports, primary),
             may_have_guests: false,
         })
     }
@@ -67,28 +67,29 @@ impl Wiring {
     /// Puts the programs on every device that there is now.
     pub fn attach_all(mut self) -> Result<Attached> {
         self.look(true, true)?;
-        Ok(Attached { outdated: self.placer.outdated() })
+        Ok(Attached { outdated: self.attacher.outdated() })
     }
 
     /// Does what cannot wait for the next look, and says when that is due.
     pub(super) fn hear(&mut self, wake: Wake) -> Urgency {
         match wake {
-            Wake::Primary(primary) => self.survey.primary = primary,
+            Wake::Primary(primary) => self.link_cache.primary = primary,
             Wake::Kernel(Announcement::PodLink(index, link)) => {
-                match self.survey.note(index, *link) {
-                    News::Joined(devices) => {
-                        let (links, sources) = (&self.survey.network.links, self.survey.sources());
+                match self.link_cache.note(index, *link) {
+                    LinkEvent::Joined(devices) => {
+                        let (links, sources) =
+                            (&self.link_cache.network.links, self.link_cache.sources());
                         // The look that follows does the same, and reports what fails.
-                        drop(self.placer.greet(index, links, &devices, &sources));
+                        drop(self.attacher.greet(index, links, &devices, &sources));
                     }
-                    News::OfUplink => self.may_have_guests = true,
-                    News::OfPod => {}
+                    LinkEvent::OfUplink => self.may_have_guests = true,
+                    LinkEvent::OfPod => {}
                 }
             }
             Wake::Kernel(Announcement::Links) => self.may_have_guests = true,
             Wake::Kernel(Announcement::Route { is_new, routing }) if routing.local.is_empty() => {
                 // A routing daemon changes many routes, and hardly ever what they say of a link.
-                let known = &self.survey.network.routing.through;
+                let known = &self.link_cache.network.routing.through;
                 let is_news = routing
                     .through
                     .iter()
@@ -104,28 +105,34 @@ impl Wiring {
         Urgency::Now
     }
 
-    pub(super) fn look(&mut self, rescan: bool, is_poll: bool) -> Result<Wired> {
+    pub(super) fn look(&mut self, rescan: bool, is_poll: bool) -> Result<DeviceState> {
         if rescan {
-            self.survey.scan(&self.maps)?;
+            self.link_cache.scan(&self.maps)?;
         }
-        let Survey { network, devices, primary, node_port_addresses, .. } = &self.survey;
-        let (links, sources) = (&network.links, self.survey.sources());
+        let LinkCache { network, devices, primary, node_port_addresses, .. } = &self.link_cache;
+        let (links, sources) = (&network.links, self.link_cache.sources());
         // Entering namespaces takes a while, so on a node without guests that waits for the poll.
         let search =
-            (is_poll || self.placer.has_guests()) && std::mem::take(&mut self.may_have_guests);
-        let mut placed = self.placer.place(links, devices, &sources, search)?;
+            (is_poll || self.attacher.has_guests()) && std::mem::take(&mut self.may_have_guests);
+        let mut attachments = self.attacher.place(links, devices, &sources, search)?;
         if rescan || search {
-            self.placer.retain(devices)?;
-            self.maps.sources()?.replace_all(&sources.table(placed.table.values().copied()))?;
-            self.xdp.apply(&mut self.placer.hooks, links, &placed.table);
+            self.attacher.retain(devices)?;
+            self.maps
+                .sources()?
+                .replace_all(&sources.table(attachments.table.values().copied()))?;
+            self.xdp.apply(&mut self.attacher.hooks, links, &attachments.table);
         }
-        self.xdp.flag(&mut placed.table);
-        self.maps.devices.replace_all(&placed.table)?;
-        Ok(Wired {
+        self.xdp.flag(&mut attachments.table);
+        self.maps.devices.replace_all(&attachments.table)?;
+        Ok(DeviceState {
             primary: primary.clone(),
             node_port_addresses: node_port_addresses.clone(),
-            unattached: placed.unattached,
-            gaps: placed.gaps.into_iter().chain(gaps::of_links(links)).collect(),
+            unattached: attachments.unattached,
+            unsupported: attachments
+                .unsupported
+                .into_iter()
+                .chain(unsupported::of_links(links))
+                .collect(),
             is_blind: false,
         })
     }

@@ -4,27 +4,28 @@ use std::{collections::HashMap, time::Duration};
 
 use anyhow::Result;
 use lb_common::{Endpoint, Port, Protocol};
-use lb_core::ledger::Client;
+use lb_core::traffic_stats::Client;
 
 use super::{Maps, now};
 
 /// One client, or every client, skips a backend.
 #[derive(Clone, Copy)]
-pub struct Skip {
+pub struct Ejection {
     pub client: Option<Client>,
     pub age: Duration,
 }
 
-pub struct Skips(HashMap<Endpoint, Vec<Skip>>);
+pub struct Ejections(HashMap<Endpoint, Vec<Ejection>>);
 
-impl Skips {
+impl Ejections {
     pub fn read(maps: &Maps) -> Result<Self> {
         let (now, mut all) = (now()?, HashMap::<_, Vec<_>>::new());
         let mut add = |backend, client, since| {
             if since != 0 {
-                all.entry(backend)
-                    .or_default()
-                    .push(Skip { client, age: Duration::from_nanos(now.saturating_sub(since)) });
+                all.entry(backend).or_default().push(Ejection {
+                    client,
+                    age: Duration::from_nanos(now.saturating_sub(since)),
+                });
             }
         };
         if let Some(standings) =
@@ -53,7 +54,7 @@ impl Skips {
     }
 
     /// The one for every client comes first.
-    pub fn of(&self, backend: Endpoint, protocol: Protocol) -> &[Skip] {
+    pub fn of(&self, backend: Endpoint, protocol: Protocol) -> &[Ejection] {
         let port = if protocol == Protocol::TCP { backend.port } else { Port(0) };
         self.0
             .get(&Endpoint::new(backend.addr, port))

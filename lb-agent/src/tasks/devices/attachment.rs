@@ -16,14 +16,14 @@ use crate::kernel::{
     datapath::{
         Hooks, Maps,
         pins::{Pin, Pins},
-        site::{Company, Filters, Framing, Site, Standing, Way},
+        site::{Company, Filters, Framing, HookState, Site, Way},
     },
     node::{
         devices::Devices,
-        gaps::{Cause, Gap},
         links::{self, Link, Links},
         pods::{self, End, Search},
         sources::Sources,
+        unsupported::{Cause, UnsupportedDevice},
     },
 };
 
@@ -37,11 +37,11 @@ const REVIEW: Duration = Duration::from_secs(10);
 
 /// How it is with the node's devices.
 #[derive(Default)]
-pub struct Placed {
+pub struct Attachments {
     /// What the programs are to be told.
     pub table: BTreeMap<u32, Device>,
     pub unattached: usize,
-    pub gaps: Vec<Gap>,
+    pub unsupported: Vec<UnsupportedDevice>,
 }
 
 /// Why a site does not take the programs.
@@ -52,7 +52,7 @@ struct Failure {
     is_outdated: bool,
 }
 
-pub struct Placer {
+pub struct Attacher {
     pub hooks: Hooks,
     maps: Arc<Maps>,
     netns_dir: PathBuf,
@@ -77,9 +77,9 @@ fn inside_entry(end: &End, devices: &Devices, links: &Links, sources: &Sources<'
     Device { flags, peer_netns: end.node_netns, mac_tail: end.mac_tail, ..of_node }
 }
 
-impl Placer {
+impl Attacher {
     pub fn new(mut hooks: Hooks, maps: Arc<Maps>, netns_dir: PathBuf) -> Result<Self> {
-        if hooks.way(&Standing::default()) == Way::Clsact {
+        if hooks.way(&HookState::default()) == Way::Clsact {
             hooks.prepare_inside()?;
         }
         let (born, inside, sought, failures) = Default::default();
@@ -91,20 +91,26 @@ impl Placer {
     }
 
     /// Whether a clsact qdisc of ours could still be in the way of the link's CNI.
-    fn is_early(&self, index: u32, standing: &Standing, age: Duration) -> bool {
-        standing.way.is_none()
-            && self.hooks.way(standing) == Way::Clsact
+    fn is_early(&self, index: u32, hook_state: &HookState, age: Duration) -> bool {
+        hook_state.way.is_none()
+            && self.hooks.way(hook_state) == Way::Clsact
             && self.is_younger(index, age)
     }
 
-    fn wants_inside(&self, index: u32, link: &Link, device: &Device, standing: &Standing) -> bool {
-        let is_crowded = self.hooks.way(standing) == Way::Clsact
+    fn wants_inside(
+        &self,
+        index: u32,
+        link: &Link,
+        device: &Device,
+        hook_state: &HookState,
+    ) -> bool {
+        let is_crowded = self.hooks.way(hook_state) == Way::Clsact
             && (link.has_ingress_qdisc || link.filters.leave_no_first_place());
         device.flags.contains(DeviceFlags::POD)
             && link.parent_netns.is_some()
-            && (standing.company == Company::Stateful
+            && (hook_state.company == Company::Stateful
                 || is_crowded
-                || self.is_early(index, standing, CNI_TIME))
+                || self.is_early(index, hook_state, CNI_TIME))
     }
 
     /// Hooks a pod's link at once. On a full node a scan takes milliseconds, and the pod is waiting.
@@ -119,15 +125,15 @@ impl Placer {
             return Ok(());
         };
         self.born.entry(index).or_insert_with(|| Some(Instant::now()));
-        let standing = self.hooks.standing(Site::on_node(index), &link.filters)?;
-        if self.wants_inside(index, link, device, &standing) {
+        let hook_state = self.hooks.hook_state(Site::on_node(index), &link.filters)?;
+        if self.wants_inside(index, link, device, &hook_state) {
             let dir = self.netns_dir.clone();
             let search = Search { dir: &dir, links, peers: &|it| it == index, guests: false };
             return search.run(|end| self.attach_inside(end, devices, links, sources));
         }
         // One that has joined a bridge has its hooks already, and now takes the bridge's addresses.
         self.describe(index, device)?;
-        self.hooks.attach_tc(Site::on_node(index), *framing, standing).map(drop)
+        self.hooks.attach_tc(Site::on_node(index), *framing, hook_state).map(drop)
     }
 
     /// Tells the programs of a device that is new or has changed, without the flags that take longer.
@@ -147,8 +153,8 @@ impl Placer {
         index: u32,
         device: &Device,
         framing: Framing,
-        held: Standing,
-    ) -> Result<Standing> {
+        held: HookState,
+    ) -> Result<HookState> {
         if !held.is_hooked() {
             self.describe(index, device)?;
         }
@@ -163,7 +169,7 @@ impl Placer {
             if self.maps.devices.get(&Device::ANY_INSIDE)?.is_none() {
                 self.describe(Device::ANY_INSIDE, &entry)?;
             }
-            let held = self.hooks.standing(end.site, &Filters::read(end.site.index)?)?;
+            let held = self.hooks.hook_state(end.site, &Filters::read(end.site.index)?)?;
             self.hooks.attach_tc(end.site, Framing::Ethernet, held)
         };
         match attach() {
@@ -205,19 +211,25 @@ impl Placer {
         devices: &Devices,
         sources: &Sources<'_>,
         search: bool,
-    ) -> Result<Placed> {
+    ) -> Result<Attachments> {
         let born = self.searched_at.map(|_| Instant::now());
         self.born.retain(|index, _| devices.contains_key(index));
-        let (mut placed, mut wanted) = (Placed::default(), BTreeMap::new());
+        let (mut attachments, mut wanted) = (Attachments::default(), BTreeMap::new());
         // A link that changes sides gets its new hooks before it loses the old.
         for (index, (device, framing)) in devices {
             self.born.entry(*index).or_insert(born);
-            match self.hooks.standing(Site::on_node(*index), &links[index].filters) {
+            match self.hooks.hook_state(Site::on_node(*index), &links[index].filters) {
                 Ok(it) if self.wants_inside(*index, &links[index], device, &it) => {
                     wanted.insert(*index, it);
                 }
-                standing => {
-                    self.on_node(*index, &links[index], (device, *framing), standing, &mut placed);
+                hook_state => {
+                    self.on_node(
+                        *index,
+                        &links[index],
+                        (device, *framing),
+                        hook_state,
+                        &mut attachments,
+                    );
                 }
             }
         }
@@ -240,27 +252,27 @@ impl Placer {
             self.search(links, devices, sources, &|index| wanted.contains_key(&index))?;
             (self.sought, self.searched_at) = (sought, Some(Instant::now()));
         }
-        for (index, standing) in wanted {
+        for (index, hook_state) in wanted {
             let (link, (device, framing)) = (&links[&index], &devices[&index]);
             if self.inside.contains_key(&pods::peer_key(index)) {
-                if standing.way.is_some() {
+                if hook_state.way.is_some() {
                     Site::on_node(index).detach(self.hooks.pins())?;
                 }
-            } else if !self.is_early(index, &standing, SHORT_CNI_TIME) {
-                self.on_node(index, link, (device, *framing), Ok(standing), &mut placed);
-                let is_filtered = standing.company == Company::Stateful;
-                placed
-                    .gaps
-                    .extend(is_filtered.then(|| Gap::new(&link.name, Cause::PodUnreachable)));
+            } else if !self.is_early(index, &hook_state, SHORT_CNI_TIME) {
+                self.on_node(index, link, (device, *framing), Ok(hook_state), &mut attachments);
+                let is_filtered = hook_state.company == Company::Stateful;
+                attachments.unsupported.extend(
+                    is_filtered.then(|| UnsupportedDevice::new(&link.name, Cause::PodUnreachable)),
+                );
             }
         }
         for end in self.inside.values() {
             let entry = inside_entry(end, devices, links, sources);
-            placed.table.insert(Device::inside_key(end.mac_tail), entry);
-            placed.table.entry(Device::ANY_INSIDE).or_insert(entry);
+            attachments.table.insert(Device::inside_key(end.mac_tail), entry);
+            attachments.table.entry(Device::ANY_INSIDE).or_insert(entry);
         }
-        placed.unattached += self.failures.keys().filter(|key| pods::is_guest(**key)).count();
-        Ok(placed)
+        attachments.unattached += self.failures.keys().filter(|key| pods::is_guest(**key)).count();
+        Ok(attachments)
     }
 
     fn on_node(
@@ -268,17 +280,19 @@ impl Placer {
         index: u32,
         link: &Link,
         (device, framing): (&Device, Framing),
-        held: Result<Standing>,
-        placed: &mut Placed,
+        held: Result<HookState>,
+        attachments: &mut Attachments,
     ) {
         let mut device = *device;
         match held.and_then(|held| self.attach(index, &device, framing, held)) {
-            Ok(standing) => {
+            Ok(hook_state) => {
                 self.failures.remove(&index);
-                if standing.company != Company::Nobody {
+                if hook_state.company != Company::Nobody {
                     device.flags.remove(DeviceFlags::SHORTCUT);
                 }
-                placed.gaps.extend(standing.is_behind.then(|| Gap::new(&link.name, Cause::Behind)));
+                attachments.unsupported.extend(
+                    hook_state.is_behind.then(|| UnsupportedDevice::new(&link.name, Cause::Behind)),
+                );
             }
             // One that has gone since the scan has been announced, and is no fault.
             Err(error) if links::has_gone(index, &error) => {
@@ -286,11 +300,11 @@ impl Placer {
             }
             Err(error) => {
                 device.flags.remove(DeviceFlags::SHORTCUT);
-                placed.unattached += 1;
+                attachments.unattached += 1;
                 self.complain(Site::on_node(index), &format!("{:?}", link.name), &error);
             }
         }
-        placed.table.insert(index, device);
+        attachments.table.insert(index, device);
     }
 
     /// Hooks the guests and the `wanted` pods from inside, and no others.

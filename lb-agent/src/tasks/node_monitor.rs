@@ -14,7 +14,7 @@ use crate::kernel::{
     node::{
         conntrack,
         firewall::{self, Bypassed, kube_proxy},
-        gaps::{self, Gap},
+        unsupported::{self, UnsupportedDevice},
     },
 };
 
@@ -24,11 +24,11 @@ const SHARE: u32 = 100;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Sighting {
+pub struct NodeState {
     /// When the look began.
     pub at: Instant,
     pub bypassed: Vec<Bypassed>,
-    pub ipsec: Option<Gap>,
+    pub ipsec: Option<UnsupportedDevice>,
     /// Whether it has found that no TCP connection to a frontend can be another proxy's.
     pub is_sole_proxy: bool,
 }
@@ -45,7 +45,7 @@ impl Pace {
     }
 }
 
-struct Lookout {
+struct NodeMonitor {
     /// The generation at which nftables was last read, and what it held.
     generation: Option<u32>,
     in_nftables: Vec<Bypassed>,
@@ -57,8 +57,8 @@ fn is_sole_proxy(maps: &Maps) -> Result<bool> {
     Ok(kube_proxy::places()?.is_empty() && !conntrack::has_inherited_tcp(maps)?)
 }
 
-impl Lookout {
-    fn look(&mut self, maps: &Maps) -> Result<Sighting> {
+impl NodeMonitor {
+    fn look(&mut self, maps: &Maps) -> Result<NodeState> {
         let (at, generation) = (Instant::now(), firewall::generation());
         if generation != self.generation
             && let Some(found) = self.rules.when_due(firewall::bypassed_in_nftables)
@@ -71,21 +71,22 @@ impl Lookout {
         let is_sole_proxy = flags.contains(SettingsFlags::COMPLETE)
             && !flags.contains(SettingsFlags::SOLE_PROXY)
             && self.proxies.when_due(|| is_sole_proxy(maps)).is_some_and(|it| it.unwrap_or(false));
-        Ok(Sighting { at, bypassed, ipsec: gaps::of_ipsec()?, is_sole_proxy })
+        Ok(NodeState { at, bypassed, ipsec: unsupported::of_ipsec()?, is_sole_proxy })
     }
 }
 
 /// Reports each change. It never returns.
-pub fn watch(maps: &Maps, report: impl Fn(Sighting)) -> Result<()> {
+pub fn watch(maps: &Maps, report: impl Fn(NodeState)) -> Result<()> {
     let (rules, proxies) = (Pace(Instant::now()), Pace(Instant::now()));
-    let mut lookout = Lookout { generation: None, in_nftables: Vec::new(), rules, proxies };
+    let mut node_monitor =
+        NodeMonitor { generation: None, in_nftables: Vec::new(), rules, proxies };
     let (mut last, mut said) = ((Vec::new(), None), String::new());
     loop {
-        match lookout.look(maps).map_err(|error| format!("{error:#}")) {
-            Ok(sighting) => {
-                let seen = (sighting.bypassed.clone(), sighting.ipsec.clone());
-                if std::mem::replace(&mut last, seen) != last || sighting.is_sole_proxy {
-                    report(sighting);
+        match node_monitor.look(maps).map_err(|error| format!("{error:#}")) {
+            Ok(node_state) => {
+                let seen = (node_state.bypassed.clone(), node_state.ipsec.clone());
+                if std::mem::replace(&mut last, seen) != last || node_state.is_sole_proxy {
+                    report(node_state);
                 }
             }
             Err(error) if error == said => {}

@@ -7,8 +7,8 @@ use lb_tests::flood::Flood;
 use crate::prelude::*;
 
 scenarios! {
-    a_dark_zone_is_skipped_by_every_kind_of_client_and_comes_back[Shortcut, Alone],
-    neither_a_blocked_pod_nor_a_forger_ejects_a_backend_for_others[Shortcut, AnyNetwork, Alone],
+    an_unresponsive_zone_is_skipped_by_every_kind_of_client_and_comes_back[FastPath, Alone],
+    neither_a_blocked_pod_nor_a_forger_ejects_a_backend_for_others[FastPath, AnyNetwork, Alone],
 }
 
 /// Drops what matches, until it is dropped itself.
@@ -16,12 +16,12 @@ pub struct Blackout<'a>(&'a Host);
 
 impl<'a> Blackout<'a> {
     pub fn new(host: &'a Host, matching: &str) -> Result<Self> {
-        host.nft(&format!("table inet dark {{ chain in {{ type filter hook input priority 0; meta l4proto {{ tcp, udp }} {matching} counter drop; }}; }}"))?;
+        host.nft(&format!("table inet blackhole {{ chain in {{ type filter hook input priority 0; meta l4proto {{ tcp, udp }} {matching} counter drop; }}; }}"))?;
         Ok(Self(host))
     }
 
     fn dropped(&self) -> Result<u64> {
-        let rules = self.0.run("nft list table inet dark")?;
+        let rules = self.0.run("nft list table inet blackhole")?;
         Ok(rules
             .split_once("packets ")
             .and_then(|it| it.1.split(' ').next())
@@ -32,7 +32,7 @@ impl<'a> Blackout<'a> {
 
 impl Drop for Blackout<'_> {
     fn drop(&mut self) {
-        let _ = self.0.nft("delete table inet dark");
+        let _ = self.0.nft("delete table inet blackhole");
     }
 }
 
@@ -54,20 +54,22 @@ fn try_all(ways: &[(&Host, SocketAddr)]) {
     });
 }
 
-fn a_dark_zone_is_skipped_by_every_kind_of_client_and_comes_back(cluster: &Cluster) -> Result<()> {
+fn an_unresponsive_zone_is_skipped_by_every_kind_of_client_and_comes_back(
+    cluster: &Cluster,
+) -> Result<()> {
     let [a1, a2, b1, _] = cluster.nodes()?;
-    let (dark, far) = (a2.add_pod()?, &b1.servers[0]);
+    let (unresponsive, far) = (a2.add_pod()?, &b1.servers[0]);
     let web = cluster.service(
         &json!({ "type": "NodePort" }),
-        &[Endpoint::from(&dark).for_zone("a"), Endpoint::from(far).for_zone("b")],
+        &[Endpoint::from(&unresponsive).for_zone("a"), Endpoint::from(far).for_zone("b")],
     )?;
-    let alone = cluster.service(&json!({}), &[(&dark).into()])?;
+    let alone = cluster.service(&json!({}), &[(&unresponsive).into()])?;
     cluster.restart_proxy(a1, &["--failover-on-retry"])?;
     let (to, from_outside) =
         (web.at(Family::V4), a1.host.ips.at(Family::V4, node_port(&web, Tcp)?));
     let stream = Client::connect(&a1.client, Udp, to)?;
-    assert_eq!(stream.ask()?.server, dark.name);
-    let blackout = Blackout::new(&dark, "")?;
+    assert_eq!(stream.ask()?.server, unresponsive.name);
+    let blackout = Blackout::new(&unresponsive, "")?;
 
     // Each learns by itself, and together they are still only one pod.
     let ways = [(&a1.client, to), (&a1.host, to), (&cluster.outside, from_outside)];
@@ -97,13 +99,13 @@ fn a_dark_zone_is_skipped_by_every_kind_of_client_and_comes_back(cluster: &Clust
     assert_eq!(stream.ask()?.server, far.name);
 
     drop(blackout);
-    assert_eq!(ask(&a1.client, Tcp, alone.at(Family::V4))?.server, dark.name);
+    assert_eq!(ask(&a1.client, Tcp, alone.at(Family::V4))?.server, unresponsive.name);
     for (from, to) in ways {
         lb_tests::within(Duration::from_secs(30), "it is back", || {
-            (ask(from, Tcp, to)?.server == dark.name).then_some(()).context("not yet")
+            (ask(from, Tcp, to)?.server == unresponsive.name).then_some(()).context("not yet")
         })?;
     }
-    expect_reach(&a1.client, Udp, to, &[&dark])
+    expect_reach(&a1.client, Udp, to, &[&unresponsive])
 }
 
 fn neither_a_blocked_pod_nor_a_forger_ejects_a_backend_for_others(cluster: &Cluster) -> Result<()> {

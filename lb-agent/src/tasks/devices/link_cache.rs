@@ -16,7 +16,7 @@ use crate::kernel::{
     },
 };
 
-pub struct Survey {
+pub struct LinkCache {
     pods: PodNetwork,
     node_ports: NodePorts,
     /// The Node's primary addresses.
@@ -27,14 +27,14 @@ pub struct Survey {
 }
 
 /// What the announcement of a veth comes to.
-pub enum News {
+pub enum LinkEvent {
     /// It is new, or has joined a bridge. These are the devices with it.
     Joined(Devices),
     OfPod,
     OfUplink,
 }
 
-impl Survey {
+impl LinkCache {
     pub fn new(pods: PodNetwork, node_ports: NodePorts, primary: Vec<IpAddr>) -> Self {
         let (network, devices, node_port_addresses) = Default::default();
         Self { pods, node_ports, primary, network, devices, node_port_addresses }
@@ -45,18 +45,18 @@ impl Survey {
     }
 
     /// Takes in a link from the kernel's announcement, ahead of the next scan.
-    pub fn note(&mut self, index: u32, link: Link) -> News {
+    pub fn note(&mut self, index: u32, link: Link) -> LinkEvent {
         let links = &mut self.network.links;
         match links.get_mut(&index).filter(|known| known.parent_netns.is_some()) {
             Some(known) if link.master.is_none() || link.master == known.master => {
                 let device = self.devices.get(&index);
                 let is_uplink = device.is_some_and(|it| !it.0.flags.contains(DeviceFlags::POD));
-                return if is_uplink { News::OfUplink } else { News::OfPod };
+                return if is_uplink { LinkEvent::OfUplink } else { LinkEvent::OfPod };
             }
             Some(known) => known.master = link.master,
             None => drop(links.insert(index, link)),
         }
-        News::Joined(devices::devices(&self.network, &self.pods, &self.primary))
+        LinkEvent::Joined(devices::devices(&self.network, &self.pods, &self.primary))
     }
 
     pub fn scan(&mut self, maps: &Maps) -> Result<()> {

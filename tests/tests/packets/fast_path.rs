@@ -1,10 +1,10 @@
-//! The shortcut, in TC and in XDP.
+//! The fast path, in TC and in XDP.
 
 use lb_common::{DeviceFlags, Tally};
 
 use crate::prelude::*;
 
-const WIRED: DeviceFlags = DeviceFlags::SHORTCUT.union(DeviceFlags::XDP);
+const FAST: DeviceFlags = DeviceFlags::SHORTCUT.union(DeviceFlags::XDP);
 const NEXT_HOP: [[u8; 6]; 2] = [[2, 0, 0, 0, 0, 1], [2, 0, 0, 0, 0, 2]];
 
 /// A packet as a router sends it on, between these addresses.
@@ -59,7 +59,7 @@ impl NodePortFlow {
     }
 
     #[track_caller]
-    fn takes_the_shortcut(&mut self, packet: &Packet) -> Result<()> {
+    fn takes_the_fast_path(&mut self, packet: &Packet) -> Result<()> {
         // However slowly the test runs, a lease that was granted has not lapsed.
         self.datapath.age(|flow| {
             for leg in
@@ -75,9 +75,9 @@ impl NodePortFlow {
 }
 
 #[test]
-fn tcp_takes_the_shortcut_from_its_handshake_to_its_first_fin() -> Result<()> {
+fn tcp_takes_the_fast_path_from_its_handshake_to_its_first_fin() -> Result<()> {
     for family in FAMILIES {
-        let mut flow = NodePortFlow::new(family, WIRED)?;
+        let mut flow = NodePortFlow::new(family, FAST)?;
         let (data, answer) =
             (flow.request(Body::Tcp(ACK, 101, 501)), flow.reply(Body::Tcp(ACK, 501, 109)));
         for packet in [
@@ -87,8 +87,8 @@ fn tcp_takes_the_shortcut_from_its_handshake_to_its_first_fin() -> Result<()> {
         ] {
             flow.takes_the_stack(packet)?;
         }
-        flow.takes_the_shortcut(&data)?;
-        flow.takes_the_shortcut(&answer)?;
+        flow.takes_the_fast_path(&data)?;
+        flow.takes_the_fast_path(&answer)?;
         for packet in [&flow.reply(Body::Tcp(FIN | ACK, 509, 109)), &data, &data, &answer] {
             flow.takes_the_stack(packet)?;
         }
@@ -99,45 +99,45 @@ fn tcp_takes_the_shortcut_from_its_handshake_to_its_first_fin() -> Result<()> {
 #[test]
 fn unusual_packets_take_the_stack_path() -> Result<()> {
     for family in FAMILIES {
-        let mut flow = NodePortFlow::new(family, WIRED)?;
+        let mut flow = NodePortFlow::new(family, FAST)?;
         let usual = flow.request(Body::Udp);
         flow.takes_the_stack(&usual)?;
-        flow.takes_the_shortcut(&usual)?;
+        flow.takes_the_fast_path(&usual)?;
         flow.goes_up(&Packet { ttl: 1, ..usual.clone() })?;
         flow.goes_up(&Packet { options: true, payload: Vec::new(), ..usual.clone() })?;
         // No size is replayed that the stack has not let through.
         let bigger = Packet { payload: vec![1; 1000], ..usual };
         flow.goes_up(&bigger)?;
         flow.takes_the_stack(&bigger)?;
-        flow.takes_the_shortcut(&bigger)?;
+        flow.takes_the_fast_path(&bigger)?;
     }
     Ok(())
 }
 
 #[test]
 fn a_lapsed_lease_returns_only_with_a_packet_that_the_stack_lets_through() -> Result<()> {
-    let mut flow = NodePortFlow::new(Family::V4, WIRED)?;
+    let mut flow = NodePortFlow::new(Family::V4, FAST)?;
     let packet = flow.request(Body::Udp);
     flow.takes_the_stack(&packet)?;
     flow.datapath.age(|flow| flow.request.lease_until = 1)?;
     flow.goes_up(&packet)?;
     flow.goes_up(&packet)?;
     flow.takes_the_stack(&packet)?;
-    flow.takes_the_shortcut(&packet)
+    flow.takes_the_fast_path(&packet)
 }
 
 #[test]
 fn a_bridge_port_is_learnt_only_once_the_backend_has_answered_from_it() -> Result<()> {
-    let mut flow = NodePortFlow::new(Family::V4, WIRED | DeviceFlags::BRIDGE_PORT)?;
+    let mut flow = NodePortFlow::new(Family::V4, FAST | DeviceFlags::BRIDGE_PORT)?;
     let (request, reply) = (flow.request(Body::Udp), flow.reply(Body::Udp));
     for packet in [&request, &request, &reply, &request] {
         flow.takes_the_stack(packet)?;
     }
-    flow.takes_the_shortcut(&request)
+    flow.takes_the_fast_path(&request)
 }
 
 #[test]
-fn a_device_with_someone_elses_program_gets_no_shortcut() -> Result<()> {
+fn a_device_with_someone_elses_program_gets_no_fast_path() -> Result<()> {
     let mut flow = NodePortFlow::new(Family::V6, DeviceFlags::XDP)?;
     let packet = flow.request(Body::Udp);
     (0..3).try_for_each(|_| flow.takes_the_stack(&packet))
@@ -145,10 +145,10 @@ fn a_device_with_someone_elses_program_gets_no_shortcut() -> Result<()> {
 
 #[test]
 fn xdp_passes_up_a_checksum_that_is_left_for_a_nic_to_finish() -> Result<()> {
-    let mut flow = NodePortFlow::new(Family::V4, WIRED)?;
+    let mut flow = NodePortFlow::new(Family::V4, FAST)?;
     let packet = flow.request(Body::Udp);
     flow.takes_the_stack(&packet)?;
-    flow.takes_the_shortcut(&packet)?;
+    flow.takes_the_fast_path(&packet)?;
     let mut bytes = packet.bytes()?;
     let pseudo = etherparse::checksum::Sum16BitWords::new()
         .add_slice(&bytes[26..34])
@@ -162,27 +162,27 @@ fn xdp_passes_up_a_checksum_that_is_left_for_a_nic_to_finish() -> Result<()> {
 #[test]
 fn every_path_counts_each_packet_once() -> Result<()> {
     for family in FAMILIES {
-        let mut flow = NodePortFlow::new(family, WIRED)?;
+        let mut flow = NodePortFlow::new(family, FAST)?;
         let request = flow.request(Body::Udp);
         let reply = Packet { payload: vec![1; 300], ..flow.reply(Body::Udp) };
         for packet in [&request, &reply] {
             flow.takes_the_stack(packet)?;
-            flow.takes_the_shortcut(packet)?;
+            flow.takes_the_fast_path(packet)?;
         }
         // Once by the stack, once by XDP and once by TC.
         let thrice = |payload: u64| 3 * (family.pick(28, 48) + payload);
         let expected = Tally { request_bytes: thrice(8), reply_bytes: thrice(300), connections: 1 };
-        assert_eq!(flow.datapath.tally()?, expected);
+        assert_eq!(flow.datapath.counters()?, expected);
     }
     Ok(())
 }
 
 #[test]
 fn no_packet_overtakes_one_that_is_still_on_the_slower_path() -> Result<()> {
-    let mut flow = NodePortFlow::new(Family::V4, WIRED)?;
+    let mut flow = NodePortFlow::new(Family::V4, FAST)?;
     let usual = flow.request(Body::Udp);
     flow.takes_the_stack(&usual)?;
-    flow.takes_the_shortcut(&usual)?;
+    flow.takes_the_fast_path(&usual)?;
     let bigger = Packet { payload: vec![1; 1000], ..usual.clone() };
     flow.datapath.expect("xdp_ingress", &bigger, XDP_PASS, &bigger)?;
     flow.datapath.expect("xdp_ingress", &usual, XDP_PASS, &usual)?;
@@ -191,5 +191,5 @@ fn no_packet_overtakes_one_that_is_still_on_the_slower_path() -> Result<()> {
         flow.datapath.expect("tc_ingress", packet, NEXT, &packet.between(src, dst))?;
     }
     flow.takes_the_stack(&usual)?;
-    flow.takes_the_shortcut(&usual)
+    flow.takes_the_fast_path(&usual)
 }

@@ -24,6 +24,7 @@ use crate::{
     kernel::datapath::{self, Hooks, Maps, Programs, Reaper, preflight},
     serve::{probes, scrape::serve_metrics},
     tasks::{
+        attribution,
         devices::{self, DeviceReconciler},
         health::Health,
         metrics::Metrics,
@@ -193,13 +194,22 @@ impl Start {
         })?;
         let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
         let maps = Arc::new(Maps::open(&config.pin_dir)?);
-        maps.set_status(StatusKind::SIZE, unresized.iter())?;
+        maps.report_status(StatusKind::SIZE, &unresized);
         self.metrics.maps.get_or_init(|| Arc::clone(&maps));
 
         let (wake, wakes) = mpsc::channel();
         let shared = Arc::clone(&maps);
-        let tables =
-            Reconciler::new(config.for_tables(), node_name, shared, wake.clone(), reporter)?;
+        let (attribute, changes) = mpsc::channel();
+        let tables = Reconciler::new(
+            config.for_tables(),
+            node_name,
+            shared,
+            wake.clone(),
+            attribute,
+            reporter,
+        )?;
+        let (shared, node) = (Arc::clone(&maps), node_name.to_owned());
+        self.workers.spawn("attribution", move || attribution::run(&shared, &node, &changes))?;
         self.workers.spawn("netlink", devices::subscribe(wake)?)?;
         programs.verify()?;
         let reaper = Reaper::new(&mut programs)?;

@@ -4,9 +4,7 @@ use std::collections::HashSet;
 
 use crate::{
     cluster::Cluster,
-    model::{Family, ObjectName, is_local},
-    select::select,
-    steering::Steering,
+    model::{Family, ObjectName, Slice, is_local},
     tables::{Store, Tables},
 };
 
@@ -25,17 +23,17 @@ impl Check {
         let service = cluster.service(name)?;
         let (port, here) = (service.health_check_port?, cluster.viewpoint());
         let stale = tables.stale_backends(cluster, name);
-        let count = |family| {
-            let ports = service.ports.iter();
-            let all = ports.flat_map(|port| {
-                select(port, family, cluster.slices(name), here, &Steering::default()).all
-            });
-            let ready = all.filter(|it| it.endpoint.ready && is_local(it.endpoint, here));
-            let installed = ready
-                .map(|it| it.endpoint.ip)
-                .filter(|ip| stale.as_ref().is_none_or(|it| it.contains(ip)));
-            (family, installed.collect::<HashSet<_>>().len())
-        };
+        let ports: HashSet<_> = service.ports.iter().map(|it| (&it.name, it.protocol)).collect();
+        let has_a_port =
+            |slice: &&Slice| slice.ports.iter().any(|it| ports.contains(&(&it.name, it.protocol)));
+        let slices = cluster.slices(name).filter(|it| !it.is_headless).filter(has_a_port);
+        let local: HashSet<_> = slices
+            .flat_map(|it| &it.endpoints)
+            .filter(|it| it.ready && is_local(it, here))
+            .map(|it| it.ip)
+            .filter(|ip| stale.as_ref().is_none_or(|it| it.contains(ip)))
+            .collect();
+        let count = |family| (family, local.iter().filter(|ip| Family::of(**ip) == family).count());
         let families = service.cluster_ips.iter().map(|ip| Family::of(*ip));
         Some(Self { port, local_endpoints: families.map(count).collect() })
     }

@@ -1,6 +1,9 @@
 //! The agent's picture of the cluster, and which Services each change touches.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    sync::Arc,
+};
 
 use crate::{
     demand::Demand,
@@ -69,9 +72,12 @@ impl Listing {
     }
 }
 
+/// A slice with its name. A slice that has not changed stays the same `Arc`.
+pub type NamedSlice = (Arc<str>, Arc<Slice>);
+
 /// One Service's slices, in the order of their names. Most have one, and a tree has room for eleven.
 #[derive(Default)]
-struct Siblings(Vec<(Box<str>, Slice)>);
+struct Siblings(Vec<NamedSlice>);
 
 impl Siblings {
     fn place_of(&self, name: &str) -> Result<usize, usize> {
@@ -79,20 +85,31 @@ impl Siblings {
     }
 
     fn get(&self, name: &str) -> Option<&Slice> {
-        self.place_of(name).ok().map(|place| &self.0[place].1)
+        self.place_of(name).ok().map(|place| &*self.0[place].1)
     }
 
-    fn set(&mut self, name: Box<str>, slice: Option<Slice>) {
-        match (self.place_of(&name), slice) {
+    fn set(&mut self, name: &str, slice: Option<Slice>) {
+        match (self.place_of(name), slice.map(Arc::new)) {
             (Ok(place), Some(slice)) => self.0[place].1 = slice,
             (Ok(place), None) => drop(self.0.remove(place)),
             (Err(place), Some(slice)) => {
-                self.0.reserve_exact(1);
-                self.0.insert(place, (name, slice));
+                if self.0.is_empty() {
+                    self.0.reserve_exact(1);
+                }
+                self.0.insert(place, (name.into(), slice));
             }
             (Err(_), None) => {}
         }
     }
+}
+
+/// A Service and its slices, as they were at one time.
+#[derive(Clone, Debug)]
+pub struct SharedService {
+    /// The Service.
+    pub service: Arc<Service>,
+    /// Its slices.
+    pub slices: Box<[NamedSlice]>,
 }
 
 /// The Services, their slices and this Node.
@@ -100,7 +117,7 @@ impl Siblings {
 pub struct Cluster {
     node_name: Box<str>,
     node: Option<Node>,
-    services: HashMap<ObjectName, Box<Service>>,
+    services: HashMap<ObjectName, Arc<Service>>,
     /// By Service. A slice may come before its Service.
     slices: HashMap<ObjectName, Siblings>,
     owners: HashMap<ObjectName, Box<str>>,
@@ -127,7 +144,7 @@ impl Cluster {
             }
             Update::Slice(change) => {
                 for (name, slice) in slices.step(change, self.owners.keys().cloned()) {
-                    self.set_slice(name, slice);
+                    self.set_slice(&name, slice);
                 }
             }
             Update::Node(change) => {
@@ -144,34 +161,34 @@ impl Cluster {
             return;
         }
         match service {
-            Some(service) => self.services.insert(name.clone(), Box::new(service)),
+            Some(service) => self.services.insert(name.clone(), Arc::new(service)),
             None => self.services.remove(&name),
         };
         self.touched.insert(name);
     }
 
-    fn set_slice(&mut self, name: ObjectName, mut slice: Option<Slice>) {
+    fn set_slice(&mut self, name: &ObjectName, mut slice: Option<Slice>) {
         if let Some(slice) = &mut slice {
             self.zone_config.infer_zones(slice);
         }
         let service_named = |service: &str| ObjectName::new(&name.namespace, service);
-        if let Some(owner) = self.owners.get(&name).map(|owner| service_named(owner))
+        if let Some(owner) = self.owners.get(name).map(|owner| service_named(owner))
             && let Some(siblings) = self.slices.get_mut(&owner)
         {
             if siblings.get(&name.name) == slice.as_ref() {
                 return;
             }
-            siblings.set(name.name.clone(), None);
+            siblings.set(&name.name, None);
             if siblings.0.is_empty() {
                 self.slices.remove(&owner);
             }
-            self.owners.remove(&name);
+            self.owners.remove(name);
             self.touched.insert(owner);
         }
         if let Some(slice) = slice {
             let owner = service_named(&slice.service);
             self.owners.insert(name.clone(), slice.service.clone());
-            self.slices.entry(owner.clone()).or_default().set(name.name, Some(slice));
+            self.slices.entry(owner.clone()).or_default().set(&name.name, Some(slice));
             self.touched.insert(owner);
         }
     }
@@ -189,10 +206,11 @@ impl Cluster {
     /// Replaces what is known of the zones.
     pub fn set_zone_config(&mut self, zone_config: ZoneConfig) {
         if zone_config != self.zone_config {
-            self.slices
-                .values_mut()
-                .flat_map(|siblings| &mut siblings.0)
-                .for_each(|(_, slice)| zone_config.infer_zones(slice));
+            for (_, slice) in self.slices.values_mut().flat_map(|siblings| &mut siblings.0) {
+                if slice.endpoints.iter().any(|it| it.zone.is_none() || it.is_zone_inferred) {
+                    zone_config.infer_zones(Arc::make_mut(slice));
+                }
+            }
             self.zone_config = zone_config;
             self.touch_all();
         }
@@ -242,7 +260,7 @@ impl Cluster {
 
     /// The Service with this name.
     pub fn service(&self, name: &ObjectName) -> Option<&Service> {
-        self.services.get(name).map(Box::as_ref)
+        self.services.get(name).map(Arc::as_ref)
     }
 
     /// How many Services there are.
@@ -252,7 +270,17 @@ impl Cluster {
 
     /// A Service's slices, in the order of their names.
     pub fn slices(&self, service: &ObjectName) -> impl Iterator<Item = &Slice> {
-        self.slices.get(service).into_iter().flat_map(|it| &it.0).map(|(_, slice)| slice)
+        self.named_slices(service).iter().map(|(_, slice)| &**slice)
+    }
+
+    pub(crate) fn named_slices(&self, service: &ObjectName) -> &[NamedSlice] {
+        self.slices.get(service).map_or(&[], |it| &it.0)
+    }
+
+    /// A Service and its slices, for another thread. None of the objects is copied.
+    pub fn share(&self, name: &ObjectName) -> Option<SharedService> {
+        let service = Arc::clone(self.services.get(name)?);
+        Some(SharedService { service, slices: self.named_slices(name).into() })
     }
 
     /// The slice with this name.

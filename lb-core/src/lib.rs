@@ -10,6 +10,7 @@ pub mod cluster;
 pub mod correlator;
 pub mod demand;
 pub mod force;
+pub mod limits;
 pub mod model;
 pub mod overload;
 pub mod select;

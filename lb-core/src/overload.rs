@@ -62,15 +62,16 @@ impl Overload {
         }
         let room =
             |zone: &str| Some(capacity(zone) - wants(zone)).filter(|it| *it > NOISE).unwrap_or(0.0);
+        let mut by_region = BTreeMap::<&str, (f64, f64)>::new();
+        for (zone, within) in loads.demand.keys().filter_map(|it| Some((it, region(it)?))) {
+            by_region.entry(within).or_default().0 += (wants(zone) - capacity(zone)).max(0.0);
+        }
+        for (zone, within) in loads.endpoints.keys().filter_map(|it| Some((it, region(it)?))) {
+            by_region.entry(within).or_default().1 += room(zone);
+        }
+        // A region's excess, and its room.
         let totals = |within: Option<&str>| {
-            let is_in = |zone: &&&str| within.is_some() && region(zone) == within;
-            let excess: f64 = loads
-                .demand
-                .keys()
-                .filter(is_in)
-                .map(|it| (wants(it) - capacity(it)).max(0.0))
-                .sum();
-            (excess, loads.endpoints.keys().filter(is_in).map(|it| room(it)).sum::<f64>())
+            within.and_then(|it| by_region.get(it)).copied().unwrap_or_default()
         };
         let room_left = |zone: &str| {
             let (excess, regions) = totals(region(zone));

@@ -16,7 +16,7 @@ use lb_core::{
         Family, Node, ObjectName, Policy, Service, ServicePort, Slice, SliceEndpoint, SlicePort,
         Viewpoint,
     },
-    select::{Scope, select},
+    select::{Scope, SlicesByPort, select},
     steering::Steering,
     tables::{Entry, Tables},
 };
@@ -163,7 +163,7 @@ impl Agent {
     fn sync(&mut self) -> anyhow::Result<()> {
         self.now += Duration::from_millis(200);
         let touched = self.cluster.take_touched();
-        self.tables.sync(&self.cluster, touched, self.now).map(drop)
+        self.tables.sync(&self.cluster, &touched, self.now).map(drop)
     }
 
     /// The frontends, the number of backend places, and every entry that has no set id in it.
@@ -256,7 +256,7 @@ proptest! {
         zone in option::of(name::<String>(ZONES)),
     ) {
         let here = Viewpoint { name: "a1", zone: zone.as_deref() };
-        let chosen = select(&port("a", Protocol::TCP, None), Family::V4, &slices, here, &Steering::default());
+        let chosen = select(&port("a", Protocol::TCP, None), Family::V4, &SlicesByPort::new(&slices), here, &Steering::default());
         let ready = chosen.all.iter().filter(|it| it.endpoint.ready).count();
         let is_usable = |it: &SliceEndpoint| it.ready || it.serving && it.terminating;
         prop_assert_eq!(chosen.cluster.is_empty(), !chosen.all.iter().any(|it| is_usable(it.endpoint)));

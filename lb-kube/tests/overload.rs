@@ -44,7 +44,7 @@ fn table(counts: &[u8], cap: &str, from: usize) -> Vec<Vec<f64>> {
     }))));
     let mut tables = Tables::adopt(ModelStore::new(10, 1000), Instant::now()).unwrap();
     let touched = cluster.take_touched();
-    tables.sync(&cluster, touched, Instant::now()).unwrap();
+    tables.sync(&cluster, &touched, Instant::now()).unwrap();
 
     let entries = tables.store().entries.take().into_values();
     let backends: Vec<_> = entries

@@ -64,7 +64,7 @@ fn table(case: &Case) -> Vec<String> {
     }
     let mut tables = Tables::adopt(ModelStore::new(100, 100), Instant::now()).unwrap();
     let touched = cluster.take_touched();
-    tables.sync(&cluster, touched, Instant::now()).unwrap();
+    tables.sync(&cluster, &touched, Instant::now()).unwrap();
     tables.store().describe()
 }
 

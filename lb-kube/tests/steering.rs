@@ -6,7 +6,7 @@ use lb_common::Protocol;
 use lb_core::{
     demand::Demand,
     model::{Family, ServicePort, Slice, SliceEndpoint, SlicePort, Viewpoint},
-    select::select,
+    select::{SlicesByPort, select},
     steering::Steering,
     zone_config::{ConfigMapData, ZoneConfig},
 };
@@ -73,7 +73,7 @@ impl Scene<'_> {
         let selection = select(
             &port,
             Family::V4,
-            [&slice],
+            &SlicesByPort::new([&slice]),
             Viewpoint { name: "here", zone: Some(&from.to_string()) },
             &steering,
         );

@@ -18,6 +18,7 @@ pub mod process;
 pub mod proxy;
 pub mod release;
 pub mod sandbox;
+pub mod shapes;
 pub mod traffic;
 
 use std::{

@@ -182,11 +182,14 @@ impl Service {
 
 impl Drop for Service {
     fn drop(&mut self) {
-        let _ = self.api.delete(&format!("{SERVICES}/{}", self.name));
-        let _ = self
-            .api
-            .delete(&format!("{SLICES}?labelSelector=kubernetes.io/service-name={}", self.name));
+        let _ = delete_service(&self.api, &self.name);
     }
+}
+
+/// Deletes a Service and its slices.
+pub fn delete_service(api: &Api, name: &str) -> Result<()> {
+    let service = api.delete(&format!("{SERVICES}/{name}"));
+    api.delete(&format!("{SLICES}?labelSelector=kubernetes.io/service-name={name}")).and(service)
 }
 
 /// A Pod object for the EndpointSlice controller to find. Dropping it deletes it.

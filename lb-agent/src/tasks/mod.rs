@@ -1,5 +1,6 @@
 //! The agent's threads, which keep the kernel in step, and what they report of it.
 
+pub mod attribution;
 pub mod devices;
 pub mod health;
 pub mod metrics;

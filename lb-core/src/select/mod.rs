@@ -1,15 +1,17 @@
 //! Which endpoints get a Service port's new connections, and why: kube-proxy's rules as one pure
 //! function.
 
+mod ports;
 mod spill;
 
-use std::{cmp::Reverse, net::SocketAddr, sync::Arc};
+use std::sync::Arc;
 
 use lb_common::Locality;
 
+pub use self::ports::SlicesByPort;
 use self::spill::Spill;
 use crate::{
-    model::{Candidate, Family, ServicePort, Slice, SliceEndpoint, Viewpoint, is_local},
+    model::{Candidate, Family, ServicePort, SliceEndpoint, Viewpoint, is_local},
     overload::real,
     steering::{Course, Detour, Steering, Tier, Tiers},
 };
@@ -134,11 +136,11 @@ impl Selection<'_> {
 pub fn select<'a>(
     port: &ServicePort,
     family: Family,
-    slices: impl IntoIterator<Item = &'a Slice>,
+    slices: &SlicesByPort<'a>,
     here: Viewpoint<'_>,
     steering: &Steering<'_>,
 ) -> Selection<'a> {
-    let all = candidates(port, family, slices, here);
+    let all = slices.candidates(port, family, here);
     let ready = filter(&all, |endpoint| endpoint.ready);
     let draining = filter(&all, |endpoint| endpoint.serving && endpoint.terminating);
 
@@ -210,32 +212,6 @@ pub fn locality(endpoint: &SliceEndpoint, here: Viewpoint<'_>) -> Locality {
         (Some(_), Some(_)) => Locality::CROSS_ZONE,
         _ => Locality::UNKNOWN,
     }
-}
-
-fn candidates<'a>(
-    port: &ServicePort,
-    family: Family,
-    slices: impl IntoIterator<Item = &'a Slice>,
-    here: Viewpoint<'_>,
-) -> Vec<Candidate<'a>> {
-    let mut all = Vec::new();
-    for slice in slices.into_iter().filter(|it| !it.is_headless) {
-        for target in &slice.ports {
-            if target.name == port.name && target.protocol == port.protocol {
-                let endpoints = slice.endpoints.iter().filter(|it| Family::of(it.ip) == family);
-                all.extend(endpoints.map(|endpoint| Candidate {
-                    address: SocketAddr::new(endpoint.ip, target.port),
-                    endpoint,
-                }));
-            }
-        }
-    }
-    // Of two copies, one is taken whole: the local one, else the one with a future.
-    all.sort_by_key(|Candidate { address, endpoint }| {
-        (*address, Reverse((is_local(endpoint, here), !endpoint.terminating, endpoint.ready)))
-    });
-    all.dedup_by_key(|candidate| candidate.address);
-    all
 }
 
 fn filter<'a>(from: &[Candidate<'a>], keep: impl Fn(&SliceEndpoint) -> bool) -> Vec<Candidate<'a>> {

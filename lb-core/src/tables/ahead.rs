@@ -4,7 +4,7 @@ use std::{sync::mpsc::sync_channel, thread};
 
 use anyhow::{Context, Result};
 
-use super::plan::Plan;
+use super::{installed::NoRoom, plan::Plan};
 use crate::model::ObjectName;
 
 /// Fewer Services than this are not worth a thread.
@@ -18,13 +18,13 @@ fn entries(plan: Option<&Plan>) -> usize {
 }
 
 /// Has `write` take each Service's `plan`, in the order of `names`.
-pub fn plan_and_write(
-    names: Vec<ObjectName>,
-    plan: impl Fn(&ObjectName) -> Option<Plan> + Send,
-    mut write: impl FnMut((Option<Plan>, ObjectName)) -> Result<()>,
+pub fn plan_and_write<'a>(
+    names: &'a [ObjectName],
+    plan: impl Fn(&ObjectName) -> Result<Plan, NoRoom> + Send,
+    mut write: impl FnMut((Result<Plan, NoRoom>, &'a ObjectName)) -> Result<()>,
 ) -> Result<()> {
     let is_many = names.len() >= MANY;
-    let mut plans = names.into_iter().map(move |name| (plan(&name), name));
+    let mut plans = names.iter().map(move |name| (plan(name), name));
     if !is_many {
         return plans.try_for_each(write);
     }
@@ -33,7 +33,7 @@ pub fn plan_and_write(
         let planner = move || {
             let (mut parcel, mut size) = (Vec::new(), 0);
             for planned in plans {
-                size += entries(planned.0.as_ref());
+                size += entries(planned.0.as_ref().ok());
                 parcel.push(planned);
                 if size >= PARCEL {
                     size = 0;

@@ -6,16 +6,6 @@ use lb_common::{FrontendKey, FrontendKind, Port};
 
 use crate::model::{Family, Service, ServicePort};
 
-/// How many frontends [`frontends`] gives for the whole Service.
-pub fn frontend_count(service: &Service) -> usize {
-    let node_ports = service.ports.iter().filter(|port| port.node_port.is_some()).count();
-    let per_family = service.cluster_ips.iter().map(|ip| Family::of(*ip)).map(|family| {
-        let extra = family.among(&service.ingress_ips).chain(family.among(&service.external_ips));
-        service.ports.len() * (1 + extra.count()) + node_ports
-    });
-    per_family.sum()
-}
-
 /// The frontends that a port asks for, in the family of `cluster_ip`.
 pub fn frontends<'a>(
     service: &'a Service,

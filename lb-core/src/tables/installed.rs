@@ -25,6 +25,10 @@ const GRACE: Duration = Duration::from_millis(500);
 /// Why a plan was not written.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NoRoom {
+    /// It has this many, which is past its limit.
+    AddressPairs(usize),
+    /// Likewise.
+    EndpointPairs(usize),
     /// It is bigger than the tables.
     Ever,
     /// Other Services hold the space.
@@ -350,6 +354,10 @@ impl<S: Store> Installed<S> {
 
     pub fn next_retirement(&self) -> Option<Instant> {
         self.retired.front().map(|(due, _)| *due)
+    }
+
+    pub fn is_retirement_due(&self, now: Instant) -> bool {
+        self.next_retirement().is_none_or(|due| due <= now)
     }
 
     pub fn free_retired(&mut self, now: Instant) -> Result<()> {

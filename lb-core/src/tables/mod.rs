@@ -20,8 +20,8 @@ use anyhow::Result;
 use self::{
     backlog::Backlog,
     claims::Claims,
-    frontends::{frontend_count, frontends},
-    installed::{Installed, Leftovers, NoRoom},
+    frontends::frontends,
+    installed::{Installed, Leftovers},
 };
 pub use self::{
     installed::UdpChanges,
@@ -29,10 +29,25 @@ pub use self::{
     shares::shares,
     store::{Entry, Key, Store},
 };
-use crate::{cluster::Cluster, model::ObjectName};
+use crate::{
+    cluster::Cluster,
+    limits::{BIG, Limits, address_pairs},
+    model::ObjectName,
+    select::SlicesByPort,
+};
 
-/// With more backends than this, a Service is written after the others.
-const BIG: usize = 1000;
+/// A sync takes no further Service from the queue after this much work, which is some tens of
+/// milliseconds. So the next change to a small Service waits for about one big one, and not for all.
+const TURN: usize = 32_768;
+
+/// What a sync has done.
+#[derive(Debug)]
+pub struct Synced {
+    /// The Services that it has written, or has found no room for.
+    pub services: Vec<ObjectName>,
+    /// What has changed for UDP.
+    pub udp: UdpChanges,
+}
 
 /// The one writer of the Service tables.
 pub struct Tables<S> {
@@ -40,18 +55,17 @@ pub struct Tables<S> {
     claims: Claims,
     has_failover: bool,
     backlog: Backlog,
+    has_synced: bool,
 }
 
 impl<S: Store> Tables<S> {
     /// Takes over whatever `store` holds. The first sync must name every Service of the cluster.
     pub fn adopt(store: S, now: Instant) -> Result<Self> {
         let installed = Installed::adopt(store, now)?;
-        Ok(Self {
-            backlog: Backlog { due: installed.services().cloned().collect(), ..Backlog::default() },
-            installed,
-            claims: Claims::default(),
-            has_failover: false,
-        })
+        let (claims, mut backlog) =
+            (Claims::new(2 * installed.capacity().frontends), Backlog::default());
+        backlog.enqueue(installed.services().cloned());
+        Ok(Self { installed, claims, has_failover: false, backlog, has_synced: false })
     }
 
     /// With this on, TCP and UDP ports list the backends outside their scope too, for failover.
@@ -60,59 +74,87 @@ impl<S: Store> Tables<S> {
         Self { has_failover, ..self }
     }
 
-    /// Brings the `touched` Services up to date. After an error, adopt the store again.
+    /// Brings the `touched` Services up to date. Except in the first sync, big ones may be left to
+    /// the [next](Self::next_due). After an error, adopt the store again.
     pub fn sync(
         &mut self,
         cluster: &Cluster,
-        mut touched: BTreeSet<ObjectName>,
+        touched: &BTreeSet<ObjectName>,
         now: Instant,
-    ) -> Result<UdpChanges> {
+    ) -> Result<Synced> {
         // Freeing takes time, so it goes first only if a Service is waiting for the room.
-        if !self.backlog.due.is_empty() {
+        if !self.backlog.awaiting_sets.is_empty() && self.installed.is_retirement_due(now) {
+            self.installed.free_retired(now)?;
+            let freed_for = std::mem::take(&mut self.backlog.awaiting_sets);
+            self.backlog.enqueue(freed_for);
+        }
+        let claims_before = self.claims.len();
+        let (services, mut leftovers) = (self.schedule(cluster, touched), Leftovers::default());
+        let (claims, capacity, has_failover) =
+            (&self.claims, self.installed.capacity(), self.has_failover);
+        let plan = |name: &_| plan::plan(cluster, name, claims, capacity, has_failover);
+        ahead::plan_and_write(&services, plan, |(plan, name)| {
+            let outcome = match plan {
+                Ok(plan) => self.installed.write(name, plan, &mut leftovers)?,
+                Err(no_room) => Err(no_room),
+            };
+            self.backlog.note(cluster, name.clone(), outcome, capacity);
+            Ok(())
+        })?;
+        // Nothing is deleted until all is written, so a frontend that changes hands has no gap.
+        if self.installed.prune(leftovers, now)? || self.claims.len() < claims_before {
+            let may_fit = std::mem::take(&mut self.backlog.awaiting_room);
+            self.backlog.enqueue(may_fit);
+        }
+        if self.backlog.awaiting_sets.is_empty() {
             self.installed.free_retired(now)?;
         }
-        touched.append(&mut self.backlog.due);
-        let capacity = self.installed.capacity();
-        let rivals: Vec<_> = touched
-            .iter()
-            .flat_map(|name| {
-                let service =
-                    cluster.service(name).filter(|it| frontend_count(it) <= capacity.frontends);
-                self.claims.update(name, service)
-            })
-            .collect();
-        touched.extend(rivals);
+        self.has_synced = true;
+        Ok(Synced { services, udp: self.installed.take_udp_changes() })
+    }
 
-        while !touched.is_empty() {
-            let mut leftovers = Leftovers::default();
-            // A big Service takes milliseconds to write, which the small ones need not wait for.
-            let is_big = |name: &ObjectName| self.installed.size(name).backends > BIG;
-            let (big, mut names): (Vec<_>, Vec<_>) = touched.into_iter().partition(is_big);
-            names.extend(big);
-            let (claims, has_failover) = (&self.claims, self.has_failover);
-            let plan = |name: &_| plan::plan(cluster, name, claims, capacity, has_failover);
-            ahead::plan_and_write(names, plan, |(plan, name)| {
-                let outcome = match plan {
-                    Some(plan) => self.installed.write(&name, plan, &mut leftovers)?,
-                    None => Err(NoRoom::Ever),
-                };
-                self.backlog.note(cluster, name, outcome, capacity);
-                Ok(())
-            })?;
-            // Nothing is deleted until all is written, so a frontend that changes hands has no gap.
-            let made_room = self.installed.prune(leftovers, now)?;
-            touched =
-                if made_room { std::mem::take(&mut self.backlog.waiting) } else { BTreeSet::new() };
+    /// Settles the claims, and returns the Services to write now: the small ones among the
+    /// `touched`, and then those whose turn has come.
+    fn schedule(&mut self, cluster: &Cluster, touched: &BTreeSet<ObjectName>) -> Vec<ObjectName> {
+        let limits = Limits::of(self.installed.capacity());
+        let mut claim = |name: &ObjectName| {
+            let service = cluster.service(name);
+            self.claims.update(name, service.filter(|it| address_pairs(it) <= limits.address_pairs))
+        };
+        let work = |name: &ObjectName| {
+            let slices = SlicesByPort::new(cluster.slices(name));
+            let planned =
+                cluster.service(name).and_then(|it| plan::pairs(it, &slices, limits).ok());
+            let Capacity { frontends, backends } = self.installed.size(name);
+            planned.unwrap_or(0).max(frontends + backends).max(1)
+        };
+        let rivals: BTreeSet<_> = touched.iter().flat_map(&mut claim).collect();
+        let (big, mut services): (Vec<_>, Vec<_>) =
+            touched.union(&rivals).cloned().partition(|name| work(name) > BIG);
+        for name in &services {
+            self.backlog.dequeue(name);
         }
-        self.installed.free_retired(now)?;
-        Ok(self.installed.take_udp_changes())
+        self.backlog.enqueue(big);
+        let turns = self.backlog.take_turns(if self.has_synced { TURN } else { usize::MAX }, work);
+        // One that has waited for room may not have had its claims yet.
+        self.backlog.enqueue(turns.iter().flat_map(claim));
+        services.extend(turns);
+        services
     }
 
     /// When [`Self::sync`] next has work of its own, if ever.
     pub fn next_due(&self) -> Option<Instant> {
-        self.installed
-            .next_retirement()
-            .or_else(|| (!self.backlog.due.is_empty()).then(Instant::now))
+        self.has_queue().then(Instant::now).or(self.installed.next_retirement())
+    }
+
+    /// Whether changes that [`Self::sync`] has been given wait for their turn.
+    pub fn has_queue(&self) -> bool {
+        self.backlog.has_queue()
+    }
+
+    /// Whether every Service is as the last sync's cluster had it.
+    pub fn is_up_to_date(&self) -> bool {
+        self.backlog.is_empty()
     }
 
     /// The space that is in use.
@@ -120,31 +162,19 @@ impl<S: Store> Tables<S> {
         self.installed.used()
     }
 
-    /// How many Services do not fit.
-    pub fn left_out(&self) -> usize {
-        self.backlog.reported.len()
-    }
-
     /// The Services that do not fit.
-    pub const fn left_out_names(&self) -> &BTreeSet<ObjectName> {
+    pub const fn left_out(&self) -> &BTreeSet<ObjectName> {
         &self.backlog.reported
     }
 
-    /// The Services whose entries are not as the cluster has them, for good or for a moment.
-    pub fn behind(&self) -> impl Iterator<Item = &ObjectName> {
-        self.backlog.reported.union(&self.backlog.due)
-    }
-
-    /// For one that is [`Self::behind`], the addresses of the backends that it has all the same.
+    /// For a Service that is not up to date, the addresses of the backends that it has all the same.
     /// While any of its frontends is missing, none counts.
     pub(crate) fn stale_backends(
         &self,
         cluster: &Cluster,
         name: &ObjectName,
     ) -> Option<HashSet<IpAddr>> {
-        let service = cluster
-            .service(name)
-            .filter(|_| self.backlog.reported.contains(name) || self.backlog.due.contains(name))?;
+        let service = cluster.service(name).filter(|_| self.backlog.has(name))?;
         let is_whole = service.cluster_ips.iter().all(|ip| {
             let mut wanted = service.ports.iter().flat_map(|port| frontends(service, port, *ip));
             wanted.all(|(key, _)| self.installed.has_frontend(&key))

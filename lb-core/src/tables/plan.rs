@@ -10,15 +10,12 @@ use lb_common::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{
-    claims::Claims,
-    frontends::{frontend_count, frontends},
-    shares::set_shares,
-};
+use super::{claims::Claims, frontends::frontends, installed::NoRoom, shares::set_shares};
 use crate::{
     cluster::Cluster,
+    limits::{Limits, address_pairs},
     model::{Candidate, Family, ObjectName, Policy, Service, ServicePort, Viewpoint},
-    select::{locality, select},
+    select::{SlicesByPort, locality, select},
     steering::{Detour, Tier},
 };
 
@@ -93,40 +90,53 @@ impl PortPlan {
 
 pub type Plan = BTreeMap<PortId, PortPlan>;
 
-/// The plan of a Service, which is empty if it is gone. Gives up on one that is bigger than the
-/// tables, before it has used the time and memory that all of it would take.
+/// The plan of a Service, which is empty if it is gone. Gives up on one that is too big, before it
+/// has used the time and memory that all of it would take.
 pub fn plan(
     cluster: &Cluster,
     name: &ObjectName,
     claims: &Claims,
-    limit: Capacity,
+    capacity: Capacity,
     has_failover: bool,
-) -> Option<Plan> {
+) -> Result<Plan, NoRoom> {
     let mut plan = Plan::new();
-    let Some(service) = cluster.service(name) else { return Some(plan) };
-    if frontend_count(service) > limit.frontends {
-        return None;
+    let Some(service) = cluster.service(name).filter(|it| !it.is_headless()) else {
+        return Ok(plan);
+    };
+    let slices = &SlicesByPort::new(cluster.slices(name));
+    pairs(service, slices, Limits::of(capacity))?;
+    if !claims.has(name) {
+        return Err(NoRoom::Now);
     }
     let mut size = Capacity::default();
     for cluster_ip in &service.cluster_ips {
         for port in &service.ports {
             let won = frontends(service, port, *cluster_ip);
-            let won: Vec<_> = won.filter(|(key, kind)| claims.wins(name, key, *kind)).collect();
+            let won: Vec<_> = won.filter(|(key, kind)| claims.wins(name, *key, *kind)).collect();
             if won.is_empty() {
                 continue;
             }
             let family = Family::of(*cluster_ip);
             let id = port_id(name, port, family);
-            let port =
-                Planner { cluster, name, service, port, family, id, has_failover }.plan(&won);
+            let port = Planner { cluster, name, service, slices, port, family, id, has_failover }
+                .plan(&won);
             size = size + port.size();
-            if !size.fits_in(limit) {
-                return None;
+            if !size.fits_in(capacity) {
+                return Err(NoRoom::Ever);
             }
             plan.insert(id, port);
         }
     }
-    Some(plan)
+    Ok(plan)
+}
+
+/// The work of planning a Service, unless it is past a limit.
+pub fn pairs(service: &Service, slices: &SlicesByPort, limits: Limits) -> Result<usize, NoRoom> {
+    match (address_pairs(service), slices.pairs(&service.ports)) {
+        (pairs, _) if pairs > limits.address_pairs => Err(NoRoom::AddressPairs(pairs)),
+        (_, pairs) if pairs > limits.endpoint_pairs => Err(NoRoom::EndpointPairs(pairs)),
+        (addresses, endpoints) => Ok(addresses + endpoints),
+    }
 }
 
 /// Pinned entries are found again by this, so it must never change. The hash is a strong one
@@ -181,6 +191,7 @@ struct Planner<'a> {
     cluster: &'a Cluster,
     name: &'a ObjectName,
     service: &'a Service,
+    slices: &'a SlicesByPort<'a>,
     port: &'a ServicePort,
     family: Family,
     id: PortId,
@@ -189,9 +200,9 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     fn plan(&self, won: &[(FrontendKey, FrontendKind)]) -> PortPlan {
-        let (here, slices) = (self.cluster.viewpoint(), self.cluster.slices(self.name));
+        let here = self.cluster.viewpoint();
         let steering = self.cluster.steering(self.name);
-        let mut selection = select(self.port, self.family, slices, here, &steering);
+        let mut selection = select(self.port, self.family, self.slices, here, &steering);
         let course = selection.course;
         let is_drained = |it: &Candidate| {
             course.detour != Detour::Impossible && steering.is_drained(it.endpoint, here)
@@ -281,11 +292,11 @@ impl Planner<'_> {
 
     /// Who may use the load balancer's addresses. None stands for everyone.
     fn ranges(&self, won: &[(FrontendKey, FrontendKind)]) -> BTreeSet<RangeKey> {
+        if won.iter().all(|(_, kind)| *kind != FrontendKind::LOAD_BALANCER) {
+            return BTreeSet::new();
+        }
         let listed = self.service.source_ranges.iter().copied();
         let mut ranges: Vec<_> = listed.filter(|it| Family::of(it.addr()) == self.family).collect();
-        if won.iter().all(|(_, kind)| *kind != FrontendKind::LOAD_BALANCER) {
-            ranges.clear();
-        }
         // A node that holds the balancer's address sends from it.
         let mut node_ips = self.cluster.node().into_iter().flat_map(|node| &node.addresses);
         if node_ips.any(|ip| ranges.iter().any(|range| range.contains(ip))) {

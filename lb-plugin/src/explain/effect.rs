@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use lb_core::{
     model::{Family, Policy, SliceEndpoint},
+    select::SlicesByPort,
     steering::Steering,
     zone_config::ZoneConfig,
 };
@@ -36,8 +37,8 @@ impl Objects {
         for (described, service) in
             snapshot.services.values().filter_map(|it| Some((it, it.model.as_ref().ok()?)))
         {
-            let (slices, now): (Vec<_>, _) =
-                (snapshot.slices(&described.name).cloned().collect(), snapshot.steering(described));
+            let (slices, now) =
+                (SlicesByPort::new(snapshot.slices(&described.name)), snapshot.steering(described));
             let is_exposed = service.ports.iter().any(|it| it.node_port.is_some())
                 || !service.external_ips.is_empty()
                 || !service.ingress_ips.is_empty();

@@ -8,6 +8,7 @@ use lb_core::{
     demand::Demand,
     model::{Family, ObjectName, Policy, Preference, Slice},
     select::Scope,
+    select::SlicesByPort,
     steering::Steering,
 };
 
@@ -82,11 +83,12 @@ impl Outlook {
         // What crosses zones under that policy has come to a NodePort or a load balancer's address.
         service.internal_policy = Policy::Cluster;
         let ways = service.ports.iter().flat_map(|port| Family::ALL.map(|family| (port, family)));
+        let by_port = SlicesByPort::new(&slices);
         let routings = ways.map(|(port, family)| {
             (
                 port,
                 family,
-                Routing::new(&service, port, family, &slices, clients, steering, Some(demand)),
+                Routing::new(&service, port, family, &by_port, clients, steering, Some(demand)),
             )
         });
         let (port, family, now) = routings.max_by_key(|it| it.2.endpoints.len())?;
@@ -122,7 +124,8 @@ impl Outlook {
             .map(|(zone, count)| (zone.into(), count))
             .collect();
         controller::write_hints(&mut slices, Preference::SameZone, &clients.auto);
-        let after = Routing::new(&service, port, family, &slices, clients, steering, Some(demand));
+        let by_port = SlicesByPort::new(&slices);
+        let after = Routing::new(&service, port, family, &by_port, clients, steering, Some(demand));
         Some(Self {
             zones,
             hottest_load: after.prediction.and_then(|it| it.hottest_load),

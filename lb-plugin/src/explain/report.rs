@@ -11,7 +11,7 @@ use lb_core::{
     force::InForce,
     model::{Candidate, Family, Policy, Preference, Service, ServicePort, Slice},
     overload::Overload,
-    select::Scope,
+    select::{Scope, SlicesByPort},
     steering::{Steering, Tier},
 };
 use serde::Serialize;
@@ -230,6 +230,12 @@ impl Explainer<'_> {
             report.findings.insert(0, findings::no_slices());
             return report;
         }
+        let (slices_now, changed_slices) =
+            (SlicesByPort::new(&slices), SlicesByPort::new(&changed_slices));
+        if let Some(finding) = subject.of_size(&slices_now) {
+            report.findings.insert(0, finding);
+            return report;
+        }
         let mut by_port = Vec::new();
         for family in families(described, &slices) {
             for port in &service.ports {
@@ -245,7 +251,8 @@ impl Explainer<'_> {
                 let at = format!("{}/{} over {}", port.port, port.protocol.name(), family.name());
                 by_port.push((at, subject.of_routing(&routing)));
                 let before = || {
-                    Routing::new(service, port, family, &slices, &self.now, &now, demand).prediction
+                    Routing::new(service, port, family, &slices_now, &self.now, &now, demand)
+                        .prediction
                 };
                 let before = self.has_changes().then(before).flatten();
                 report

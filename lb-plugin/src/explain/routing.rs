@@ -11,9 +11,9 @@ use lb_common::Locality;
 use lb_core::{
     demand::Demand,
     force::InForce,
-    model::{Candidate, Family, Policy, Service, ServicePort, Slice, Viewpoint},
+    model::{Candidate, Family, Policy, Service, ServicePort, Viewpoint},
     overload::real,
-    select::{Scope, locality, select},
+    select::{Scope, SlicesByPort, locality, select},
     steering::Steering,
     text::printable,
 };
@@ -154,7 +154,7 @@ impl<'a> Routing<'a> {
         service: &Service,
         port: &ServicePort,
         family: Family,
-        slices: &'a [Slice],
+        slices: &SlicesByPort<'a>,
         clients: &Clients<'a>,
         steering: &Steering,
         demand: Option<&Demand>,

@@ -4,7 +4,9 @@ use lb_tests::{
     cluster::http_get,
     load,
     network::pod_ips,
+    objects::delete_service,
     proxy::{map_bytes, pin_dir},
+    shapes::Shape,
 };
 
 use crate::prelude::*;
@@ -13,6 +15,7 @@ scenarios! {
     full_tables_refuse_new_flows_and_keep_the_old[Ours, AnyNetwork, Alone],
     a_service_that_does_not_fit_waits_for_room[Ours, AnyNetwork, Alone],
     a_health_check_answers_from_what_is_installed[FastPath, AnyNetwork, Alone],
+    an_object_past_a_limit_is_named_and_refused_alone[FastPath, AnyNetwork, Alone],
     the_maps_start_small_and_grow_under_load[FastPath, AnyNetwork, Alone],
 }
 
@@ -73,6 +76,36 @@ fn a_service_that_does_not_fit_waits_for_room(cluster: &Cluster) -> Result<()> {
     expect_reach(&a1.client, Tcp, web.at(Family::V6), &[&a1.servers[0], &a1.servers[1]])?;
     drop(huge);
     eventually("the check passes", || a1.lbctl("check").map(drop))
+}
+
+fn an_object_past_a_limit_is_named_and_refused_alone(cluster: &Cluster) -> Result<()> {
+    let [a1, _, b1, _] = cluster.nodes()?;
+    let shapes = [
+        ("wide", Shape { ports: 1000, endpoints: 5, ..Shape::default() }),
+        ("headless", Shape { ports: 3000, endpoints: 500, is_headless: true, ..Shape::default() }),
+        ("square", Shape { ports: 400, endpoints: 400, ..Shape::default() }),
+    ];
+    shapes.iter().try_for_each(|(name, shape)| shape.create(&cluster.api, name))?;
+    let expect_the_rest_works = || {
+        let server = b1.add_pod()?;
+        let web = cluster.service(&json!({}), &[(&server).into()])?;
+        crate::traffic_stats::await_counted(a1, &a1.client, &server, &web.name, "b")?;
+        assert_eq!(a1.dump("services -s wide")?.as_array().map(Vec::len), Some(1000));
+        expect_logged(a1, "Service default/square is past the limit for one Service")?;
+        expect_check_fails(a1, "services", "default/square")?;
+        let (counting, _) = finding(a1, "", "counting")?;
+        ensure!(counting["detail"].to_string().contains("EndpointSlice default/headless"));
+        Ok(())
+    };
+    let outcome = expect_the_rest_works()
+        .and_then(|()| cluster.restart_proxy(a1, &[]))
+        .and_then(|()| expect_the_rest_works());
+    shapes.iter().try_for_each(|(name, _)| delete_service(&cluster.api, name))?;
+    outcome?;
+    eventually("nothing is refused", || {
+        ensure!(!a1.lbctl("check")?.contains("counting"));
+        Ok(())
+    })
 }
 
 fn a_health_check_answers_from_what_is_installed(cluster: &Cluster) -> Result<()> {

@@ -50,7 +50,7 @@ pub fn expect_counted(
 }
 
 /// Waits until a node counts a connection for a Service.
-fn await_counted(node: &Node, from: &Host, to: &Host, service: &str, zone: &str) -> Result<()> {
+pub fn await_counted(node: &Node, from: &Host, to: &Host, service: &str, zone: &str) -> Result<()> {
     FAMILIES.iter().try_for_each(|family| {
         eventually("the node has the slices", || {
             let before = bytes(node, 10249, service, zone)?;

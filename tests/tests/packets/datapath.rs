@@ -161,7 +161,7 @@ impl Datapath {
         }
         let touched = cluster.take_touched();
         Tables::adopt(MapStore(Arc::clone(&self.maps)), Instant::now())?
-            .sync(&cluster, touched, Instant::now())
+            .sync(&cluster, &touched, Instant::now())
             .map(drop)
     }
 

@@ -54,7 +54,7 @@ impl Scene {
         let touched = cluster.take_touched();
         let mut tables = Tables::adopt(MapStore(Arc::clone(&datapath.maps)), Instant::now())?
             .with_failover(true);
-        tables.sync(&cluster, touched, Instant::now())?;
+        tables.sync(&cluster, &touched, Instant::now())?;
         Ok(Self { datapath, nodes: nodes.into(), client: pod })
     }
 

@@ -92,11 +92,7 @@ impl<'a> Load<'a> {
         }
         let copy = |index| slice(index).map(|(name, mut slice)| (name, slice["endpoints"].take()));
         etcd::copy(api, "load-0", (written..count).map(copy))?;
-        // An answer from the watch cache shows that the API server has taken them all in.
-        for collection in [SERVICES, SLICES] {
-            let last = format!("{collection}/load-{}?resourceVersion=0", count - 1);
-            lb_tests::within(GIVE_UP, "the API server has them all", || api.get(&last))?;
-        }
+        etcd::await_cached(api, &format!("load-{}", count - 1))?;
         self.count = count;
         Ok(())
     }
@@ -142,18 +138,76 @@ impl<'a> Load<'a> {
         self.await_backend(node, start)
     }
 
-    /// The median milliseconds from sending a change to the API until its first answer.
-    fn change(&mut self, node: &Node, times: usize) -> Result<f64> {
+    /// Gives the probe Service its other backend.
+    fn switch_backend(&mut self) -> Result<()> {
+        self.backend ^= 1;
         let path = format!("{SLICES}/{}", self.probe.slice_name("main", Family::V4));
-        let mut delays = Vec::new();
-        for _ in 0..times {
-            self.backend ^= 1;
-            let address = super::node(self.cluster, FAR)?.servers[self.backend].ips.of(Family::V4);
-            let start = Instant::now();
-            self.cluster.api.patch(&path, &json!({ "endpoints": [{ "addresses": [address] }] }))?;
-            delays.push(self.await_backend(node, start)?);
-        }
+        let address = node(self.cluster, FAR)?.servers[self.backend].ips.of(Family::V4);
+        self.cluster
+            .api
+            .patch(&path, &json!({ "endpoints": [{ "addresses": [address] }] }))
+            .map(drop)
+    }
+
+    /// Milliseconds from sending a change to the API until its first answer.
+    fn delay(&mut self, node: &Node) -> Result<f64> {
+        let start = Instant::now();
+        self.switch_backend()?;
+        self.await_backend(node, start)
+    }
+
+    /// The median [`Self::delay`].
+    fn change(&mut self, node: &Node, times: usize) -> Result<f64> {
+        let delays: Vec<_> = (0..times).map(|_| self.delay(node)).collect::<Result<_>>()?;
         Ok(quartiles(&delays)[1])
+    }
+
+    /// The longest [`Self::delay`] of changes one after another, for as long as `goes_on`.
+    fn longest_delay(&mut self, node: &Node, goes_on: impl Fn() -> bool) -> Result<f64> {
+        let mut longest = self.delay(node)?;
+        while goes_on() {
+            thread::sleep(Duration::from_millis(20));
+            longest = longest.max(self.delay(node)?);
+        }
+        Ok(longest)
+    }
+
+    /// Measures changes while other objects are being created, and across a restart after that.
+    pub fn beside(
+        &mut self,
+        report: &mut Report,
+        what: &str,
+        create: impl FnOnce() -> Result<()> + Send,
+    ) -> Result<()> {
+        const AFTERWARDS: Duration = Duration::from_secs(3);
+        let node = node(self.cluster, ZONELB)?;
+        self.start(node)?;
+        let running = thread::scope(|scope| {
+            // The agent may still be at work on them after the last has been written.
+            let creating = scope.spawn(|| create().map(|()| thread::sleep(AFTERWARDS)));
+            let longest = self.longest_delay(node, || !creating.is_finished());
+            creating.join().ok().context("a thread panicked")?.and(longest)
+        })?;
+        report.figure(&format!("{what}: slowest change while they are created"), running, "ms");
+        let (memory, start) = (peak_memory(node)?, Instant::now());
+        node.kill_proxy();
+        self.switch_backend()?;
+        node.spawn_proxy(&[])?;
+        report.figure(
+            &format!("{what}: a change across a restart"),
+            self.await_backend(node, start)?,
+            "ms",
+        );
+        let start = Instant::now();
+        let after = self.longest_delay(node, || start.elapsed() < AFTERWARDS)?;
+        report.figure(&format!("{what}: slowest change after the restart"), after, "ms");
+        report.figure(
+            &format!("{what}: peak resident memory"),
+            memory.max(peak_memory(node)?),
+            "MiB",
+        );
+        node.kill_proxy();
+        Ok(())
     }
 
     pub fn compare(&mut self, report: &mut Report, rounds: usize) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Copies a Service many times over, straight into etcd. The API server's allocator takes longer for
 //! each address than for the last, and would need most of an hour for 50,000.
 
-use std::{collections::HashSet, net::Ipv4Addr};
+use std::{collections::HashSet, net::Ipv4Addr, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -9,6 +9,9 @@ use lb_tests::api::{Api, SERVICES, SLICES, http_client};
 use serde_json::{Value, json};
 
 const ADDRESSES: &str = "/registry/ipaddresses/";
+const SERVICE_KEYS: &str = "/registry/services/specs/default/";
+const SLICE_KEYS: &str = "/registry/endpointslices/default/";
+const GIVE_UP: Duration = Duration::from_mins(10);
 /// Three writes each stay within what one transaction may have.
 const BATCH: usize = 40;
 
@@ -43,8 +46,8 @@ pub fn copy(
     let address = api.get(&format!("/apis/networking.k8s.io/v1/ipaddresses/{ip}"))?;
     let originals = [
         (ADDRESSES, address),
-        ("/registry/services/specs/default/", service),
-        ("/registry/endpointslices/default/", api.get(&format!("{SLICES}/{model}"))?),
+        (SERVICE_KEYS, service),
+        (SLICE_KEYS, api.get(&format!("{SLICES}/{model}"))?),
     ];
     let (mut copies, mut writes) = (copies.zip(free_addresses()?).peekable(), Vec::new());
     while let Some((copy, new_ip)) = copies.next() {
@@ -66,4 +69,22 @@ pub fn copy(
         }
     }
     Ok(())
+}
+
+/// Waits until the API server's watch cache has the Service and the slice with this name, and so all
+/// that was written before them.
+pub fn await_cached(api: &Api, name: &str) -> Result<()> {
+    [SERVICES, SLICES].into_iter().try_for_each(|collection| {
+        let path = format!("{collection}/{name}?resourceVersion=0");
+        lb_tests::within(GIVE_UP, "the API server has them all", || api.get(&path)).map(drop)
+    })
+}
+
+/// Deletes the Services and slices whose names begin with `prefix`.
+pub fn delete_services(prefix: &str) -> Result<()> {
+    [SERVICE_KEYS, SLICE_KEYS].into_iter().try_for_each(|keys| {
+        let [first, end] =
+            ["", "z"].map(|it| BASE64_STANDARD.encode(format!("{keys}{prefix}{it}")));
+        call("deleterange", &json!({ "key": first, "range_end": end })).map(drop)
+    })
 }

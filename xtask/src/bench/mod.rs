@@ -9,6 +9,7 @@ mod forwarding;
 mod idle;
 mod netperf;
 mod pair;
+mod shapes;
 
 use std::{fs, path::PathBuf, process::Stdio, time::Duration};
 
@@ -50,6 +51,8 @@ enum Part {
     Churn,
     /// The agent's CPU time with 500 veths, and the time to delete them
     Idle,
+    /// Changes beside Services whose ports, endpoints and addresses multiply
+    Shapes,
     /// Start-up, updates and memory at 5,000 Services
     Control,
     /// The same for zonelb alone at 50,000, and connection set-up there
@@ -149,13 +152,17 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
     if options.has(Part::Idle) {
         idle::measure(&cluster, report, Duration::from_secs(if options.quick { 2 } else { 60 }))?;
     }
-    if options.has(Part::Control) || options.has(Part::Scale) {
+    if [Part::Shapes, Part::Control, Part::Scale].into_iter().any(|part| options.has(part)) {
         let mut load = control::Load::begin(&cluster, report)?;
-        load.grow_to(services)?;
+        if options.has(Part::Shapes) {
+            shapes::measure(&mut load, &cluster.api, report, if options.quick { 1 } else { 10 })?;
+        }
         if options.has(Part::Control) {
+            load.grow_to(services)?;
             load.compare(report, if options.quick { 1 } else { 3 })?;
         }
         if options.has(Part::Scale) {
+            load.grow_to(services)?;
             load.zonelb_alone(report)?;
             load.grow_to(10 * services)?;
             load.zonelb_alone(report)?;

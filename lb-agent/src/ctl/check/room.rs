@@ -21,7 +21,9 @@ pub fn services(maps: &Maps) -> Result<Outcome> {
     };
     let (names, sizes) = (list(left_out.iter().map(StatusLine::text), ", "), maps.sizes());
     Outcome::failed(
-        format!("left out or out of date, as they do not fit in the tables: {names}{more}"),
+        format!(
+            "left out or out of date, as they do not fit in the tables or are past the limit for one Service: {names}{more}"
+        ),
         &format!(
             "raise --max-frontends from {} or --max-backends from {}",
             sizes.max_frontends, sizes.max_backends
@@ -38,13 +40,10 @@ pub fn sizes(maps: &Maps) -> Result<Option<Outcome>> {
 }
 
 pub fn counting(maps: &Maps) -> Result<Option<Outcome>> {
-    let warn = |it: &StatusLine| {
-        Outcome::warning(
-            format!("some traffic is not counted: {}", it.text()),
-            "raise --max-backends",
-        )
-    };
-    maps.statuses(StatusKind::COUNTING)?.first().map(warn).transpose()
+    let causes = maps.statuses(StatusKind::COUNTING)?;
+    let detail =
+        format!("some traffic is not counted: {}", list(causes.iter().map(StatusLine::text), "; "));
+    (!causes.is_empty()).then(|| Outcome::warning(detail, "raise --max-backends")).transpose()
 }
 
 /// Only established flows count, as all others make way.

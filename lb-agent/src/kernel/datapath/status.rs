@@ -2,24 +2,38 @@
 
 use anyhow::Result;
 use lb_common::{StatusKind, StatusLine};
+use log::warn;
 
 use super::{Maps, maps::STATUSES};
 
 impl Maps {
-    /// Replaces the statuses of one kind.
+    /// Replaces the statuses of one kind with the first of these, which are `among` so many. Each
+    /// kind has keys of its own, and so can have a thread of its own.
     pub(crate) fn set_status(
         &self,
         kind: StatusKind,
-        texts: impl ExactSizeIterator<Item: ToString>,
+        among: usize,
+        texts: impl IntoIterator<Item: ToString>,
     ) -> Result<()> {
         let Some(table) = self.if_pinned::<u32, StatusLine>(STATUSES)? else { return Ok(()) };
-        let (among, first) = (texts.len().try_into()?, u32::from(kind.0) * StatusLine::MOST);
-        let mut statuses = table.entries()?;
-        statuses.retain(|(_, status)| status.kind != kind);
-        let new = texts.map(|text| StatusLine::new(kind, among, &text.to_string()));
-        table.replace_all(
-            &statuses.into_iter().chain((first..first + StatusLine::MOST).zip(new)).collect(),
-        )
+        let (among, first) = (among.try_into()?, u32::from(kind.0) * StatusLine::MOST);
+        let mut texts = texts.into_iter();
+        (first..first + StatusLine::MOST).try_for_each(|key| match texts.next() {
+            Some(text) => table.put(&key, &StatusLine::new(kind, among, &text.to_string())),
+            None => table.delete(&key),
+        })
+    }
+
+    /// [`Self::set_status`] with all of these, for a caller that works without it.
+    pub(crate) fn report_status(
+        &self,
+        kind: StatusKind,
+        texts: impl IntoIterator<Item: ToString, IntoIter: ExactSizeIterator>,
+    ) {
+        let texts = texts.into_iter();
+        if let Err(error) = self.set_status(kind, texts.len(), texts) {
+            warn!("`lbctl check` will not know all that the log says: {error:#}");
+        }
     }
 
     /// The statuses of one kind, in their order.

@@ -8,15 +8,19 @@ use lb_core::tables::{Capacity, Entry, Key, Store};
 
 use super::Maps;
 
+impl Maps {
+    pub(crate) const fn capacity(&self) -> Capacity {
+        let sizes = self.sizes();
+        Capacity { frontends: sizes.max_frontends as usize, backends: sizes.max_backends as usize }
+    }
+}
+
 /// The maps, which others read while they are written.
 pub struct MapStore(pub Arc<Maps>);
 
 impl Store for MapStore {
     fn capacity(&self) -> Capacity {
-        Capacity {
-            frontends: self.0.frontends.max_entries() as usize / 2,
-            backends: self.0.backends.max_entries() as usize / 2,
-        }
+        self.0.capacity()
     }
 
     fn entries(&self) -> Result<impl Iterator<Item = Entry>> {

@@ -85,7 +85,10 @@ impl TrafficMap {
         self.services.read()
     }
 
-    pub(crate) fn forget_all(&mut self, services: Vec<ServiceId>) -> Result<()> {
+    pub(crate) fn forget_all(
+        &mut self,
+        services: impl IntoIterator<Item = ServiceId>,
+    ) -> Result<()> {
         let mut gone = std::collections::HashSet::new();
         for service in services {
             gone.extend(self.services.delete(service)?.then_some(service));

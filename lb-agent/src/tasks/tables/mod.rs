@@ -2,7 +2,6 @@
 //! order.
 
 mod checks;
-mod counts;
 mod reporter;
 mod settings;
 mod stale_udp;
@@ -22,17 +21,18 @@ use lb_common::{SettingsFlags, StatusKind};
 use lb_core::{
     cluster::{Cluster, Update},
     model::ObjectName,
-    tables::Tables,
+    tables::{Synced, Tables},
 };
 use lb_kube::Reading;
 use log::{info, warn};
 
-use self::{counts::Bookkeeper, stale_udp::StaleUdp, zones::Zones};
 pub use self::{
     reporter::Reporter,
     settings::{FAST_PATH, Options, PodSources},
 };
+use self::{stale_udp::StaleUdp, zones::Zones};
 use super::{
+    attribution,
     devices::{DeviceState, Wake},
     mode::Mode,
     node_monitor::NodeState,
@@ -55,8 +55,7 @@ pub enum Input {
 
 pub struct Reconciler {
     maps: Arc<Maps>,
-    /// None until the first sync.
-    bookkeeper: Option<Bookkeeper>,
+    attribution: Sender<attribution::Changes>,
     mode: Mode,
     cluster: Cluster,
     zones: Zones,
@@ -78,21 +77,20 @@ impl Reconciler {
         node_name: &str,
         maps: Arc<Maps>,
         devices: Sender<Wake>,
+        attribution: Sender<attribution::Changes>,
         reporter: Reporter,
     ) -> Result<Self> {
         let mode = reporter.health.borrow().mode;
         let settings = settings::Writer::new(options, Arc::clone(&maps), mode == Mode::Observer)?;
-        maps.set_status(
-            StatusKind::MODE,
-            (mode == Mode::AwaitingHandover).then_some(Mode::HANDOVER_PENDING).into_iter(),
-        )?;
+        let pending = (mode == Mode::AwaitingHandover).then_some(Mode::HANDOVER_PENDING);
+        maps.report_status(StatusKind::MODE, pending);
         if settings.wanted.flags.contains(SettingsFlags::COMPLETE) {
             let checks = checks::load(&maps)?;
             reporter.health.send_modify(|health| health.checks = checks);
         }
         reporter.publish(&settings.wanted, None);
         Ok(Self {
-            bookkeeper: None,
+            attribution,
             mode,
             maps,
             cluster: Cluster::new(node_name),
@@ -185,12 +183,13 @@ impl Reconciler {
         if self.reporter.health.borrow().mode != self.mode {
             self.settings.observe();
             self.settings.write()?;
-            self.maps.set_status(StatusKind::MODE, std::iter::empty::<&str>())?;
+            self.maps.report_status(StatusKind::MODE, None::<&str>);
             self.reporter.health.send_modify(|health| health.mode = self.mode);
         }
         // A drain ends by the last whole picture, even while a list waits for the API server.
         let is_timed = zones::end_drains(&mut self.cluster, &self.maps) && self.tables.is_some();
-        if !(self.cluster.is_complete() && self.zones.is_known() || is_timed) {
+        let has_queue = self.tables.as_ref().is_some_and(Tables::has_queue);
+        if !(self.cluster.is_complete() && self.zones.is_known() || is_timed || has_queue) {
             return Ok(None);
         }
         let has_changed = self.settings.follow_node(&self.cluster)?;
@@ -207,14 +206,18 @@ impl Reconciler {
             Some(tables) => (tables, false),
             None => (self.adopt()?, true),
         };
-        self.sync(&mut tables, is_first, is_fresh)?;
+        let touched = self.cluster.take_touched();
+        let outcome = self.sync(&mut tables, &touched, is_first, is_fresh);
+        if is_first || !touched.is_empty() {
+            self.attribution.send(attribution::Changes::of(&self.cluster, touched))?;
+        }
+        outcome?;
         let due = [self.tables.insert(tables).next_due(), self.stale_udp.next_due()];
         Ok(due.into_iter().flatten().min())
     }
 
     fn adopt(&mut self) -> Result<Tables<MapStore>> {
         self.cluster.touch_all();
-        self.bookkeeper = None;
         self.inherit();
         let tables = Tables::adopt(MapStore(Arc::clone(&self.maps)), Instant::now())?;
         Ok(tables.with_failover(self.settings.options.has_failover))
@@ -223,26 +226,25 @@ impl Reconciler {
     fn sync(
         &mut self,
         tables: &mut Tables<MapStore>,
+        touched: &BTreeSet<ObjectName>,
         is_first: bool,
         is_fresh: bool,
     ) -> Result<()> {
-        let (start, touched) = (Instant::now(), self.cluster.take_touched());
-        let has_changes = is_first || !touched.is_empty();
-        let mut checked: BTreeSet<_> = tables.behind().chain(&touched).cloned().collect();
-        let was_left_out = tables.left_out_names().clone();
+        let (start, was_left_out) = (Instant::now(), tables.left_out().clone());
         if self.claimed_at.is_none() {
             self.settings.wanted.flags.remove(SettingsFlags::SOLE_PROXY);
             self.settings.write()?;
         }
-        let mut udp = tables.sync(&self.cluster, touched.clone(), Instant::now())?;
-        checked.extend(tables.behind().cloned());
+        let Synced { services, mut udp } = tables.sync(&self.cluster, touched, Instant::now())?;
+        let has_changes = is_first || !services.is_empty();
+        let checked = services.into_iter().chain(touched.iter().cloned()).collect();
         checks::update(&self.reporter.health, &self.cluster, tables, checked, is_first)?;
-        if is_first || *tables.left_out_names() != was_left_out {
-            self.maps.set_status(StatusKind::LEFT_OUT, tables.left_out_names().iter())?;
+        if is_first || *tables.left_out() != was_left_out {
+            self.maps.report_status(StatusKind::LEFT_OUT, tables.left_out());
         }
-        // A Service that is left out may get its frontends at any sync.
+        // A Service that is behind may get its frontends at any sync.
         self.claimed_at =
-            self.claimed_at.or_else(|| Some(Instant::now())).filter(|_| tables.left_out() == 0);
+            self.claimed_at.or_else(|| Some(Instant::now())).filter(|_| tables.is_up_to_date());
 
         let settings = &mut self.settings.wanted;
         settings.generation = settings.generation.wrapping_add(udp.any.into());
@@ -267,7 +269,6 @@ impl Reconciler {
             self.reporter.prefer(zones::near_api_servers(&self.cluster));
         }
         if has_changes {
-            self.keep_books(&touched, is_first);
             let refreshed = self.maps.refresh_sieve();
             self.settings.wanted.flags.set(SettingsFlags::SIEVED, refreshed.is_ok());
             self.settings.write().and(refreshed)?;
@@ -279,26 +280,6 @@ impl Reconciler {
     fn inherit(&mut self) {
         if self.mode != Mode::Observer {
             self.stale_udp.inherit(&self.maps);
-        }
-    }
-
-    /// Services work without this, so it comes last, and its failure is no failure of the sync.
-    fn keep_books(&mut self, touched: &BTreeSet<ObjectName>, is_first: bool) {
-        let mut update = || {
-            if is_first {
-                self.bookkeeper = Some(Bookkeeper::new(&self.maps)?);
-            }
-            self.bookkeeper
-                .as_mut()
-                .map_or(Ok(()), |it| it.update(&self.maps, &self.cluster, touched))
-        };
-        if let Err(error) = update() {
-            warn!(
-                "some traffic is not counted until the agent restarts: {error:#} (raise --max-backends)"
-            );
-            let _ = self.maps.set_status(StatusKind::COUNTING, [format!("{error:#}")].into_iter());
-        } else if is_first {
-            let _ = self.maps.set_status(StatusKind::COUNTING, std::iter::empty::<&str>());
         }
     }
 }

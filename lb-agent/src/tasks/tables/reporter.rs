@@ -93,7 +93,7 @@ impl Reporter {
         self.metrics.proxy.caught_up(self.causes.drain(..));
         self.metrics.set_entries(Counted::Frontends, tables.used().frontends);
         self.metrics.set_entries(Counted::Backends, tables.used().backends);
-        self.metrics.left_out.set(level(tables.left_out()));
+        self.metrics.left_out.set(level(tables.left_out().len()));
     }
 
     pub fn node_changed(&mut self, node_state: NodeState, mode: Mode) {

@@ -11,7 +11,7 @@ use lb_common::StatusKind;
 use lb_core::{
     cluster::Cluster,
     model::{Family, ObjectName},
-    select::select,
+    select::{SlicesByPort, select},
     steering::Tier,
     zone_config::{self, ConfigMapData, ZoneConfig},
 };
@@ -92,10 +92,7 @@ impl Zones {
             (faults.into_iter().collect(), &mut self.reported[usize::from(is_zones)]);
         faults.difference(reported).for_each(|fault| warn!("{fault}"));
         *reported = faults;
-        let _ = maps.set_status(
-            StatusKind::IGNORED,
-            self.reported.iter().flatten().collect::<Vec<_>>().into_iter(),
-        );
+        maps.report_status(StatusKind::IGNORED, self.reported.iter().flatten().collect::<Vec<_>>());
     }
 }
 
@@ -106,7 +103,7 @@ fn set_zone_config(cluster: &mut Cluster, zone_config: ZoneConfig, maps: &Maps) 
             if zone_config.drained().contains(zone) { "drained" } else { "in service again" }
         );
     }
-    let _ = maps.set_status(StatusKind::DRAINED, zone_config.drained().iter());
+    maps.report_status(StatusKind::DRAINED, zone_config.drained());
     cluster.set_zone_config(zone_config);
 }
 
@@ -133,10 +130,9 @@ pub fn api_service() -> ObjectName {
 /// Where the API servers are that this node's pods prefer, if they prefer any.
 pub fn near_api_servers(cluster: &Cluster) -> Vec<IpNet> {
     let (name, here, mut near) = (api_service(), cluster.viewpoint(), Vec::new());
-    let steering = cluster.steering(&name);
+    let (steering, slices) = (cluster.steering(&name), SlicesByPort::new(cluster.slices(&name)));
     for port in cluster.service(&name).iter().flat_map(|it| &it.ports) {
-        let selections =
-            Family::ALL.map(|family| select(port, family, cluster.slices(&name), here, &steering));
+        let selections = Family::ALL.map(|family| select(port, family, &slices, here, &steering));
         let narrowed =
             selections.iter().filter(|it| it.course.tier.is_some_and(|it| it != Tier::All));
         near.extend(

@@ -2,8 +2,11 @@
 
 mod hints;
 mod request;
+mod size;
 mod steering;
 mod traffic;
+
+use std::collections::{HashMap, HashSet};
 
 use lb_core::{
     demand::Demand,
@@ -105,10 +108,15 @@ pub fn no_slices() -> Finding {
 
 /// What every port has is said once, in the first one's words. The rest names its port.
 pub fn merge(by_port: &[(String, Vec<Finding>)]) -> Vec<Finding> {
-    let mut all = Vec::new();
+    let (mut all, mut ports_with) = (Vec::new(), HashMap::<_, usize>::new());
+    for (_, findings) in by_port {
+        for code in findings.iter().map(|it| it.code).collect::<HashSet<_>>() {
+            *ports_with.entry(code).or_default() += 1;
+        }
+    }
     for (index, (port, findings)) in by_port.iter().enumerate() {
         for finding in findings {
-            if !by_port.iter().all(|(_, others)| others.iter().any(|it| it.code == finding.code)) {
+            if ports_with[finding.code] < by_port.len() {
                 all.push(Finding {
                     message: format!("For {port}: {}", finding.message),
                     ..finding.clone()

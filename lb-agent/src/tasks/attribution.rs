@@ -1,0 +1,150 @@
+//! The thread that keeps the tables that say what traffic counts for, and forgets the counts of
+//! Services that have gone. Services work without it, so routing never waits for it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::mpsc::{Receiver, RecvTimeoutError},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use lb_common::{FrontendKey, Headless, Name, ServiceId, Sieve, StatusKind, Target};
+use lb_core::{
+    cluster::{Cluster, SharedService},
+    limits::Limits,
+    model::ObjectName,
+    tables::service_id,
+    targets::Targets,
+};
+use log::warn;
+
+use crate::kernel::datapath::{Maps, Table, TrafficMap};
+
+const RETRY: Duration = Duration::from_secs(5);
+
+/// What a sync has seen change. The first has every Service.
+#[derive(Default)]
+pub struct Changes {
+    zone: Option<Box<str>>,
+    services: BTreeMap<ObjectName, Option<SharedService>>,
+}
+
+impl Changes {
+    pub fn of(cluster: &Cluster, touched: BTreeSet<ObjectName>) -> Self {
+        let share = |name| (cluster.share(&name), name);
+        Self {
+            zone: cluster.viewpoint().zone.map(Into::into),
+            services: touched.into_iter().map(share).map(|(it, name)| (name, it)).collect(),
+        }
+    }
+}
+
+struct Writer<'a> {
+    maps: &'a Maps,
+    traffic: TrafficMap,
+    table: Table<FrontendKey, Target>,
+    headless: Table<ServiceId, Headless>,
+    zones: Table<u32, Name>,
+    targets: Targets,
+    /// The names of zones that have been written.
+    written_zones: Option<BTreeMap<u32, Name>>,
+    /// The Services that an earlier agent has left something of, until the first changes have come.
+    inherited: BTreeSet<ServiceId>,
+}
+
+impl<'a> Writer<'a> {
+    fn adopt(maps: &'a Maps, node: &str) -> Result<Self> {
+        let missing = "a table for counting is not pinned";
+        let (traffic, table) = (maps.traffic()?, maps.targets()?.context(missing)?);
+        let headless = maps.headless()?.context(missing)?;
+        let (mut keys, mut inherited): (_, BTreeSet<_>) =
+            (Vec::new(), traffic.read()?.into_keys().collect());
+        table.for_each(|key, _| keys.push(*key))?;
+        headless.for_each(|id, _| _ = inherited.insert(*id))?;
+        let (capacity, limits) = (table.max_entries() as usize, Limits::of(maps.capacity()));
+        Ok(Self {
+            maps,
+            traffic,
+            table,
+            headless,
+            zones: maps.zones()?.context(missing)?,
+            targets: Targets::adopt(node, keys, capacity, limits),
+            written_zones: None,
+            inherited,
+        })
+    }
+
+    /// After an error, it can be given the same changes again.
+    fn write(&mut self, Changes { zone, services }: &Changes) -> Result<()> {
+        self.targets.update(zone.as_deref(), services);
+        self.targets.flush(|key, target| match target {
+            // The bit comes second, as the sync thread may be making the filter anew from this table.
+            Some(target) => self
+                .table
+                .put(key, target)
+                .and_then(|()| self.maps.admit(Sieve::for_endpoint(&key.endpoint()))),
+            None => self.table.delete(key),
+        })?;
+        self.name_zones(zone.as_deref())?;
+        self.name_services(services)
+    }
+
+    fn name_zones(&mut self, own: Option<&str>) -> Result<()> {
+        let zones = self.targets.zones().iter().map(|(code, name)| (u32::from(*code), &**name));
+        let zones = zones.chain(own.map(|zone| (Maps::OWN_ZONE, zone)));
+        let zones = zones.map(|(code, name)| (code, Name::new(name))).collect();
+        if self.written_zones.as_ref() != Some(&zones) {
+            self.zones.replace_all(&zones)?;
+            self.written_zones = Some(zones);
+        }
+        Ok(())
+    }
+
+    fn name_services(&mut self, all: &BTreeMap<ObjectName, Option<SharedService>>) -> Result<()> {
+        let (mut gone, mut headless) = (self.inherited.clone(), Vec::new());
+        for (name, shared) in all {
+            let id = service_id(name);
+            match shared {
+                Some(shared) if shared.service.is_headless() => headless.push((id, name)),
+                _ => self.headless.delete(&id)?,
+            }
+            _ = if shared.is_some() { gone.remove(&id) } else { gone.insert(id) };
+        }
+        gone.iter().try_for_each(|id| self.headless.delete(id))?;
+        self.traffic.forget_all(gone)?;
+        self.inherited.clear();
+        headless.into_iter().try_for_each(|(id, name)| {
+            let (namespace, service) = (Name::new(&name.namespace), Name::new(&name.name));
+            self.headless.put(&id, &Headless { namespace, service })
+        })
+    }
+}
+
+/// Follows the changes until their sender has gone.
+pub fn run(maps: &Maps, node: &str, changes: &Receiver<Changes>) -> Result<()> {
+    let mut writer = Writer::adopt(maps, node)?;
+    let (mut pending, mut wait, mut reported) = (Changes::default(), Duration::MAX, None);
+    loop {
+        let first = match changes.recv_timeout(wait) {
+            Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            first => first.ok(),
+        };
+        for Changes { zone, services } in first.into_iter().chain(changes.try_iter()) {
+            pending.zone = zone;
+            pending.services.extend(services);
+        }
+        let failure = writer.write(&pending).err().map(|error| format!("{error:#}"));
+        wait = if failure.is_some() { RETRY } else { Duration::MAX };
+        if failure.is_none() {
+            pending.services.clear();
+        }
+        let causes: BTreeSet<_> = writer.targets.refusals().chain(failure).collect();
+        if reported.as_ref() != Some(&causes) {
+            for cause in causes.difference(&reported.unwrap_or_default()) {
+                warn!("some traffic is not counted: {cause} (raise --max-backends)");
+            }
+            maps.report_status(StatusKind::COUNTING, &causes);
+            reported = Some(causes);
+        }
+    }
+}

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use futures::future::join_all;
 use lb_common::StatusKind;
 use lb_kube::Servers;
+use lb_plugin::output::list;
 use log::{info, warn};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::{
@@ -35,6 +36,8 @@ use crate::{
 };
 
 const FILE_POLL: Duration = Duration::from_secs(2);
+/// More settings than kube-proxy has.
+const MOST_NAMED: usize = 100;
 
 /// Runs threads that are never meant to end, and reports the one that does.
 #[derive(Clone)]
@@ -95,7 +98,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
             servers.accept_old_first_lists();
         }
         if !unused.is_empty() {
-            warn!("these settings do not apply, and are ignored: {}", unused.join(", "));
+            warn!("these settings do not apply, and are ignored: {}", list(&unused, MOST_NAMED));
         }
         if !foreign_hooks.is_empty() {
             warn!("{}", datapath::cgroup::warning(&foreign_hooks));

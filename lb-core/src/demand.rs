@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::overload::real;
+use crate::{overload::real, text::excerpt};
 
 /// More than any cluster has. Each is looked at for every port on every change.
 const MOST_ZONES: usize = 100;
@@ -30,7 +30,8 @@ impl FromStr for Demand {
             let (zone, weight) = pair
                 .filter(|(zone, weight)| !zone.is_empty() && (0.0..=HEAVIEST).contains(weight))
                 .context("expected zones and their weights, such as a=4,b=1,c=1")?;
-            ensure!(weights.insert(zone.into(), weight).is_none(), "zone {zone:?} has two weights");
+            let is_first = weights.insert(zone.into(), weight).is_none();
+            ensure!(is_first, "zone {:?} has two weights", excerpt(zone));
             ensure!(weights.len() <= MOST_ZONES, "it names more than {MOST_ZONES} zones");
         }
         Self::new(weights).context("no zone has a weight above zero")

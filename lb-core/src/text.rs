@@ -1,6 +1,6 @@
 //! Text that users write, and text that goes to their terminals.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use anyhow::{Context, Result};
 use jiff::SignedDuration;
@@ -15,6 +15,47 @@ pub fn duration(text: &str) -> Result<Duration> {
 pub fn printable(text: &str) -> String {
     let reorders = |it| matches!(it, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     text.replace(|it: char| it.is_control() || reorders(it), "\u{fffd}")
+}
+
+/// The start of a user's text, which may run to a megabyte, for a line about it.
+pub fn excerpt(text: &str) -> String {
+    const LONGEST: usize = 100;
+    let rest = if text.len() > LONGEST { "..." } else { "" };
+    printable(&text[..text.floor_char_boundary(LONGEST)]) + rest
+}
+
+/// What is ignored in one object. It can hold a hundred thousand bad values, so all are counted and
+/// the first few are named.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Faults {
+    named: Vec<String>,
+    count: usize,
+}
+
+impl Faults {
+    const MOST_NAMED: usize = 20;
+    const LONGEST: usize = 500;
+
+    /// Adds one. Its line is written only if it is going to be shown.
+    pub fn add(&mut self, line: impl fmt::Display) {
+        self.count += 1;
+        if self.named.len() < Self::MOST_NAMED {
+            let line = line.to_string();
+            self.named.push(printable(&line[..line.floor_char_boundary(Self::LONGEST)]));
+        }
+    }
+
+    /// How many there are.
+    pub const fn count(&self) -> usize {
+        self.count
+    }
+
+    /// A line for each of the first ones, and one for the rest. Each begins with the `object`.
+    pub fn lines(&self, object: impl fmt::Display) -> impl Iterator<Item = String> {
+        let rest = self.count - self.named.len();
+        let rest = (rest > 0).then(|| format!("{rest} more values"));
+        self.named.iter().cloned().chain(rest).map(move |it| format!("{object}: ignoring {it}"))
+    }
 }
 
 #[cfg(test)]

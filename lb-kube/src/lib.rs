@@ -10,10 +10,11 @@ mod pause;
 mod servers;
 mod session;
 mod watch;
+pub mod yaml;
 pub mod zones;
 
 pub use connect::{client_config, describe};
-pub use objects::{Kind, Object, SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL};
+pub use objects::{Kind, Object, SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL, reduce};
 pub use servers::Servers;
 pub use session::Session;
 pub use watch::{Reading, watch_all};

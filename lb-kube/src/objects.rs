@@ -12,6 +12,7 @@ use lb_core::{
         SlicePort,
     },
     overload, steering,
+    text::{Faults, excerpt},
     zone_config::ConfigMapData,
 };
 use log::warn;
@@ -40,8 +41,17 @@ pub trait Kind: Clone + Debug + Send + Sized + 'static {
     /// The fields that are read.
     type Fields: DeserializeOwned + AsRef<Metadata>;
 
-    /// The model of an object, or `None` if it is not ours to use.
-    fn reduce(name: &ObjectName, fields: Self::Fields) -> Result<Option<Self>>;
+    /// The model of an object, or `None` if it is not ours to use. A bad value that does not spoil
+    /// the rest goes to `ignored`.
+    fn reduce(fields: Self::Fields, ignored: &mut Faults) -> Result<Option<Self>>;
+}
+
+/// [`Kind::reduce`], with what is ignored going to the log.
+pub fn reduce<T: Kind>(name: &ObjectName, fields: T::Fields) -> Result<Option<T>> {
+    let mut ignored = Faults::default();
+    let model = T::reduce(fields, &mut ignored);
+    ignored.lines(format_args!("{} {name}", T::Api::kind(&()))).for_each(|line| warn!("{line}"));
+    model
 }
 
 /// An API object, reduced on arrival. One that is malformed is logged and has no model, and does not
@@ -84,7 +94,7 @@ impl<'de, T: Kind> Deserialize<'de> for Object<T> {
         };
         let model = fields
             .map_err(anyhow::Error::from)
-            .and_then(|fields| T::reduce(&name, fields))
+            .and_then(|fields| reduce(&name, fields))
             .unwrap_or_else(|error| {
                 warn!("skipping malformed {} {name}: {error:#}", T::Api::kind(&()));
                 None
@@ -266,7 +276,7 @@ fn snug<T>(mut list: Vec<T>) -> Vec<T> {
 
 /// Parses what it can. A bad entry does not take the rest of its Service with it.
 fn each<T>(
-    service: &ObjectName,
+    ignored: &mut Faults,
     what: &str,
     texts: impl IntoIterator<Item = String>,
     parse: fn(&str) -> Option<T>,
@@ -274,27 +284,22 @@ fn each<T>(
     let parse = |text: String| {
         let parsed = parse(&text);
         if parsed.is_none() {
-            warn!("Service {service}: ignoring {text:?}, which is not a usable {what}");
+            ignored.add(format_args!("{:?}, which is not a usable {what}", excerpt(&text)));
         }
         parsed
     };
     snug(texts.into_iter().filter_map(parse).collect())
 }
 
-/// A bad value is logged, and ignored alone.
+/// A bad value is ignored alone.
 fn annotation<T: FromStr<Err = anyhow::Error>>(
-    service: &ObjectName,
+    ignored: &mut Faults,
     key: &str,
     text: Option<String>,
 ) -> Option<T> {
     let text = text?;
     text.parse()
-        .inspect_err(|error| {
-            warn!(
-                "Service {service}: ignoring {key} {:?}: {error}",
-                &text[..text.floor_char_boundary(200)]
-            );
-        })
+        .inspect_err(|error| ignored.add(format_args!("{key} {:?}: {error}", excerpt(&text))))
         .ok()
 }
 
@@ -302,7 +307,7 @@ impl Kind for ConfigMapData {
     type Api = core::ConfigMap;
     type Fields = ConfigFields;
 
-    fn reduce(_: &ObjectName, fields: ConfigFields) -> Result<Option<Self>> {
+    fn reduce(fields: ConfigFields, _: &mut Faults) -> Result<Option<Self>> {
         Ok(Some(Self(fields.data)))
     }
 }
@@ -311,7 +316,7 @@ impl Kind for Service {
     type Api = core::Service;
     type Fields = ServiceFields;
 
-    fn reduce(name: &ObjectName, fields: ServiceFields) -> Result<Option<Self>> {
+    fn reduce(fields: ServiceFields, ignored: &mut Faults) -> Result<Option<Self>> {
         let ServiceFields { metadata, mut spec, status } = fields;
         let has_selector = !spec.selector.is_empty();
         if spec.cluster_ip == "None" && !metadata.has_label(OTHER_PROXY_LABEL) {
@@ -353,15 +358,15 @@ impl Kind for Service {
                 old_topology_mode.or(topology_mode).as_deref(),
                 &spec.traffic_distribution,
             ),
-            max_overload: annotation(name, overload::ANNOTATION, max_overload),
-            demand: annotation(name, steering::DEMAND, demand),
-            tiers: annotation(name, steering::PREFER, prefer),
+            max_overload: annotation(ignored, overload::ANNOTATION, max_overload),
+            demand: annotation(ignored, steering::DEMAND, demand),
+            tiers: annotation(ignored, steering::PREFER, prefer),
             has_selector,
             created: metadata.creation_timestamp,
             cluster_ips: snug(cluster_ips),
-            external_ips: each(name, "external IP", spec.external_ips, usable_ip),
-            ingress_ips: each(name, "ingress IP", ingress.map(|it| it.ip), usable_ip),
-            source_ranges: each(name, "range", spec.load_balancer_source_ranges, lenient::cidr),
+            external_ips: each(ignored, "external IP", spec.external_ips, usable_ip),
+            ingress_ips: each(ignored, "ingress IP", ingress.map(|it| it.ip), usable_ip),
+            source_ranges: each(ignored, "range", spec.load_balancer_source_ranges, lenient::cidr),
             ports: snug(ports.collect::<Result<_>>()?),
             internal_policy: policy(&spec.internal_traffic_policy),
             external_policy,
@@ -378,7 +383,7 @@ impl Kind for Slice {
     type Api = discovery::EndpointSlice;
     type Fields = SliceFields;
 
-    fn reduce(name: &ObjectName, fields: SliceFields) -> Result<Option<Self>> {
+    fn reduce(fields: SliceFields, ignored: &mut Faults) -> Result<Option<Self>> {
         let family = match fields.address_type.as_str() {
             "IPv4" => Family::V4,
             "IPv6" => Family::V6,
@@ -393,7 +398,7 @@ impl Kind for Slice {
         for fields in fields.ports {
             // The API does not check a slice's port numbers, so one bad port spares the others.
             let number = port_number(fields.port).unwrap_or_else(|error| {
-                warn!("EndpointSlice {name}: ignoring a port: {error}");
+                ignored.add(format_args!("a port: {error}"));
                 None
             });
             let protocol = fields.protocol()?;
@@ -408,8 +413,8 @@ impl Kind for Slice {
         for endpoint in fields.endpoints {
             let Some(text) = endpoint.addresses.first() else { continue };
             let Some(ip) = usable_ip(text).filter(|ip| Family::of(*ip) == family) else {
-                let wanted = &fields.address_type;
-                warn!("EndpointSlice {name}: ignoring {text:?}, which is not an {wanted} address");
+                let (text, wanted) = (excerpt(text), family.name());
+                ignored.add(format_args!("{text:?}, which is not an {wanted} address"));
                 continue;
             };
             endpoints.push(SliceEndpoint {
@@ -440,7 +445,7 @@ impl Kind for Node {
     type Api = core::Node;
     type Fields = NodeFields;
 
-    fn reduce(_: &ObjectName, fields: NodeFields) -> Result<Option<Self>> {
+    fn reduce(fields: NodeFields, _: &mut Faults) -> Result<Option<Self>> {
         let NodeFields { metadata, spec, status } = fields;
         let mut addresses = Vec::new();
         for kind in ["InternalIP", "ExternalIP"] {

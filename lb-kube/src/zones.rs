@@ -1,6 +1,9 @@
 //! The text of the two ConfigMaps. A value that cannot be read is left out alone.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    fmt,
+};
 
 use anyhow::{Context, Result, bail};
 use ipnet::IpNet;
@@ -8,12 +11,12 @@ use jiff::Timestamp;
 use lb_core::{
     demand::Demand,
     model::ObjectName,
-    text::printable,
+    text::{Faults, excerpt},
     zone_config::{self, ConfigMapData, Drain, Zone, ZoneConfig},
 };
 use serde_json::{Map, Value};
 
-use crate::lenient;
+use crate::{connect::without_causes, lenient, yaml};
 
 /// A zone's region.
 pub const REGION: &str = "region";
@@ -30,7 +33,8 @@ pub const FAIL_HEALTH_CHECKS: &str = "failHealthChecks";
 
 /// The fields of one zone's entry.
 pub fn fields(text: &str) -> Result<Map<String, Value>> {
-    let fields: Option<_> = serde_saphyr::from_str(text).map_err(crate::connect::without_causes)?;
+    let fields: Option<_> =
+        serde_saphyr::from_str_with_options(text, yaml::bounded(text)).map_err(without_causes)?;
     Ok(fields.unwrap_or_default())
 }
 
@@ -74,32 +78,28 @@ fn zone(
     Zone { drain: until.map(|until| Drain { until, fails_health_checks }), ..zone }
 }
 
-fn fault(map: &str, what: &str, error: &anyhow::Error) -> String {
-    printable(&format!("ConfigMap {}/{map}: ignoring {what}: {error}", zone_config::NAMESPACE))
+/// The lines about what is ignored in the ConfigMap with this name.
+pub fn fault_lines(name: &str, faults: &Faults) -> Vec<String> {
+    faults.lines(format!("ConfigMap {}/{name}", zone_config::NAMESPACE)).collect()
 }
 
-/// The zones, and a line for each value that is ignored.
-pub fn read_zone_config(entries: &ConfigMapData, now: Timestamp) -> (ZoneConfig, Vec<String>) {
-    let (mut zones, mut faults) = (BTreeMap::new(), Vec::new());
+/// The zones, and the values that are ignored.
+pub fn read_zone_config(entries: &ConfigMapData, now: Timestamp) -> (ZoneConfig, Faults) {
+    let (mut zones, mut faults) = (BTreeMap::new(), Faults::default());
     for (name, text) in &entries.0 {
-        let fields = fields(text)
-            .inspect_err(|it| faults.push(fault(zone_config::ZONES, &format!("zone {name}"), it)));
+        let shown = excerpt(name);
+        let fields = fields(text).inspect_err(|it| faults.add(format_args!("zone {shown}: {it}")));
         let complain = |key: &str, value: &Value, error| {
-            faults.push(fault(
-                zone_config::ZONES,
-                &format!("{key} {value} of zone {name}"),
-                &error,
-            ));
+            faults.add(fmt::from_fn(|f| {
+                let (key, value) = (excerpt(key), excerpt(&value.to_string()));
+                write!(f, "{key} {value} of zone {shown}: {error}")
+            }));
         };
         zones.insert(name.as_str().into(), zone(&fields.unwrap_or_default(), complain));
     }
     let zone_config = ZoneConfig::new(zones, now);
     if zone_config.drains_all() {
-        faults.push(fault(
-            zone_config::ZONES,
-            "the drains",
-            &anyhow::anyhow!("every zone is drained"),
-        ));
+        faults.add("the drains: every zone is drained");
     }
     (zone_config, faults)
 }
@@ -109,16 +109,16 @@ pub fn demand_key(service: &ObjectName) -> String {
     format!("{}.{}", service.namespace, service.name)
 }
 
-/// The measured demands, and a line for each that is ignored.
-pub fn read_demands(entries: &ConfigMapData) -> (HashMap<ObjectName, Demand>, Vec<String>) {
-    let (mut demands, mut faults) = (HashMap::new(), Vec::new());
+/// The measured demands, and those that are ignored.
+pub fn read_demands(entries: &ConfigMapData) -> (HashMap<ObjectName, Demand>, Faults) {
+    let (mut demands, mut faults) = (HashMap::new(), Faults::default());
     for (key, text) in &entries.0 {
         let name = key.split_once('.').context("expected the key NAMESPACE.NAME");
         match name
             .and_then(|(namespace, name)| Ok((ObjectName::new(namespace, name), text.parse()?)))
         {
             Ok((name, demand)) => _ = demands.insert(name, demand),
-            Err(error) => faults.push(fault(zone_config::DEMAND, key, &error)),
+            Err(error) => faults.add(format_args!("{}: {error}", excerpt(key))),
         }
     }
     (demands, faults)
@@ -130,7 +130,11 @@ mod tests {
 
     fn read(zones: &[(&str, &str)]) -> (ZoneConfig, Vec<String>) {
         let entries = zones.iter().map(|(name, text)| ((*name).into(), (*text).into()));
-        read_zone_config(&ConfigMapData(entries.collect()), "2030-01-01T00:00:00Z".parse().unwrap())
+        let (zone_config, faults) = read_zone_config(
+            &ConfigMapData(entries.collect()),
+            "2030-01-01T00:00:00Z".parse().unwrap(),
+        );
+        (zone_config, fault_lines(zone_config::ZONES, &faults))
     }
 
     #[test]
@@ -155,6 +159,29 @@ mod tests {
         );
         assert_eq!(zone_config.drained(), &["b".into()].into());
         assert_eq!(zone_config.next_change().unwrap().to_string(), "2030-01-01T02:00:00Z");
+    }
+
+    #[test]
+    fn aliases_cannot_multiply_a_zone_or_the_lines_about_it() {
+        let wide = format!("region: &a {}\nranges: [{}]", "x".repeat(50_000), "*a,".repeat(16_000));
+        let deep = (1..15).fold("a0: &a0 [x, x]\n".to_owned(), |text, n| {
+            text + &format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)
+        });
+        let modest = "ranges: &pods [10.1.0.0/16]\nnodeRanges: *pods";
+        let (zone_config, faults) = read(&[("a", &wide), ("b", &deep), ("c", modest)]);
+        assert!(matches!(&faults[..], [a, b] if a.contains("zone a: ") && b.contains("zone b: ")));
+        assert_eq!(zone_config.zones()["c"].ranges.len(), 2);
+    }
+
+    #[test]
+    fn all_bad_values_are_counted_and_the_first_are_named_briefly() {
+        let text = format!("ranges: [{}{}]", "y".repeat(100_000), ", x".repeat(49_999));
+        let entries = ConfigMapData([("a".into(), text)].into());
+        let faults = read_zone_config(&entries, Timestamp::UNIX_EPOCH).1;
+        let lines = fault_lines(zone_config::ZONES, &faults);
+        assert_eq!((faults.count(), lines.len()), (50_000, 21));
+        assert!(lines[0].ends_with("y... of zone a: expected a range such as 10.1.0.0/16"));
+        assert!(lines[20].ends_with("ignoring 49980 more values") && lines.concat().len() < 3000);
     }
 
     #[test]

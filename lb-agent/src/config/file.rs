@@ -4,7 +4,7 @@ use std::{fs::File, path::Path, str::FromStr};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Parser, ValueEnum};
-use lb_core::text::printable;
+use lb_core::text::{excerpt, printable};
 use serde_json::Value;
 
 use super::{Config, DetectLocal, ProxyMode, duration, values::mark_bit};
@@ -60,10 +60,8 @@ struct Fields(Value);
 
 impl Fields {
     fn parse(text: &str) -> Result<Self> {
-        let options = serde_saphyr::options! {
-            with_snippet: false,
-            duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-        };
+        let mut options = lb_kube::yaml::bounded(text);
+        options.duplicate_keys = serde_saphyr::DuplicateKeyPolicy::LastWins;
         let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
             .map_err(|error| anyhow!("{}", printable(&error.to_string())))?;
         // kubeadm's own file has it among other documents.
@@ -177,7 +175,7 @@ fn list_set(value: &Value, path: &str, names: &mut Vec<String>) {
     let is_set = match value {
         Value::Object(section) => {
             for (key, inner) in section {
-                list_set(inner, &format!("{path}.{}", printable(key)), names);
+                list_set(inner, &excerpt(&format!("{path}.{}", excerpt(key))), names);
             }
             false
         }

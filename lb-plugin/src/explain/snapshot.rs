@@ -128,7 +128,7 @@ fn typed<T: DeserializeOwned>(object: &Value) -> Result<T, Fault> {
 }
 
 fn reduce<T: Kind>(name: &ObjectName, object: &Value) -> Result<Option<T>, Fault> {
-    T::reduce(name, typed(object)?)
+    lb_kube::reduce(name, typed(object)?)
         .map_err(|error| Fault { path: Vec::new(), cause: format!("{error:#}") })
 }
 
@@ -258,19 +258,15 @@ impl Snapshot {
     }
 
     fn add_config(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
-        let (entries, faults) =
-            (reduce::<ConfigMapData>(name, object)?.unwrap_or_default(), &mut self.faults);
-        let mut keep =
-            |more: Vec<String>| faults.extend(more.into_iter().map(|it| format!("WARNING  {it}.")));
+        let entries = reduce::<ConfigMapData>(name, object)?.unwrap_or_default();
+        let faults;
         if *name.name == *zone_config::ZONES {
-            let (zone_config, more) = zones::read_zone_config(&entries, jiff::Timestamp::now());
-            self.zone_config = zone_config;
-            keep(more);
+            (self.zone_config, faults) = zones::read_zone_config(&entries, jiff::Timestamp::now());
         } else {
-            let (demands, more) = zones::read_demands(&entries);
-            self.demands = demands;
-            keep(more);
+            (self.demands, faults) = zones::read_demands(&entries);
         }
+        let lines = zones::fault_lines(&name.name, &faults);
+        self.faults.extend(lines.iter().map(|it| format!("WARNING  {it}.")));
         Ok(())
     }
 

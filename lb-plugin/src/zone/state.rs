@@ -76,9 +76,10 @@ impl State {
         Ok(Self { api, read, entries: ConfigMapData(entries) })
     }
 
-    /// With a line for each value that cannot be read.
+    /// With the lines about the values that cannot be read.
     pub fn zone_config(&self) -> (ZoneConfig, Vec<String>) {
-        zones::read_zone_config(&self.entries, Timestamp::now())
+        let (zones, faults) = zones::read_zone_config(&self.entries, Timestamp::now());
+        (zones, zones::fault_lines(zone_config::ZONES, &faults))
     }
 
     pub fn expect_known(&self, zone: &str) -> Result<()> {

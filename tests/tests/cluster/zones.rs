@@ -215,6 +215,14 @@ fn a_state_that_cannot_be_used_is_reported_and_changes_nothing(cluster: &Cluster
         expect_logged(a1, words)?;
         ensure!(explained.contains(words), "{explained}");
     }
+    await_reason(a1, &web, ["everywhere", "zone_drain"])?;
+
+    let logged = || a1.with_proxy(|it| it.log().len());
+    let aliases = format!("region: &a {}\nranges: [{}]", "x".repeat(50_000), "*a,".repeat(16_000));
+    let (before, many) = (logged()?, format!("ranges: [{}]", "x,".repeat(50_000)));
+    cluster.api.patch(STATE, &json!({ "data": { "a": aliases, "c": many } }))?;
+    a1.await_metric("zonelb_config_values_ignored", |it| (it - 50_001.0).abs() < 0.5)?;
+    ensure!(logged()? - before < 10_000, "the log has grown by {} bytes", logged()? - before);
     await_reason(a1, &web, ["everywhere", "zone_drain"])
 }
 

@@ -1,9 +1,6 @@
 //! Gives the cluster's picture what the ConfigMaps say, and ends each drain at its time.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
@@ -13,11 +10,12 @@ use lb_core::{
     model::{Family, ObjectName},
     select::{SlicesByPort, select},
     steering::Tier,
+    text::excerpt,
     zone_config::{self, ConfigMapData, ZoneConfig},
 };
 use lb_kube::{
     Reading,
-    zones::{read_demands, read_zone_config},
+    zones::{fault_lines, read_demands, read_zone_config},
 };
 use log::{info, warn};
 
@@ -25,6 +23,8 @@ use crate::kernel::datapath::Maps;
 
 /// A drain ends by the wall clock, which may be set while we wait.
 const CLOCK_CHECK: Duration = Duration::from_secs(1);
+/// A ConfigMap has room for tens of thousands of zones.
+const MOST_LOGGED: usize = 20;
 
 #[derive(Default)]
 pub struct Zones {
@@ -32,7 +32,8 @@ pub struct Zones {
     zone_config: Option<ConfigMapData>,
     demands: Option<ConfigMapData>,
     was_forbidden: bool,
-    reported: [BTreeSet<String>; 2],
+    /// For each ConfigMap, how many of its values are ignored, and the lines about them.
+    ignored: [(usize, Vec<String>); 2],
 }
 
 /// What a ConfigMap says now, if that is news. After a failure it is what it was, even for another agent.
@@ -88,20 +89,27 @@ impl Zones {
             cluster.set_demands(demands);
             faults
         };
-        let (faults, reported): (BTreeSet<_>, _) =
-            (faults.into_iter().collect(), &mut self.reported[usize::from(is_zones)]);
-        faults.difference(reported).for_each(|fault| warn!("{fault}"));
-        *reported = faults;
-        maps.report_status(StatusKind::IGNORED, self.reported.iter().flatten().collect::<Vec<_>>());
+        let (lines, (count, reported)) =
+            (fault_lines(name, &faults), &mut self.ignored[usize::from(is_zones)]);
+        lines.iter().filter(|it| !reported.contains(it)).for_each(|line| warn!("{line}"));
+        (*count, *reported) = (faults.count(), lines);
+        let (count, lines) =
+            (self.ignored.iter().map(|it| it.0).sum(), self.ignored.iter().flat_map(|it| &it.1));
+        if let Err(error) = maps.set_status(StatusKind::IGNORED, count, lines) {
+            warn!("`lbctl check` will not know what is ignored in the ConfigMap {name}: {error:#}");
+        }
     }
 }
 
 fn set_zone_config(cluster: &mut Cluster, zone_config: ZoneConfig, maps: &Maps) {
-    for zone in cluster.zone_config().drained().symmetric_difference(zone_config.drained()) {
-        info!(
-            "zone {zone} is {}",
-            if zone_config.drained().contains(zone) { "drained" } else { "in service again" }
-        );
+    let (before, now) = (cluster.zone_config().drained(), zone_config.drained());
+    let mut changed = before.symmetric_difference(now);
+    for zone in changed.by_ref().take(MOST_LOGGED) {
+        let state = if now.contains(zone) { "drained" } else { "in service again" };
+        info!("zone {} is {state}", excerpt(zone));
+    }
+    if let rest @ 1.. = changed.count() {
+        info!("{rest} more zones are drained or in service again");
     }
     maps.report_status(StatusKind::DRAINED, zone_config.drained());
     cluster.set_zone_config(zone_config);

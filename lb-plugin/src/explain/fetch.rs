@@ -130,7 +130,7 @@ impl Reader<'_> {
             ObjectKind::Node => api::collection("api/v1", None, "nodes"),
         };
         let add = |object: Value| {
-            if let Err(fault) = self.into.add(kind, &object, "") {
+            if let Err(fault) = self.into.add(kind, object, "") {
                 warn!("skipping malformed {}", fault.cause);
             }
         };

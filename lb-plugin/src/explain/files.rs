@@ -6,18 +6,21 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use lb_core::text::printable;
 use lb_kube::file;
 use serde_json::Value;
 
 use super::{
-    lines::{self, Keys, Repeat, Step},
-    snapshot::{Fault, ObjectKind, Snapshot},
+    document::{Fault, Node, Step, from_yaml},
+    lines,
+    snapshot::{ObjectKind, Snapshot},
 };
 
 pub const EXPORT: &str = "kubectl get services,endpointslices,nodes -A -o json";
 const MAX_MEBIBYTES: u64 = 64;
+/// In one file. No cluster has so many of the kinds that are read.
+const MOST_OBJECTS: usize = 200_000;
 
 /// Objects that name no namespace get `namespace`.
 pub fn read(paths: &[PathBuf], namespace: &str, into: &mut Snapshot) -> Result<()> {
@@ -53,75 +56,32 @@ fn files_of(path: &Path) -> Result<Vec<PathBuf>> {
 }
 
 fn parse(text: &str, namespace: &str, into: &mut Snapshot) -> Result<()> {
-    let mut add = |document: &Value| add(document, None, namespace, into);
-    let failed = |line: usize, fault: Fault| anyhow!("line {line}: {}", printable(&fault.cause));
-    let mut json_error = None;
+    let failed = |line: u64, fault: Fault| anyhow!("line {line}: {}", printable(&fault.cause));
+    let (mut objects, mut json_error) = (Objects { namespace, into, count: 0 }, None);
     if text.trim_start().starts_with(['{', '[']) {
         let (mut stream, mut start) = (serde_json::Deserializer::from_str(text).into_iter(), 0);
         loop {
-            match stream.next() {
+            // The document is dropped before a fault's line is looked for.
+            match stream.next().map(|read| read.map(|document| objects.add(&document, None))) {
                 None => return Ok(()),
-                Some(Ok(document)) => add(&document).map_err(|fault| {
-                    let before = text[..start].matches('\n').count();
-                    failed(
-                        before + lines::find(&text[start..stream.byte_offset()], 0, &fault.path),
-                        fault,
-                    )
-                })?,
+                Some(Ok(Ok(()))) => start = stream.byte_offset(),
+                Some(Ok(Err(fault))) => {
+                    let line = lines::find(&text[start..stream.byte_offset()], 0, &fault.path);
+                    return Err(failed(text[..start].matches('\n').count() as u64 + line, fault));
+                }
                 // YAML can begin like JSON.
                 Some(Err(error)) => break json_error = Some(error),
             }
-            start = stream.byte_offset();
         }
     }
-    let documents: Vec<Value> = match (yaml(text), json_error) {
-        (Ok(documents), _) => documents,
-        (Err(_), Some(error)) if looks_like_json(text) => {
-            let cause = error.to_string().replace("recursion limit exceeded", &lines::too_deep());
-            bail!(
-                "line {}: {}",
-                error.line(),
-                printable(cause.split(" at line ").next().unwrap_or(&cause))
-            )
-        }
-        (Err(error), _) => return Err(error),
-    };
-    documents.iter().enumerate().try_for_each(|(index, document)| {
-        add(document).map_err(|fault| failed(lines::find(text, index, &fault.path), fault))
-    })
-}
-
-/// kubectl takes a key that comes twice. That is no matter in an object that is skipped, but in one
-/// that is read it would hide a value.
-fn yaml(text: &str) -> Result<Vec<Value>> {
-    let strict = match lines::documents(text, Keys::Unique) {
-        Ok(documents) => return Ok(documents),
-        Err(error) => error,
-    };
-    let documents: Vec<Value> = lines::documents(text, Keys::Repeatable)?;
-    for Repeat { document, path, key, line } in lines::repeats(text).map_err(|_| strict)? {
-        let value = documents.get(document).unwrap_or(&Value::Null);
-        ensure!(
-            is_skipped(value, &path, &key),
-            "line {line}: duplicate mapping key: {}",
-            printable(&key)
-        );
-    }
-    Ok(documents)
-}
-
-/// Whether `key`, at the end of `path`, is in an object of a kind that is not read.
-fn is_skipped(value: &Value, path: &[Step], key: &str) -> bool {
-    let kind =
-        value["kind"].as_str().map(|it| it.trim_end_matches("List")).filter(|it| !it.is_empty());
-    match (kind, path) {
-        // Without the `---` between them, one object would hide another.
-        (_, []) if key == "kind" => false,
-        (Some(kind), _) => ObjectKind::of(kind, value).is_none(),
-        (None, [Step::Key(next), rest @ ..]) => is_skipped(&value[next], rest, key),
-        (None, [Step::Index(next), rest @ ..]) => is_skipped(&value[next], rest, key),
-        (None, []) => false,
-    }
+    let documents: Vec<Node> = from_yaml(text).map_err(|error| {
+        json_error.filter(|_| looks_like_json(text)).map_or(error, anyhow::Error::from)
+    })?;
+    objects.count = 0;
+    let outcome = documents.into_iter().enumerate().try_for_each(|(index, document)| {
+        objects.add(&document, None).map_err(|fault| (index, fault))
+    });
+    outcome.map_err(|(index, fault)| failed(lines::find(text, index, &fault.path), fault))
 }
 
 /// Its first key is in double quotes.
@@ -129,38 +89,56 @@ fn looks_like_json(text: &str) -> bool {
     text.trim_start_matches(|it: char| it.is_whitespace() || "{[".contains(it)).starts_with('"')
 }
 
-/// Adds an object, or a list's. The items of a typed list such as `ServiceList` name no kind.
-fn add(
-    value: &Value,
-    usual_kind: Option<&str>,
-    namespace: &str,
-    into: &mut Snapshot,
-) -> Result<(), Fault> {
-    let mut add_each = |items: &[Value], kind| {
-        let mut items = items.iter().enumerate();
-        items.try_for_each(|(index, item)| {
-            add(item, kind, namespace, into).map_err(|it| it.under(Step::Index(index)))
+/// Where the objects of one file go.
+struct Objects<'a> {
+    namespace: &'a str,
+    into: &'a mut Snapshot,
+    count: usize,
+}
+
+impl Objects<'_> {
+    fn add_each(&mut self, items: &[Node], usual_kind: Option<&str>) -> Result<(), Fault> {
+        items.iter().enumerate().try_for_each(|(index, item)| {
+            self.add(item, usual_kind).map_err(|it| it.under(Step::Index(index)))
         })
-    };
-    let refuse = |cause: &str| Err(Fault { path: Vec::new(), cause: cause.into() });
-    let kind = value["kind"].as_str().or(usual_kind);
-    match (value, &value["items"], kind) {
-        (Value::Null, ..) => Ok(()),
-        (Value::Array(items), ..) => add_each(items, usual_kind),
-        // kubectl writes a list's kind after its items.
-        (_, Value::Array(_), None) if value["apiVersion"].is_string() => {
-            refuse("this list has no `kind`: is the file cut short?")
+    }
+
+    /// Adds an object, or a list's. The items of a typed list such as `ServiceList` name no kind.
+    fn add(&mut self, node: &Node, usual_kind: Option<&str>) -> Result<(), Fault> {
+        let refuse = |cause: &str| Err(Fault::here(cause));
+        let once = |key| node.all(key).nth(1).map_or(Ok(()), |_| Err(Fault::repeated(key)));
+        // Without the `---` between them, one object would hide another.
+        once("kind")?;
+        let kind = node.text("kind").or(usual_kind);
+        match (node, node.get("items"), kind) {
+            (Node::Scalar(Value::Null), ..) => Ok(()),
+            (Node::List(items), ..) => self.add_each(items, usual_kind),
+            // kubectl writes a list's kind after its items.
+            (_, Some(Node::List(_)), None) if node.text("apiVersion").is_some() => {
+                refuse("this list has no `kind`: is the file cut short?")
+            }
+            (_, Some(Node::List(items)), _) if kind.is_none_or(|it| it.ends_with("List")) => {
+                once("items")?;
+                let kind = kind.and_then(|it| it.strip_suffix("List")).filter(|it| !it.is_empty());
+                self.add_each(items, kind).map_err(|it| it.under(Step::Key("items".into())))
+            }
+            (_, None, Some("List")) => once("items"),
+            (_, _, Some("List")) => refuse("the items of this List are not a list"),
+            (Node::Mapping(_), _, Some(kind)) => self.add_object(node, kind),
+            (Node::Mapping(_), _, None) => refuse("this object has no `kind`"),
+            _ => refuse(&format!("this is not a Kubernetes object (save them with `{EXPORT}`)")),
         }
-        (_, Value::Array(items), _) if kind.is_none_or(|it| it.ends_with("List")) => {
-            let kind = kind.and_then(|it| it.strip_suffix("List")).filter(|it| !it.is_empty());
-            add_each(items, kind).map_err(|it| it.under(Step::Key("items".into())))
+    }
+
+    /// kubectl takes a key that comes twice, and that is no matter in an object that is skipped.
+    fn add_object(&mut self, node: &Node, kind: &str) -> Result<(), Fault> {
+        let name = node.get("metadata").and_then(|it| it.text("name"));
+        let Some(kind) = ObjectKind::of(kind, node.text("apiVersion"), name) else { return Ok(()) };
+        self.count += 1;
+        if self.count > MOST_OBJECTS {
+            let kinds = "Services, EndpointSlices and Nodes";
+            return Err(Fault::here(format!("the file has more than {MOST_OBJECTS} {kinds}")));
         }
-        (_, Value::Null, Some("List")) => Ok(()),
-        (_, _, Some("List")) => refuse("the items of this List are not a list"),
-        (Value::Object(_), _, Some(kind)) => {
-            ObjectKind::of(kind, value).map_or(Ok(()), |kind| into.add(kind, value, namespace))
-        }
-        (Value::Object(_), _, None) => refuse("this object has no `kind`"),
-        _ => refuse(&format!("this is not a Kubernetes object (save them with `{EXPORT}`)")),
+        self.into.add(kind, node.to_object()?, self.namespace)
     }
 }

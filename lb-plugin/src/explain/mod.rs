@@ -4,6 +4,7 @@
 mod changes;
 mod controller;
 mod demand;
+mod document;
 mod effect;
 mod fetch;
 mod files;

@@ -16,7 +16,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
 
-use super::lines::Step;
+use super::document::{Fault, Step};
 
 pub const OLD_ZONE_LABEL: &str = "failure-domain.beta.kubernetes.io/zone";
 /// The first that a Service has decides alone.
@@ -37,34 +37,19 @@ pub enum ObjectKind {
 
 impl ObjectKind {
     /// None for a kind that is skipped, such as another group's `Service`.
-    pub fn of(kind: &str, object: &Value) -> Option<Self> {
-        let group = object["apiVersion"].as_str().and_then(|it| it.split_once('/')).map(|it| it.0);
+    pub fn of(kind: &str, api_version: Option<&str>, name: Option<&str>) -> Option<Self> {
+        let group = api_version.and_then(|it| it.split_once('/')).map(|it| it.0);
         match (kind, group) {
             ("Service", None) => Some(Self::Service),
             ("EndpointSlice", None | Some("discovery.k8s.io")) => Some(Self::EndpointSlice),
             ("Node", None) => Some(Self::Node),
             ("ConfigMap", None)
-                if [zone_config::ZONES, zone_config::DEMAND]
-                    .iter()
-                    .any(|it| object["metadata"]["name"] == *it) =>
+                if matches!(name, Some(zone_config::ZONES | zone_config::DEMAND)) =>
             {
                 Some(Self::ConfigMap)
             }
             _ => None,
         }
-    }
-}
-
-/// What is wrong with an object, and where in it.
-pub struct Fault {
-    pub path: Vec<Step>,
-    pub cause: String,
-}
-
-impl Fault {
-    pub fn under(mut self, step: Step) -> Self {
-        self.path.insert(0, step);
-        self
     }
 }
 
@@ -106,7 +91,7 @@ pub struct Snapshot {
     pub services: BTreeMap<ObjectName, Described>,
     /// By Service, then by the slice's name.
     slices: BTreeMap<ObjectName, BTreeMap<Box<str>, Slice>>,
-    pods: BTreeMap<(ObjectName, IpAddr), String>,
+    pods: BTreeMap<ObjectName, HashMap<IpAddr, String>>,
     pub nodes: BTreeMap<String, Place>,
     /// Whether a Service without slices really has none.
     pub has_every_slice: bool,
@@ -128,8 +113,7 @@ fn typed<T: DeserializeOwned>(object: &Value) -> Result<T, Fault> {
 }
 
 fn reduce<T: Kind>(name: &ObjectName, object: &Value) -> Result<Option<T>, Fault> {
-    lb_kube::reduce(name, typed(object)?)
-        .map_err(|error| Fault { path: Vec::new(), cause: format!("{error:#}") })
+    lb_kube::reduce(name, typed(object)?).map_err(|error| Fault::here(format!("{error:#}")))
 }
 
 fn text(value: &Value) -> Option<String> {
@@ -142,27 +126,23 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 
 impl Snapshot {
     /// Takes in an object. A later copy replaces an earlier one.
-    pub fn add(&mut self, kind: ObjectKind, object: &Value, namespace: &str) -> Result<(), Fault> {
-        let add = match kind {
-            ObjectKind::Service => Self::add_service,
-            ObjectKind::EndpointSlice => Self::add_slice,
-            ObjectKind::Node => Self::add_node,
-            ObjectKind::ConfigMap => Self::add_config,
-        };
+    pub fn add(&mut self, kind: ObjectKind, object: Value, namespace: &str) -> Result<(), Fault> {
         let metadata = &object["metadata"];
         let Some(name) = text(&metadata["name"]) else {
-            return Err(Fault {
-                path: Vec::new(),
-                cause: format!("this {kind:?} has no metadata.name"),
-            });
+            return Err(Fault::here(format!("this {kind:?} has no metadata.name")));
         };
         let namespace = text(&metadata["namespace"]).unwrap_or_else(|| namespace.into());
         let name = ObjectName::new(if kind == ObjectKind::Node { "" } else { &namespace }, &name);
-        add(self, &name, object)
-            .map_err(|it| Fault { cause: format!("{kind:?} {name}: {}", it.cause), ..it })
+        match kind {
+            ObjectKind::Service => self.add_service(&name, object),
+            ObjectKind::EndpointSlice => self.add_slice(&name, object),
+            ObjectKind::Node => self.add_node(&name, &object),
+            ObjectKind::ConfigMap => self.add_config(&name, &object),
+        }
+        .map_err(|it| Fault { cause: format!("{kind:?} {name}: {}", it.cause), ..it })
     }
 
-    fn add_service(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
+    fn add_service(&mut self, name: &ObjectName, mut object: Value) -> Result<(), Fault> {
         #[derive(Deserialize)]
         struct More {
             spec: Spec,
@@ -171,16 +151,18 @@ impl Snapshot {
         struct Spec {
             selector: Option<BTreeMap<String, String>>,
         }
-        let More { spec: Spec { selector } } = typed(object)?;
-        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+        let More { spec: Spec { selector } } = typed(&object)?;
 
         // A manifest that has not been applied has no cluster IP yet.
+        let spec = &object["spec"];
         let first = text(&spec["clusterIP"]).or_else(|| text(&spec["clusterIPs"][0]));
-        let mut applied = object.clone();
-        if let Some(spec) = applied.get_mut("spec").and_then(Value::as_object_mut) {
+        let all = items(&spec["clusterIPs"]).chain([&spec["clusterIP"]]);
+        let cluster_ips = all.filter_map(|it| it.as_str()?.parse().ok()).collect();
+        if let Some(spec) = object.get_mut("spec").and_then(Value::as_object_mut) {
             spec.insert("clusterIP".into(), json!(first.as_deref().unwrap_or("192.0.2.1")));
         }
-        let model = reduce::<Service>(name, &applied)?.filter(|it| !it.is_headless());
+        let (metadata, spec) = (&object["metadata"], &object["spec"]);
+        let model = reduce::<Service>(name, &object)?.filter(|it| !it.is_headless());
         let model = model.ok_or_else(|| {
             let labelled = |label| {
                 Some(Unproxied::Labelled(label, metadata["labels"][label].as_str()?.into()))
@@ -202,10 +184,7 @@ impl Snapshot {
         let described = Described {
             name: name.clone(),
             model,
-            cluster_ips: items(&spec["clusterIPs"])
-                .chain([&spec["clusterIP"]])
-                .filter_map(|it| it.as_str()?.parse().ok())
-                .collect(),
+            cluster_ips,
             families: Some(families).filter(|it| !it.is_empty()),
             distribution: text(&spec["trafficDistribution"]),
             annotation: TOPOLOGY_ANNOTATIONS
@@ -221,22 +200,21 @@ impl Snapshot {
         Ok(())
     }
 
-    fn add_slice(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
+    fn add_slice(&mut self, name: &ObjectName, mut object: Value) -> Result<(), Fault> {
         // The API server would fill in the name of a port that has none.
-        let mut applied = object.clone();
-        let ports = applied.get_mut("ports").and_then(Value::as_array_mut).into_iter().flatten();
+        let ports = object.get_mut("ports").and_then(Value::as_array_mut).into_iter().flatten();
         for port in ports.filter_map(Value::as_object_mut) {
             port.entry("name").or_insert_with(|| "".into());
         }
-        let slice = reduce::<Slice>(name, &applied)?.filter(|it| !it.is_headless);
+        let slice = reduce::<Slice>(name, &object)?.filter(|it| !it.is_headless);
         let Some(slice) = slice else { return Ok(()) };
         let service = ObjectName::new(&name.namespace, &slice.service);
-        for endpoint in items(&object["endpoints"]) {
-            let ip = endpoint["addresses"][0].as_str().and_then(|it| it.parse().ok());
-            self.pods.extend(
-                ip.map(|ip| (service.clone(), ip)).zip(text(&endpoint["targetRef"]["name"])),
-            );
-        }
+        let pod = |endpoint: &Value| {
+            let ip = endpoint["addresses"][0].as_str()?.parse().ok();
+            ip.zip(text(&endpoint["targetRef"]["name"]))
+        };
+        let pods = items(&object["endpoints"]).filter_map(pod);
+        self.pods.entry(service.clone()).or_default().extend(pods);
         self.slices.entry(service).or_default().insert(name.name.clone(), slice);
         Ok(())
     }
@@ -294,7 +272,7 @@ impl Snapshot {
     }
 
     pub fn pod(&self, service: &ObjectName, ip: IpAddr) -> Option<&str> {
-        self.pods.get(&(service.clone(), ip)).map(String::as_str)
+        self.pods.get(service)?.get(&ip).map(String::as_str)
     }
 
     /// The Nodes, and any other node that an endpoint is on, in that endpoint's zone.

@@ -2,6 +2,7 @@
 
 mod findings;
 mod input;
+mod memory;
 mod predictions;
 
 use std::{

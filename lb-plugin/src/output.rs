@@ -39,6 +39,14 @@ pub fn table_of(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Str
     table.trim_fmt()
 }
 
+/// A user's text as one word of a command that we suggest, for pasting into a shell.
+pub fn shell_word(text: &str) -> String {
+    // No name in Kubernetes begins with a dash, and one that does must not become a flag.
+    let text = text.strip_prefix('-').map_or(text.into(), |rest| format!("\u{fffd}{rest}"));
+    // Only a NUL cannot be quoted, and that is not printable.
+    shlex::try_quote(&printable(&text)).unwrap_or_default().into_owned()
+}
+
 /// Without the noise of floating point.
 pub fn rounded(value: f64) -> f64 {
     (value * 1e6).round() / 1e6 + 0.0

@@ -6,6 +6,7 @@ use lb_core::{demand::Demand, model::ObjectName, overload, traffic_stats::Nearne
 use serde::Serialize;
 
 use super::streams::Stream;
+use crate::output::shell_word;
 use crate::{
     explain::{CrossZoneCause, Objects, Outlook},
     fleet::{Measurement, Rate},
@@ -197,10 +198,7 @@ impl Change {
     }
 
     pub fn command(&self) -> String {
-        // Names come from agents' answers too, and this line is for pasting into a shell.
-        let word =
-            |name: &str| name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_");
-        let (namespace, name) = (word(&self.name.namespace), word(&self.name.name));
+        let (namespace, name) = (shell_word(&self.name.namespace), shell_word(&self.name.name));
         match self.remedy {
             Remedy::PreferSameZone => format!(
                 r#"kubectl -n {namespace} patch service {name} -p '{{"spec":{{"trafficDistribution":"PreferSameZone"}}}}'"#

@@ -254,7 +254,7 @@ impl Sample {
             let (name, old) = (&row.service, row.outdated_bytes_per_second);
             let share =
                 crate::output::percent((old / row.bytes_per_second.cross_zone.max(1.0)).min(1.0));
-            notes.push(format!("{name}: {share} of its cross-zone traffic, {}, is on older connections that `rebalance {name}` would move.", crate::output::rate(old)));
+            notes.push(format!("{name}: {share} of its cross-zone traffic, {}, is on older connections that `rebalance {}` would move.", crate::output::rate(old), crate::output::shell_word(name)));
         }
         match self.observing {
             0 => {}

@@ -189,3 +189,29 @@ fn users_text_cannot_steer_the_terminal() {
         );
     }
 }
+
+#[test]
+fn a_suggested_command_has_users_text_as_single_words() {
+    let old_label = "failure-domain.beta.kubernetes.io/zone";
+    for text in ["x; touch y", "$(id) `id`", "it's \"b\" \\", "a b*", "~#!"] {
+        let mut objects = sample();
+        let node = |name, labels| json!({ "kind": "Node", "metadata": { "name": name, "labels": labels } });
+        objects.push(node(format!("{text}1"), json!({})));
+        objects.push(node(format!("{text}2"), json!({ old_label: text })));
+        let report = crate::report("", &objects);
+        let fixes =
+            report["findings"].as_array().unwrap().iter().filter_map(|it| it["fix"].as_str());
+        let words = |fix| {
+            let script = format!("kubectl() {{ printf '%s|' \"$@\"; }}; {fix}");
+            run(Command::new("sh").args(["-c", &script]), b"").unwrap()
+        };
+        let label = "topology.kubernetes.io/zone";
+        assert_eq!(
+            fixes.filter(|it| it.starts_with("kubectl label")).map(words).collect::<Vec<_>>(),
+            [
+                format!("label|node|{text}1|{label}=ZONE|"),
+                format!("label|node|{text}2|{label}={text}|")
+            ]
+        );
+    }
+}

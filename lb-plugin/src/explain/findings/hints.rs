@@ -9,7 +9,10 @@ use lb_core::{
 use lb_kube::ZONE_LABEL;
 
 use super::{Finding, Subject, info, named, warning};
-use crate::explain::{controller::Refusal, routing::Routing, snapshot::OLD_ZONE_LABEL};
+use crate::{
+    explain::{controller::Refusal, routing::Routing, snapshot::OLD_ZONE_LABEL},
+    output::shell_word,
+};
 
 const USE_ZONES: &str = "or remove the annotation and use trafficDistribution: PreferSameZone";
 const RESYNC: &str =
@@ -171,7 +174,7 @@ impl Subject<'_> {
                     "A node has no zone label, so zone hints do nothing for its clients: {}.",
                     named(bare.iter().map(|it| it.0))
                 ),
-                format!("kubectl label node {first} {ZONE_LABEL}=ZONE"),
+                format!("kubectl label node {} {ZONE_LABEL}=ZONE", shell_word(first)),
             ));
         }
         if let Some((first, place)) = old.first() {
@@ -182,8 +185,9 @@ impl Subject<'_> {
                     named(old.iter().map(|it| it.0))
                 ),
                 format!(
-                    "kubectl label node {first} {ZONE_LABEL}={}",
-                    place.old_zone.as_deref().unwrap_or_default()
+                    "kubectl label node {} {ZONE_LABEL}={}",
+                    shell_word(first),
+                    shell_word(place.old_zone.as_deref().unwrap_or_default())
                 ),
             ));
         }

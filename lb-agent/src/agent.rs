@@ -191,38 +191,35 @@ impl Start {
         reporter: Reporter,
     ) -> Result<Reconciler> {
         let config = &self.config;
-        Maps::open(&config.pin_dir).map_or(Ok(()), |maps| maps.distrust_sieve())?;
-        let unresized = datapath::resize(&config.pin_dir, config.sizes, |programs| {
-            self.reconciler(programs, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
-        })?;
-        let mut programs = Programs::new(&config.pin_dir, config.sizes, config.trace)?;
-        let maps = Arc::new(Maps::open(&config.pin_dir)?);
+        // Nothing that the running programs read is written until the kernel has accepted ours.
+        let load = || Programs::verified(&config.pin_dir, config.sizes, config.trace);
+        let (mut programs, mut unresized) = (load()?, Vec::new());
+        Maps::open(&config.pin_dir)?.distrust_sieve()?;
+        if datapath::needs_resize(&config.pin_dir, config.sizes)? {
+            drop(programs);
+            unresized = datapath::resize(&config.pin_dir, config.sizes, |programs| {
+                self.devices(programs, Arc::new(Maps::open(&config.pin_dir)?))?.attach_all()
+            })?;
+            programs = load()?;
+        }
+        let (maps, reaper) = (Arc::new(Maps::open(&config.pin_dir)?), Reaper::new(&mut programs)?);
+        let devices = self.devices(programs, Arc::clone(&maps))?;
         maps.report_status(StatusKind::SIZE, &unresized);
         self.metrics.maps.get_or_init(|| Arc::clone(&maps));
 
-        let (wake, wakes) = mpsc::channel();
-        let shared = Arc::clone(&maps);
-        let (attribute, changes) = mpsc::channel();
-        let tables = Reconciler::new(
-            config.for_tables(),
-            node_name,
-            shared,
-            wake.clone(),
-            attribute,
-            reporter,
-        )?;
+        let ((wake, wakes), (attribute, changes)) = (mpsc::channel(), mpsc::channel());
+        let (options, shared) = (config.for_tables(), Arc::clone(&maps));
+        let tables =
+            Reconciler::new(options, node_name, shared, wake.clone(), attribute, reporter)?;
+        self.workers.spawn("netlink", devices::subscribe(wake)?)?;
         let (shared, node) = (Arc::clone(&maps), node_name.to_owned());
         self.workers.spawn("attribution", move || attribution::run(&shared, &node, &changes))?;
-        self.workers.spawn("netlink", devices::subscribe(wake)?)?;
-        programs.verify()?;
-        let reaper = Reaper::new(&mut programs)?;
-        let reconciler = self.reconciler(programs, Arc::clone(&maps))?;
         let (shared, node_changed) = (Arc::clone(&maps), report.clone());
         self.workers.spawn("node monitor", move || {
             node_monitor::watch(&shared, |it| drop(node_changed.send(Input::Node(it))))
         })?;
         self.workers.spawn("devices", move || {
-            devices::follow(reconciler, &wakes, |device_state| {
+            devices::follow(devices, &wakes, |device_state| {
                 drop(report.send(Input::Devices(device_state)));
             })
         })?;
@@ -232,7 +229,7 @@ impl Start {
     }
 
     /// Attaches the socket hooks, and returns what attaches the rest.
-    fn reconciler(&self, programs: Programs, maps: Arc<Maps>) -> Result<DeviceReconciler> {
+    fn devices(&self, programs: Programs, maps: Arc<Maps>) -> Result<DeviceReconciler> {
         let mut hooks = Hooks::new(programs, &self.config.pin_dir, self.config.way())?;
         hooks.attach_sockets(&self.cgroup)?;
         DeviceReconciler::new(hooks, maps, self.config.for_devices())

@@ -3,6 +3,7 @@
 use std::{fs, path::Path, thread};
 
 use aya::programs::{SchedClassifier, TcAttachType};
+use lb_agent::datapath::Maps;
 use lb_tests::{load, process::Daemon, proxy::pin_dir};
 use nix::{
     sys::signal::{Signal, kill},
@@ -144,10 +145,23 @@ fn a_failed_upgrade_leaves_the_old_datapath_running(cluster: &Cluster) -> Result
         // With a map of the wrong kind, the verifier refuses the socket hooks.
         fs::remove_file(format!("{dir}/v1/tcp_sockets"))?;
         fs::hard_link(format!("{dir}/v1/settings"), format!("{dir}/v1/tcp_sockets"))?;
+        // As under an earlier release, one map is missing.
+        fs::remove_file(format!("{dir}/v1/last_drops"))?;
+        let state = || {
+            let maps = Maps::open(dir.as_ref())?;
+            let pins = fs::read_dir(format!("{dir}/v1"))?.count();
+            anyhow::Ok((maps.read_settings()?, maps.sizes(), pins))
+        };
+        let before = state()?;
         for words in ["the kernel refuses the program sock_", "the old datapath is left running"] {
-            expect_failure(&mut proxy_command(a1, &[])?, words)?;
+            let flags = ["--masquerade-all", "--snat-ports=20000-20001"];
+            expect_failure(&mut proxy_command(a1, &flags)?, words)?;
         }
-        expect_failure(&mut proxy_command(a1, &["--max-flows=300000"])?, "is left running")
+        for flag in ["--max-flows=300000", "--max-backends=300000"] {
+            expect_failure(&mut proxy_command(a1, &[flag])?, "is left running")?;
+        }
+        assert_eq!(state()?, before);
+        Ok(())
     })?;
     expect_one_on_each_hook(a1)
 }

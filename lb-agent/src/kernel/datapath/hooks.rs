@@ -78,6 +78,7 @@ impl Hooks {
         let pins = Pins::under(pin_dir);
         fs::create_dir_all(pins.dir())
             .with_context(|| format!("cannot create {}", pins.dir().display()))?;
+        pins.finish_replacing()?;
         let has_tcx = site::has_tcx();
         let way = if has_tcx { preferred } else { Way::Clsact };
         Ok(Self { programs, copies: HashMap::new(), pins, has_tcx, way, current: HashSet::new() })

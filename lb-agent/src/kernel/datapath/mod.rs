@@ -31,7 +31,7 @@ pub(crate) use hooks::{Hooks, XdpAttachment};
 pub use maps::{Maps, Sizes};
 pub use programs::Programs;
 pub(crate) use programs::SOCKET_HOOKS;
-pub(crate) use resize::{Attached, STAGES as RESIZE_STAGES, resize};
+pub(crate) use resize::{Attached, STAGES as RESIZE_STAGES, needs_resize, resize};
 pub use store::MapStore;
 pub use sweep::Reaper;
 pub use table::Table;

@@ -84,6 +84,9 @@ impl Pin {
     }
 }
 
+/// A link is pinned under its name with this ending, until it takes the old one's place.
+const NEXT: &str = "-next";
+
 pub struct Pins(PathBuf);
 
 impl Pins {
@@ -99,15 +102,20 @@ impl Pins {
         self.0.join(pin.to_string())
     }
 
-    /// All of them, in the order in which to remove them.
-    pub fn list(&self) -> Result<Vec<Pin>> {
-        let mut pins = Vec::new();
+    fn names(&self) -> Result<Vec<String>> {
+        let mut names = Vec::new();
         if self.0.exists() {
             let failed = || format!("cannot read {}", self.0.display());
             for entry in self.0.read_dir().with_context(failed)? {
-                pins.extend(entry.with_context(failed)?.file_name().to_str().and_then(Pin::parse));
+                names.extend(entry.with_context(failed)?.file_name().into_string());
             }
         }
+        Ok(names)
+    }
+
+    /// All of them, in the order in which to remove them.
+    pub fn list(&self) -> Result<Vec<Pin>> {
+        let mut pins: Vec<_> = self.names()?.iter().filter_map(|it| Pin::parse(it)).collect();
         pins.sort();
         Ok(pins)
     }
@@ -128,18 +136,34 @@ impl Pins {
         Ok(self.program(pin)?.is_some())
     }
 
-    /// Pins a link in place of any other, which is detached last.
+    fn next_path(&self, pin: Pin) -> PathBuf {
+        self.0.join(format!("{pin}{NEXT}"))
+    }
+
+    /// Pins a link in place of any other, which is detached last. One of the two is pinned at every
+    /// moment, so a kill never leaves the hook empty.
     pub fn replace(&self, pin: Pin, link: &Link) -> Result<()> {
-        let path = self.path(pin);
-        let replace = || {
-            let old = Link::open(&path)?;
-            if old.is_some() {
-                fs::remove_file(&path)?;
-            }
-            link.pin(&path)?;
-            old.map_or(Ok(()), |old| old.detach())
-        };
-        replace().with_context(|| format!("cannot pin {}", path.display()))
+        let next = self.next_path(pin);
+        let replaced = link.pin(&next).and_then(|()| self.promote(pin));
+        if replaced.is_err() {
+            let _ = fs::remove_file(next);
+        }
+        replaced.with_context(|| format!("cannot pin {}", self.path(pin).display()))
+    }
+
+    fn promote(&self, pin: Pin) -> io::Result<()> {
+        let old = Link::open(&self.path(pin))?;
+        fs::rename(self.next_path(pin), self.path(pin))?;
+        old.map_or(Ok(()), |old| old.detach())
+    }
+
+    /// Finishes any [`Self::replace`] that an agent was killed in. For whoever has the lock.
+    pub fn finish_replacing(&self) -> Result<()> {
+        for pin in self.names()?.iter().filter_map(|it| Pin::parse(it.strip_suffix(NEXT)?)) {
+            self.promote(pin)
+                .with_context(|| format!("cannot pin {}", self.path(pin).display()))?;
+        }
+        Ok(())
     }
 
     /// Removes a mark, or detaches a link at once: one that is only unpinned lingers for a while.

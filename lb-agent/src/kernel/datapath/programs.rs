@@ -121,6 +121,21 @@ impl Programs {
         Ok(programs)
     }
 
+    /// [`Self::new`] and [`Self::verify`]. If the kernel refuses, the maps that this has added are
+    /// removed again, so that the pinned state is still the running release's.
+    pub(crate) fn verified(pin_dir: &Path, sizes: Sizes, trace: bool) -> Result<Self> {
+        let dir = Maps::folder(pin_dir)?;
+        let added: Vec<_> =
+            Maps::names().map(|it| dir.join(it)).filter(|it| !it.exists()).collect();
+        let programs = Self::new(pin_dir, sizes, trace);
+        programs.and_then(|mut it| it.verify().map(|()| it)).inspect_err(|_| {
+            for pin in &added {
+                let _ = fs::remove_file(pin);
+            }
+            let _ = fs::remove_dir(&dir);
+        })
+    }
+
     /// Programs that use the map at `main` for each name, and find flows at `other` too. A map that
     /// is not there yet is created with its size in `sizes`.
     pub(super) fn resizing(

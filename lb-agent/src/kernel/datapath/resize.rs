@@ -29,8 +29,16 @@ pub const STAGES: [&str; 4] = ["resize-draft", "resize-reading", "resize-filling
 const LIVE: [MapName; 4] =
     [MapName::POD_FLOWS, MapName::OUTSIDE_FLOWS, MapName::FLOW_INDEX, MapName::AFFINITY];
 
+/// Whether [`resize`] has anything to do.
+pub fn needs_resize(pin_dir: &Path, wanted: Sizes) -> Result<bool> {
+    let pinned = Maps::inspect(&Maps::folder(pin_dir)?, wanted)?;
+    Ok(STAGES.iter().any(|stage| pin_dir.join(stage).exists())
+        || pinned.iter().any(|(_, wanted, held)| *held != Some(*wanted)))
+}
+
 /// Finishes any resize that was interrupted, and then gives the pinned maps the `wanted` sizes.
-/// `attach` puts programs on every hook. Returns why any table has another size.
+/// All of them must exist. `attach` puts programs on every hook.
+/// Returns why any table has another size.
 pub fn resize(
     pin_dir: &Path,
     wanted: Sizes,
@@ -41,8 +49,6 @@ pub fn resize(
     let mut resize = Resize { pin_dir, dir: &dir, stages: &stages, wanted, attach: &mut attach };
     let mut reasons = Vec::new();
     if let Err(error) = resize.run(&mut reasons) {
-        // Programs that the kernel refuses are no matter of sizes, and must end the agent.
-        Programs::new(pin_dir, wanted, false)?.verify()?;
         resize.undo().with_context(|| format!("cannot undo a resize that failed ({error:#})"))?;
         reasons.push(format!("the tables keep their old sizes, as the resize failed: {error:#}"));
     }
@@ -76,12 +82,6 @@ enum Adding {
 impl Resize<'_> {
     fn run(&mut self, reasons: &mut Vec<String>) -> Result<()> {
         self.finish()?;
-        let pinned = Maps::inspect(self.dir, self.wanted)?;
-        if pinned.iter().all(|(_, wanted, held)| held.is_none_or(|held| held == *wanted)) {
-            return Ok(());
-        }
-        // An agent that died at its first start may have made only some of the maps.
-        drop(Programs::new(self.pin_dir, self.wanted, false)?);
         let sizes = with_room(&Maps::open(self.pin_dir)?, self.wanted, reasons)?;
         let (mut replaced, mut limits) = (Vec::new(), Vec::new());
         for (name, size, held) in Maps::inspect(self.dir, sizes)? {

@@ -352,6 +352,7 @@ fn device_keys(pins: &Pins) -> Result<BTreeSet<u32>> {
 
 /// Removes every hook that is pinned or marked, and first those of the sockets.
 pub fn detach_all(pins: &Pins, netns_dir: &Path) -> Result<()> {
+    pins.finish_replacing()?;
     let all = pins.list()?;
     all.iter()
         .filter(|pin| matches!(pin, Pin::Socket(..)))

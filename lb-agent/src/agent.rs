@@ -22,7 +22,7 @@ use tokio::{
 
 use crate::{
     config::{Config, Loaded},
-    kernel::datapath::{self, Hooks, Maps, Programs, Reaper, preflight},
+    kernel::datapath::{self, Hooks, Maps, Programs, Reaper, pin_guard::PinGuard, preflight},
     serve::{probes, scrape::serve_metrics},
     tasks::{
         attribution,
@@ -81,8 +81,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
     let foreign_hooks = datapath::cgroup::foreign_hooks(&cgroup).unwrap_or_default();
     let cgroup =
         File::open(&cgroup).with_context(|| format!("cannot open {}", cgroup.display()))?;
-    // The lock goes with the process: another thread may be attaching until the very end.
-    std::mem::forget(preflight::claim_pin_dir(&config.pin_dir)?);
+    let pins = PinGuard::claim(&config.pin_dir)?;
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
@@ -137,7 +136,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
         let (near, near_servers) = watch::channel(Vec::new());
         let reporter = Reporter::new(health, near, Arc::clone(&metrics));
         start.workers.clone().spawn("tables", move || {
-            start.datapath(&name, device_state, reporter).map_err(|it| start.explain(it))?.run(&inputs)
+            start.datapath(&name, pins, device_state, reporter).map_err(|it| start.explain(it))?.run(&inputs)
         })?;
         // A send fails only once that thread has ended, which `failed` reports.
         let heard = |news| drop(report.send(Input::Api(news)));
@@ -187,6 +186,7 @@ impl Start {
     fn datapath(
         &self,
         node_name: &str,
+        pins: PinGuard,
         report: mpsc::Sender<Input>,
         reporter: Reporter,
     ) -> Result<Reconciler> {
@@ -219,7 +219,7 @@ impl Start {
             node_monitor::watch(&shared, |it| drop(node_changed.send(Input::Node(it))))
         })?;
         self.workers.spawn("devices", move || {
-            devices::follow(devices, &wakes, |device_state| {
+            devices::follow(devices, pins, &wakes, |device_state| {
                 drop(report.send(Input::Devices(device_state)));
             })
         })?;

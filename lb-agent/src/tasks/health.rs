@@ -10,6 +10,7 @@ use jiff::Timestamp;
 use lb_core::{checks::Check, model::ObjectName};
 
 use super::mode::Mode;
+use crate::kernel::datapath::pin_guard::PinState;
 
 /// How long a change may wait before the agent counts as broken, as in kube-proxy.
 const PATIENCE: Duration = Duration::from_mins(1);
@@ -24,6 +25,7 @@ pub struct Health {
     pub eligible: bool,
     /// Since when a change has been waiting to be written.
     pub waiting_since: Option<Instant>,
+    pub pins: PinState,
     pub last_sync: Timestamp,
     pub checks: BTreeMap<ObjectName, Check>,
     pub node_port_addresses: Vec<IpAddr>,
@@ -31,7 +33,8 @@ pub struct Health {
 
 impl Health {
     pub fn is_live(&self) -> bool {
-        self.waiting_since.is_none_or(|since| since.elapsed() < PATIENCE)
+        self.pins != PinState::Lost
+            && self.waiting_since.is_none_or(|since| since.elapsed() < PATIENCE)
     }
 
     pub fn is_healthy(&self) -> bool {

@@ -30,6 +30,7 @@ mod observe;
 mod order;
 mod outage;
 mod outliers;
+mod pins;
 mod pressure;
 mod relay;
 mod released;
@@ -250,6 +251,7 @@ const SCENARIOS: &[&[Scenario]] = &[
     balance::ALL,
     explain::ALL,
     upgrade::ALL,
+    pins::ALL,
     released::ALL,
     outage::ALL,
     migration::ALL,

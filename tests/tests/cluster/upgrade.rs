@@ -32,7 +32,7 @@ pub fn programs_on(host: &Host, device: &str) -> Result<[usize; 2]> {
     Ok([count(TcAttachType::Ingress, "ingress")?, count(TcAttachType::Egress, "egress")?])
 }
 
-fn expect_one_on_each_hook(node: &Node) -> Result<()> {
+pub fn expect_one_on_each_hook(node: &Node) -> Result<()> {
     for device in ["eth0", &node.client.name, &node.servers[0].name] {
         assert_eq!(programs_on(&node.host, device)?, [1, 1], "on {device}");
     }

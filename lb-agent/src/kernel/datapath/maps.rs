@@ -248,7 +248,11 @@ impl Maps {
                 );
             }
         }
-        Ok(pin_dir.join(format!("v{LAYOUT_VERSION}")))
+        Ok(Self::own_folder(pin_dir))
+    }
+
+    pub(super) fn own_folder(pin_dir: &Path) -> PathBuf {
+        pin_dir.join(format!("v{LAYOUT_VERSION}"))
     }
 
     /// Opens the maps that an agent has pinned under `pin_dir`.

@@ -12,6 +12,7 @@ mod maps;
 mod name;
 pub(crate) mod named;
 pub(crate) mod outliers;
+pub(crate) mod pin_guard;
 pub(crate) mod pins;
 pub(crate) mod preflight;
 mod programs;

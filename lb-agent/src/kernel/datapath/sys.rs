@@ -118,20 +118,11 @@ impl Link {
     }
 
     pub fn open(pin: &Path) -> io::Result<Option<Self>> {
-        let path = CString::new(pin.as_os_str().as_bytes())?;
-        // SAFETY: the block is a path and no flags.
-        let fd = unsafe { bpf(OBJ_GET, &mut [readable(path.as_c_str()), 0]) }?;
-        // SAFETY: the kernel has just opened it for us.
-        Ok(fd.map(|fd| Self(unsafe { OwnedFd::from_raw_fd(fd) })))
+        Ok(open_pin(pin)?.map(Self))
     }
 
     pub fn pin(&self, at: &Path) -> io::Result<()> {
-        #[repr(C)]
-        struct Attr(u64, i32, u32);
-        let path = CString::new(at.as_os_str().as_bytes())?;
-        let mut attr = Attr(readable(path.as_c_str()), self.0.as_raw_fd(), 0);
-        // SAFETY: the block is a path, a descriptor and no flags.
-        unsafe { bpf(OBJ_PIN, &mut attr) }?.map(drop).ok_or(io::ErrorKind::NotFound.into())
+        pin(self.0.as_fd(), at)
     }
 
     /// The id of its program, if it is a TCX, XDP or cgroup link that still has its target.
@@ -150,6 +141,25 @@ impl Link {
         // SAFETY: the block is a descriptor.
         unsafe { bpf(LINK_DETACH, &mut self.0.as_raw_fd()) }.map(drop)
     }
+}
+
+/// The map or link that is pinned there, if any is.
+pub fn open_pin(at: &Path) -> io::Result<Option<OwnedFd>> {
+    let path = CString::new(at.as_os_str().as_bytes())?;
+    // SAFETY: the block is a path and no flags.
+    let fd = unsafe { bpf(OBJ_GET, &mut [readable(path.as_c_str()), 0]) }?;
+    // SAFETY: the kernel has just opened it for us.
+    Ok(fd.map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }))
+}
+
+/// Pins a map or a link.
+pub fn pin(object: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
+    #[repr(C)]
+    struct Attr(u64, i32, u32);
+    let path = CString::new(at.as_os_str().as_bytes())?;
+    let mut attr = Attr(readable(path.as_c_str()), object.as_raw_fd(), 0);
+    // SAFETY: the block is a path, a descriptor and no flags.
+    unsafe { bpf(OBJ_PIN, &mut attr) }?.map(drop).ok_or(io::ErrorKind::NotFound.into())
 }
 
 /// The ids of the programs on a hook of a device or a cgroup, in the order in which they run.

@@ -21,7 +21,10 @@ pub use self::{
     wakes::{Wake, subscribe},
     xdp::XdpChoice,
 };
-use crate::kernel::datapath::site::NewLinks;
+use crate::kernel::datapath::{
+    pin_guard::{PinGuard, PinState},
+    site::NewLinks,
+};
 
 /// The kernel announces neither another owner's TCX program nor a device's XDP features.
 const POLL: Duration = Duration::from_millis(500);
@@ -41,6 +44,7 @@ fn cpu_time() -> Duration {
 /// Looks whenever there is a reason to, and reports each change.
 pub fn follow(
     mut reconciler: DeviceReconciler,
+    mut pins: PinGuard,
     wakes: &Receiver<Wake>,
     report: impl Fn(DeviceState),
 ) -> Result<()> {
@@ -52,14 +56,21 @@ pub fn follow(
         if is_poll {
             next_poll = Instant::now() + POLL;
         }
-        if urgency == Urgency::Now
+        // Without its pins, a hook would look missing and be attached twice.
+        let pin_state =
+            if is_poll || urgency == Urgency::Now { pins.check(is_poll) } else { PinState::Whole };
+        let mut state = last.clone();
+        if pin_state != PinState::Whole {
+            urgency = Urgency::Now;
+            state = state.map(|last| DeviceState { pins: pin_state, ..last });
+        } else if urgency == Urgency::Now
             || is_poll
                 && (links.are_there()
                     || stirred_at.elapsed() < SETTLING
                     || looked_at.elapsed() >= pause)
         {
             let (before, rescan) = (cpu_time(), urgency != Urgency::Never);
-            let device_state = match reconciler.look(rescan, is_poll) {
+            state = match reconciler.look(rescan, is_poll) {
                 Ok(device_state) => {
                     (urgency, failing_since) = (
                         if device_state.unattached > 0 { Urgency::Later } else { Urgency::Never },
@@ -84,10 +95,12 @@ pub fn follow(
                     Duration::ZERO
                 },
             );
-            if device_state != last {
-                last.clone_from(&device_state);
-                device_state.into_iter().for_each(&report);
-            }
+            // What this look has pinned is held at once.
+            pins.check(false);
+        }
+        if state != last {
+            last.clone_from(&state);
+            state.into_iter().for_each(&report);
         }
         let first = match wakes.recv_timeout(next_poll.saturating_duration_since(Instant::now())) {
             Err(RecvTimeoutError::Disconnected) => return Ok(()),

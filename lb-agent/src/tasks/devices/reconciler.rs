@@ -11,7 +11,7 @@ use super::{
     xdp::{Xdp, XdpChoice},
 };
 use crate::kernel::{
-    datapath::{Attached, Hooks, Maps},
+    datapath::{Attached, Hooks, Maps, pin_guard::PinState},
     node::{
         devices::PodNetwork,
         links::Announcement,
@@ -40,6 +40,7 @@ pub struct DeviceState {
     pub unsupported: Vec<UnsupportedDevice>,
     /// Whether the looks since this one have been failing for a while.
     pub is_blind: bool,
+    pub pins: PinState,
 }
 
 pub struct DeviceReconciler {
@@ -134,6 +135,7 @@ impl DeviceReconciler {
                 .chain(unsupported::of_links(links))
                 .collect(),
             is_blind: false,
+            pins: PinState::Whole,
         })
     }
 }

@@ -126,6 +126,7 @@ impl Reporter {
                 && !device_state.is_blind
                 && is_complete
                 && settings.is_observing() == (health.mode == Mode::Observer);
+            health.pins = device_state.pins;
             health.eligible = settings.flags.contains(SettingsFlags::ELIGIBLE);
             let moved = health.node_port_addresses != device_state.node_port_addresses;
             health.node_port_addresses.clone_from(&device_state.node_port_addresses);

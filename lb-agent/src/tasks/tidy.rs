@@ -36,15 +36,13 @@ impl Tidier {
             (conntrack::patience(sysctls), Vec::new(), Vec::new(), 0);
         table.for_each(|key, passage| {
             count += 1;
-            // A reset may have been forged, and have left the connection as it was.
-            let has_gaps = key.protocol == Protocol::TCP
-                && passage.has_gaps != 0
-                && passage.request.finished & passage.reply.finished == 0;
+            let has_gaps =
+                key.protocol == Protocol::TCP && passage.has_gaps != 0 && !passage.is_closed();
             if passage.is_over(key.protocol, now, is_crowded)
                 || has_gaps && now > passage.heard_at + patience
             {
                 over.push((*key, passage.heard_at));
-                gapped.extend(has_gaps.then_some(*key));
+                gapped.extend(has_gaps.then_some((*key, now.saturating_sub(passage.heard_at))));
             }
         })?;
         // Conntrack may not have seen such a connection's last acknowledgement, and only its record tells.

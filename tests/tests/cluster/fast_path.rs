@@ -28,6 +28,7 @@ scenarios! {
     conntrack_keeps_a_connection_through_a_change_of_timeout[FastPath, AnyNetwork, Alone],
     conntrack_keeps_a_connection_that_falls_silent[AnyNetwork],
     conntrack_lets_go_of_closed_connections[Alone],
+    conntrack_lets_go_of_reset_connections_on_the_backends_node[FastPath, AnyNetwork],
 }
 
 const ROUNDS: u64 = 500;
@@ -362,6 +363,34 @@ fn conntrack_keeps_a_connection_through_a_change_of_timeout(cluster: &Cluster) -
     converse(&mut client, &mut server)?;
     cluster.restart_proxy(a1, &["--conntrack-tcp-timeout-established=2h"])?;
     await_extension(a1, &server).and(unacknowledged(300))
+}
+
+/// The last connection is the witness: once its entry is extended, the agent has dealt with the others.
+fn conntrack_lets_go_of_reset_connections_on_the_backends_node(cluster: &Cluster) -> Result<()> {
+    let [_, a2, _, c1] = cluster.nodes()?;
+    c1.host.sysctl(&["netfilter/nf_conntrack_tcp_timeout_unacknowledged=28"])?;
+    let open = || {
+        let (web, mut client, mut server) = connection(cluster, &a2.client, &c1.servers[0])?;
+        (0..3).try_for_each(|_| converse(&mut client, &mut server))?;
+        anyhow::Ok((web, client, server))
+    };
+    let (mut ports, mut services) = (Vec::new(), Vec::new());
+    // After a pause, a reset on the backend's node passes the connection's record by.
+    for pause in [0, 4] {
+        let (web, client, server) = open()?;
+        sleep(Duration::from_secs(pause));
+        client.set_linger(Some(Duration::ZERO))?;
+        drop(client);
+        ports.push(server.local_addr()?.port());
+        services.push((web, server));
+    }
+    let (_web, _client, server) = open()?;
+    await_extension(c1, &server)?;
+    for port in ports {
+        let timeouts = conntrack_timeouts(c1, port)?;
+        ensure!(timeouts.iter().all(|seconds| *seconds <= 10), "{timeouts:?}");
+    }
+    Ok(())
 }
 
 fn conntrack_lets_go_of_closed_connections(cluster: &Cluster) -> Result<()> {

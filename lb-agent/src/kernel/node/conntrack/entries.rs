@@ -72,19 +72,19 @@ impl Conntrack {
         self.ask(original, ConntrackMessage::New(attributes)).map(drop)
     }
 
-    /// [`Self::extend`], for a TCP connection that conntrack still takes to be established.
-    pub fn extend_established(&self, either: Direction, seconds: u32) -> Result<()> {
+    /// The seconds that the entry of a TCP connection has left, if that is established.
+    pub fn established_for(&self, either: Direction) -> Result<Option<u32>> {
         let family = if either.from.addr.is_v4() { Family::IPv4 } else { Family::IPv6 };
-        match self.0.request(request(
-            family,
-            ConntrackMessage::Get(vec![either.to_attribute(Protocol::TCP)]),
-        )) {
-            Err(error) if errno(&error) != Some(libc::ENOENT) => Err(error),
-            Ok(entries) if entries.iter().any(|it| tcp_state(it) == Some(ESTABLISHED)) => {
-                self.extend(Protocol::TCP, either, seconds)
-            }
-            _ => Ok(()),
-        }
+        let message = ConntrackMessage::Get(vec![either.to_attribute(Protocol::TCP)]);
+        let entries = match self.0.request(request(family, message)) {
+            Err(error) if errno(&error) == Some(libc::ENOENT) => return Ok(None),
+            entries => entries?,
+        };
+        let established = entries.iter().filter(|it| tcp_state(it) == Some(ESTABLISHED));
+        Ok(established.flat_map(attributes).find_map(|it| match it {
+            Attribute::CtaTimeout(seconds) => Some(*seconds),
+            _ => None,
+        }))
     }
 
     /// The kernel does the choosing, as the whole table may run to a million entries.
@@ -143,11 +143,15 @@ impl Direction {
     }
 }
 
+fn attributes(entry: &NetfilterMessage) -> &[Attribute] {
+    match &entry.inner {
+        NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) => attributes,
+        _ => &[],
+    }
+}
+
 fn tcp_state(entry: &NetfilterMessage) -> Option<u8> {
-    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = &entry.inner else {
-        return None;
-    };
-    attributes.iter().find_map(|attribute| {
+    attributes(entry).iter().find_map(|attribute| {
         let Attribute::CtaProtoInfo(info) = attribute else { return None };
         let [ProtoInfo::TCP(tcp)] = &info[..] else { return None };
         if let [ProtoInfoTCP::State(state), ..] = tcp[..] { Some(state) } else { None }
@@ -155,11 +159,8 @@ fn tcp_state(entry: &NetfilterMessage) -> Option<u8> {
 }
 
 fn translated(entry: &NetfilterMessage) -> Option<Translated> {
-    let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = &entry.inner else {
-        return None;
-    };
     let (mut original, mut reply, mut is_stream) = (None, None, false);
-    for attribute in attributes {
+    for attribute in attributes(entry) {
         match attribute {
             Attribute::CtaTupleOrig(tuple) => original = Direction::of(tuple),
             Attribute::CtaTupleReply(tuple) => reply = Direction::of(tuple),

@@ -21,22 +21,43 @@ pub struct Keeper {
     silent: Vec<Flow>,
 }
 
-/// How long a connection may be silent before its entry is extended.
-pub fn patience(sysctls: &Sysctls) -> u64 {
-    sysctls.number("netfilter/nf_conntrack_tcp_timeout_unacknowledged").unwrap_or(300) * SECOND / 4
+/// Conntrack saw a connection up to a lease before its last packet, and rounds its times down.
+const SLACK_SECONDS: u64 = 3;
+
+/// One of conntrack's TCP timeouts, in seconds.
+fn timeout(sysctls: &Sysctls, state: &str, usual: u64) -> u64 {
+    sysctls.number(&format!("netfilter/nf_conntrack_tcp_timeout_{state}")).unwrap_or(usual)
 }
 
-/// Extends the entries of untranslated connections, each named by either of its tuples.
-pub fn keep(tuples: &[Tuple], sysctls: &Sysctls) -> Result<()> {
-    let seconds = sysctls
-        .number("netfilter/nf_conntrack_tcp_timeout_established")
-        .unwrap_or(86_400)
-        .try_into()?;
+/// How long a connection may be silent before its entry is extended.
+pub fn patience(sysctls: &Sysctls) -> u64 {
+    timeout(sysctls, "unacknowledged", 300) * SECOND / 4
+}
+
+/// Extends the entries of untranslated connections, each named by either of its tuples and with the
+/// length of its silence.
+///
+/// A reset after a gap does not have the sequence number that conntrack expects. The entry then
+/// stays established, and only its short timeout shows that it is about to go. Such an entry is left
+/// alone, or a new connection from that port would pass the firewall as an established one.
+pub fn keep(silent: &[(Tuple, u64)], sysctls: &Sysctls) -> Result<()> {
+    let seconds = timeout(sysctls, "established", 86_400).try_into()?;
+    let (after_reset, unacknowledged) =
+        (timeout(sysctls, "close", 10), timeout(sysctls, "unacknowledged", 300));
     let conntrack = Conntrack::open()?;
-    let keep = |it: &Tuple| {
-        conntrack.extend_established(Direction { from: it.source(), to: it.destination() }, seconds)
+    let keep = |(tuple, silence): &(Tuple, u64)| {
+        let either = Direction { from: tuple.source(), to: tuple.destination() };
+        let is_cut_short = |left: u64| {
+            left <= after_reset && left + silence / SECOND + SLACK_SECONDS < unacknowledged
+        };
+        match conntrack.established_for(either)? {
+            Some(left) if !is_cut_short(left.into()) => {
+                conntrack.extend(Protocol::TCP, either, seconds)
+            }
+            _ => Ok(()),
+        }
     };
-    tuples.iter().try_for_each(keep).context("cannot keep an idle connection in conntrack")
+    silent.iter().try_for_each(keep).context("cannot keep an idle connection in conntrack")
 }
 
 impl Keeper {

@@ -20,6 +20,7 @@ use crate::{
     control_plane::ControlPlane,
     eventually,
     host::{FAMILIES, Family, Host, Ips},
+    metrics,
     network::{self, Network, SERVICE_CIDR, VIRTUAL_CIDR},
     objects::{Endpoint, Service},
     process::{Daemon, output},
@@ -176,15 +177,9 @@ impl Node {
         command
     }
 
-    /// The proxy's metrics, by their names and labels as they are printed.
+    /// The proxy's metrics, by their [series](metrics::Sample::series).
     pub fn metrics(&self) -> Result<BTreeMap<String, f64>> {
-        let page = http_get(&self.host, ([127, 0, 0, 1], 10249).into(), "/metrics")?;
-        let samples = page.body.lines().filter(|line| !line.starts_with('#'));
-        let sample = |line: &str| {
-            let (name, value) = line.rsplit_once(' ').context("not a sample")?;
-            Ok((name.into(), value.parse()?))
-        };
-        samples.map(sample).collect()
+        Ok(metrics::scrape(&self.host, 10249)?.iter().map(|it| (it.series(), it.value)).collect())
     }
 
     /// Waits until a metric is as wanted.

@@ -8,9 +8,9 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use lb_tests::{process::output, sandbox};
+use cargo_metadata::{MetadataCommand, Package};
+use lb_tests::sandbox;
 use nix::unistd::Uid;
-use serde_json::Value;
 
 /// Runs a command with its output shown.
 pub fn run(command: &mut Command) -> Result<()> {
@@ -86,9 +86,8 @@ pub fn cargo_running_as_root(arguments: &str) -> Result<Command> {
 pub const TESTED: &str = "--workspace --exclude lb-ebpf --exclude xtask";
 
 /// The workspace's packages, as cargo describes them.
-fn packages() -> Result<Vec<Value>> {
-    let text = output(&mut cargo("metadata --locked --format-version 1 --no-deps"))?;
-    Ok(serde_json::from_value(serde_json::from_str::<Value>(&text)?["packages"].take())?)
+pub fn packages() -> Result<Vec<Package>> {
+    Ok(MetadataCommand::new().current_dir(ROOT).no_deps().exec()?.packages)
 }
 
 /// The flags that name the test targets of each kind.
@@ -105,18 +104,13 @@ impl Tests {
     pub fn find() -> Result<Self> {
         let mut tests = Self::default();
         for package in packages()? {
-            let targets = package["targets"].as_array().into_iter().flatten();
-            for target in targets.filter(|it| it["kind"][0] == "test") {
-                let flags = match (package["name"] == "lb-tests", target["test"] == true) {
+            for target in package.targets.iter().filter(|it| it.is_test()) {
+                let flags = match (package.name == "lb-tests", target.test) {
                     (_, false) => &mut tests.emulated,
                     (true, true) => &mut tests.privileged,
                     (false, true) => &mut tests.pure,
                 };
-                write!(
-                    flags,
-                    " --test {}",
-                    target["name"].as_str().context("a test has no name")?
-                )?;
+                write!(flags, " --test {}", target.name)?;
             }
         }
         Ok(tests)

@@ -81,10 +81,7 @@ pub fn check() -> Result<()> {
             held == render(more)?,
             "manifests/{name} differs from the chart: run `cargo xtask manifests`"
         );
-        ensure!(
-            held.contains(lb_tests::image::ZONELB),
-            "the chart's appVersion is not the workspace's"
-        );
+        ensure!(held.contains(lb_image::ZONELB), "the chart's appVersion is not the workspace's");
     }
     Ok(())
 }

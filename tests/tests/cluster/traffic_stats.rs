@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use lb_tests::{
     api::SERVICES,
-    cluster::http_get,
+    metrics,
     objects::{Pod, selecting, slice},
 };
 
@@ -18,14 +18,13 @@ scenarios! {
 
 /// The bytes that a node has counted for a Service, from its zone to another, in both directions.
 pub fn bytes(node: &Node, port: u16, service: &str, zone: &str) -> Result<f64> {
-    let page = http_get(&node.host, ([127, 0, 0, 1], port).into(), "/metrics")?.body;
-    let (start, end) = (
-        format!(r#"zonelb_traffic_bytes_total{{backend_zone="{zone}""#),
-        format!(r#"service="{service}"}} "#),
-    );
-    let samples =
-        page.lines().filter(|it| it.starts_with(&start)).filter_map(|it| it.split_once(&end));
-    Ok(samples.map(|it| it.1.parse::<f64>()).sum::<Result<_, _>>()?)
+    let (all, labels) =
+        (metrics::scrape(&node.host, port)?, [("backend_zone", zone), ("service", service)]);
+    Ok(all
+        .iter()
+        .filter(|it| it.is("zonelb_traffic_bytes_total", &labels))
+        .map(|it| it.value)
+        .sum())
 }
 
 /// Sends a known volume there and back, which `count` must find, with at most a tenth for headers.

@@ -3,10 +3,10 @@
 use std::{env::consts::ARCH, fs, path::Path, process::Command};
 
 use anyhow::Result;
+use lb_image::Image;
 use lb_tests::{
     cluster::{KUBECONFIG, ZONE_LABEL},
     host::Host,
-    image::{self, Image},
     network::pod_cidrs,
     process::{Daemon, output},
     sandbox,
@@ -36,7 +36,7 @@ pub fn start_containerd(node: &Host) -> Result<Daemon> {
         Daemon::start("containerd", command.args(["--config", "/run/containerd.toml"]))?;
 
     let (ours, pause) = (Path::new("/run/zonelb.tar"), Path::new("/run/pause.tar"));
-    image::write_zonelb_index(&[(ARCH, sandbox::binaries_dir()?)], ours)?;
+    lb_image::write_zonelb_index(&[(ARCH, sandbox::binaries_dir()?)], ours)?;
     let (programs, entrypoint) = (&[tools.join("bin/busybox")], &["busybox", "sleep", "3600"]);
     Image { name: PAUSE, arch: ARCH, programs, entrypoint }.write(pause)?;
     containerd.until("containerd listens", || Ok(fs::metadata(SOCKET)?))?;

@@ -257,10 +257,10 @@ fn unserved(rig: &Rig) -> Result<()> {
     node.ip("link add tunnel up type gre remote 192.0.2.1\nlink set gre0 up\nlink add ipsec up type xfrm if_id 7")?;
     let get = |port: u16, path| http_get(node, ([127, 0, 0, 1], port).into(), path);
     eventually("the metrics name them", || {
-        let metrics = get(10249, "/metrics")?.body;
+        let all = lb_tests::metrics::scrape(node, 10249)?;
         let is_named =
-            |device| metrics.contains(&format!("zonelb_device_unsupported{{device=\"{device}\""));
-        ensure!(is_named("tunnel") && is_named("ipsec") && !is_named("gre0"), "{metrics}");
+            |device| all.iter().any(|it| it.is("zonelb_device_unsupported", &[("device", device)]));
+        ensure!(is_named("tunnel") && is_named("ipsec") && !is_named("gre0"), "{all:?}");
         Ok(())
     })?;
     assert_eq!([get(10256, "/healthz")?.status, get(10356, "/readyz")?.status], [200; 2]);

@@ -1,7 +1,6 @@
 //! The files of a release.
 
 mod plugin;
-mod sbom;
 
 use std::{
     fs,
@@ -11,10 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lb_tests::{image, process::output, sandbox};
+use lb_tests::{process::output, sandbox};
 
 use crate::{
-    cargo::{ROOT, run, shipped_dir, static_cargo},
+    cargo::{ROOT, packages, run, shipped_dir, static_cargo},
     setup,
 };
 
@@ -42,7 +41,7 @@ fn pack(out: &Path, name: &str, documents: &[&str], programs: &[PathBuf]) -> Res
     fs::create_dir_all(&folder)?;
     let documents = documents.iter().chain(&LICENCES).map(|it| Path::new(ROOT).join(it));
     run(Command::new("cp").arg("-r").args(programs).args(documents).arg(&folder))?;
-    image::tar(out, &[name], &archive)?;
+    lb_image::tar(out, &[name], &archive)?;
     fs::remove_dir_all(folder)?;
     Ok(archive)
 }
@@ -55,12 +54,30 @@ fn for_nodes(out: &Path, arch: &str, binaries: &Path) -> Result<()> {
     pack(out, &name, &documents, &["lb-agent", "lbctl"].map(|it| binaries.join(it)))?;
 
     let archive = out.join(format!("{name}.oci.tar"));
-    image::write_zonelb(binaries, arch, &archive)?;
+    lb_image::write_zonelb(binaries, arch, &archive)?;
     let size = archive.metadata()?.len();
     ensure!(
         size <= LARGEST_IMAGE,
         "the image of {arch} has {size} bytes, and may have {LARGEST_IMAGE}"
     );
+    Ok(())
+}
+
+/// `lb-agent` has the plugin's crates too, and `lb-ebpf` is not among its dependencies.
+fn write_sboms(out: &Path) -> Result<()> {
+    let mut cyclonedx = Command::new(setup::cyclonedx()?);
+    let flags = "cyclonedx --format json --spec-version 1.5 --target all --no-build-deps";
+    run(cyclonedx.args(flags.split(' ')).current_dir(ROOT))?;
+    // It writes a file beside the manifest of each package.
+    for package in packages()? {
+        let written = package.manifest_path.with_file_name(format!("{}.cdx.json", package.name));
+        if let Some((_, part)) =
+            [("lb-agent", ""), ("lb-ebpf", "-ebpf")].iter().find(|it| package.name == it.0)
+        {
+            fs::copy(&written, out.join(format!("zonelb-{VERSION}{part}.cdx.json")))?;
+        }
+        fs::remove_file(written)?;
+    }
     Ok(())
 }
 
@@ -81,11 +98,10 @@ pub fn build(options: &Options) -> Result<()> {
         }
         builds.push((&**arch, binaries));
     }
-    image::write_zonelb_index(&builds, &out.join(format!("zonelb-{VERSION}.oci.tar")))?;
+    lb_image::write_zonelb_index(&builds, &out.join(format!("zonelb-{VERSION}.oci.tar")))?;
     // krew wants the file named after the plugin, and reads JSON as YAML.
     fs::write(out.join("zonelb.yaml"), format!("{:#}\n", plugin::krew_manifest(&platforms)))?;
-    let bom = sbom::of(&options.architectures)?;
-    fs::write(out.join(format!("zonelb-{VERSION}.cdx.json")), format!("{bom:#}\n"))?;
+    write_sboms(&out)?;
 
     let mut files: Vec<_> = out.read_dir()?.map(|it| Ok(it?.file_name())).collect::<Result<_>>()?;
     files.sort();

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use lb_tests::image::{go_arch, sha256};
+use lb_image::{go_arch, sha256};
 use serde_json::{Value, json};
 
 use super::{VERSION, pack};

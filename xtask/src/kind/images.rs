@@ -8,11 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_tests::{
-    image::{self, Image},
-    process::output,
-    sandbox,
-};
+use lb_image::Image;
+use lb_tests::{process::output, sandbox};
 
 use super::cluster::{Cluster, NAME};
 use crate::setup;
@@ -68,7 +65,7 @@ pub fn write(
 /// Puts the images of zonelb and netperf on every node.
 pub fn load(cluster: &Cluster) -> Result<()> {
     let [zonelb, netperf] = ["zonelb.tar", "netperf.tar"].map(|name| cluster.dir.join(name));
-    image::write_zonelb(&sandbox::binaries_dir()?, ARCH, &zonelb)?;
+    lb_image::write_zonelb(&sandbox::binaries_dir()?, ARCH, &zonelb)?;
     let programs = ["netperf", "netserver", "timeout"];
     write((NETPERF, &netperf), &programs, &["netserver", "-D", "-4"], |_| Ok(()))?;
     for archive in [zonelb, netperf] {

@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use lb_image::go_arch;
 use lb_tests::{
-    image::go_arch,
     process::{feed, output},
     sandbox::tools_dir,
 };

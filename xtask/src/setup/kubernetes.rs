@@ -9,7 +9,8 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use lb_tests::{image::go_arch, process::output};
+use lb_image::go_arch;
+use lb_tests::process::output;
 
 use super::{
     bin_dir, conda,

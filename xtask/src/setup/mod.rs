@@ -13,8 +13,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use lb_image::go_arch;
 use lb_tests::{
-    image::go_arch,
     process::output,
     sandbox::{search_path, tools_dir},
 };
@@ -25,6 +25,7 @@ use crate::cargo::{cargo, run};
 
 const ACTIONLINT: &str = "1.7.7";
 const BPF_LINKER: &str = "0.10.4";
+const CARGO_CYCLONEDX: &str = "0.5.10";
 const CARGO_DENY: &str = "0.19.0";
 /// Programs, and the Debian packages that have them.
 const SYSTEM: [(&str, &str); 10] = [
@@ -202,6 +203,18 @@ pub fn linters() -> Result<(PathBuf, PathBuf)> {
         fetch("actionlint", ACTIONLINT, &|| download::actionlint(ACTIONLINT))?,
         fetch("cargo-deny", CARGO_DENY, &install)?,
     ))
+}
+
+/// What writes a release's SBOM.
+pub fn cyclonedx() -> Result<PathBuf> {
+    const NAME: &str = "cargo-cyclonedx";
+    if find(NAME).is_none() {
+        eprintln!("Installing with cargo, into {}: {NAME} {CARGO_CYCLONEDX}", bin_dir()?.display());
+        let mut install =
+            cargo(&format!("install {NAME} --debug --locked --version {CARGO_CYCLONEDX}"));
+        run(install.arg("--root").arg(tools_dir()?))?;
+    }
+    find(NAME).with_context(|| format!("cannot install {NAME}"))
 }
 
 /// What building for an architecture takes.

@@ -8,8 +8,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use cargo_metadata::Message;
 use lb_tests::sandbox;
-use serde_json::Value;
 
 use crate::{
     cargo::{TESTED, run, static_cargo},
@@ -149,14 +149,13 @@ poweroff -f
         );
         let output = static_cargo(&line, self.arch)?.stderr(Stdio::inherit()).output()?;
         ensure!(output.status.success(), "cannot build for {}", self.arch);
-        let program = |line: &str| {
-            let message: Value = serde_json::from_str(line).ok()?;
-            Some((
-                message["target"]["name"].as_str()?.into(),
-                message["executable"].as_str()?.into(),
-            ))
-        };
-        Ok(String::from_utf8(output.stdout)?.lines().filter_map(program).collect())
+        let mut programs = Vec::new();
+        for message in Message::parse_stream(&*output.stdout) {
+            if let Message::CompilerArtifact(artifact) = message? {
+                programs.extend(artifact.executable.map(|it| (artifact.target.name, it.into())));
+            }
+        }
+        Ok(programs)
     }
 
     /// The kernel unpacks one archive after another, so the modules get their own.

@@ -3,13 +3,11 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-
-use crate::process::output;
+use xshell::{Shell, cmd};
 
 /// The name that the manifests know zonelb's image by.
 pub const ZONELB: &str = concat!("localhost/zonelb:", env!("CARGO_PKG_VERSION"));
@@ -35,15 +33,16 @@ pub fn go_arch(arch: &str) -> &'static str {
 
 /// Packs the entries of `dir`. The same files always give the same archive.
 pub fn tar(dir: &Path, entries: &[&str], archive: &Path) -> Result<()> {
-    let plain =
-        "--sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner --mode=u=rwX,go=rX -caf";
-    let mut command = Command::new("tar");
-    output(command.args(plain.split(' ')).arg(archive).arg("-C").arg(dir).args(entries)).map(drop)
+    let (shell, plain) =
+        (Shell::new()?, "--sort=name --mtime=@0 --owner=0 --group=0 --numeric-owner".split(' '));
+    let tar = cmd!(shell, "tar {plain...} --mode=u=rwX,go=rX -caf {archive} -C {dir} {entries...}");
+    Ok(tar.quiet().run()?)
 }
 
 /// A file's checksum, in hexadecimal.
 pub fn sha256(file: &Path) -> Result<String> {
-    let line = output(Command::new("sha256sum").arg(file))?;
+    let shell = Shell::new()?;
+    let line = cmd!(shell, "sha256sum {file}").read()?;
     Ok(line.split(' ').next().context("sha256sum printed nothing")?.into())
 }
 
@@ -94,7 +93,8 @@ impl Layout {
         tar(&root, &["."], &layer)?;
         fs::remove_dir_all(root)?;
         let unpacked = format!("sha256:{}", sha256(&layer)?);
-        output(Command::new("gzip").arg("--no-name").arg(layer))?;
+        let shell = Shell::new()?;
+        cmd!(shell, "gzip --no-name {layer}").quiet().run()?;
         let (layer, layer_path) = self.store("layer.tar.gz", "layer.v1.tar+gzip")?;
         let config = json!({
             "architecture": go_arch(image.arch),

@@ -9,6 +9,8 @@ env:
 jobs:
   ci:
     uses: ./.github/workflows/ci.yaml
+  weekly:
+    uses: ./.github/workflows/weekly.yaml
   # The plugin links against Apple's frameworks, so it cannot be cross-built on Linux.
   macos:
     runs-on: macos-14
@@ -23,7 +25,7 @@ jobs:
       - uses: actions/upload-artifact@v4
         with: {name: macos, path: macos}
   publish:
-    needs: [ci, macos]
+    needs: [ci, weekly, macos]
     runs-on: ubuntu-24.04
     permissions:
       contents: write

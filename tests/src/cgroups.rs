@@ -71,7 +71,7 @@ impl Cgroups {
                     let _ = remove_tree(&entry.path());
                 }
             }
-            let cgroup = parent.join(format!("{PREFIX}{}", std::process::id()));
+            let cgroup = parent.join(format!("{PREFIX}{}", nix::unistd::gettid()));
             fs::create_dir_all(&cgroup)
                 .with_context(|| format!("cannot create {}", cgroup.display()))?;
             // A new cpuset of version 1 has no CPUs, and takes no process.

@@ -133,10 +133,11 @@ impl Node {
         self.spawn_command(proxy.command(&self.host, flags)?)
     }
 
-    /// [`Self::spawn_proxy`], with the released agent.
-    pub fn spawn_released(&self, flags: &[&str]) -> Result<()> {
-        let today = self.proxy.command(&self.host, flags)?.context("the node has no proxy")?;
-        let mut released = self.host.command(&release::dir()?.join("lb-agent").to_string_lossy());
+    /// [`Self::spawn_proxy`], with the agent of a released commit.
+    pub fn spawn_released(&self, commit: &str) -> Result<()> {
+        let today = self.proxy.command(&self.host, &[])?.context("the node has no proxy")?;
+        let mut released =
+            self.host.command(&release::dir(commit)?.join("lb-agent").to_string_lossy());
         released.args(today.get_args());
         self.spawn_command(Some(released))
     }

@@ -1,4 +1,4 @@
-//! The released commit, which later ones take over from.
+//! The released commits, which later ones take over from.
 
 use std::path::PathBuf;
 
@@ -6,10 +6,10 @@ use anyhow::Result;
 
 use crate::sandbox;
 
-/// The release with layout 1.
-pub const COMMIT: &str = "04c8cd7";
+/// 0.1.0, with layout 1, and 0.2.0, with its extension.
+pub const COMMITS: [&str; 2] = ["04c8cd7", "2d06679"];
 
-/// Where `cargo xtask test` puts its source, and the `lb-agent` and `lbctl` that are built from that.
-pub fn dir() -> Result<PathBuf> {
-    Ok(sandbox::target_dir()?.join("released").join(COMMIT))
+/// Where `cargo xtask test --all` puts the `lb-agent` and `lbctl` of a release.
+pub fn dir(commit: &str) -> Result<PathBuf> {
+    Ok(sandbox::target_dir()?.join("released").join(commit))
 }

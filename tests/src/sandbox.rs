@@ -8,7 +8,8 @@ use std::{
     os::{fd::AsRawFd, unix::process::CommandExt},
     path::{Path, PathBuf},
     process::{Command, ExitStatus},
-    sync::atomic::{AtomicBool, AtomicI32, Ordering},
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, bail};
@@ -33,7 +34,6 @@ pub const RUN: &str = "/run";
 /// The sandbox's own BPF filesystem.
 pub const BPFFS: &str = "/run/bpf";
 
-static CHILD: AtomicI32 = AtomicI32::new(0);
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 /// The target that `cargo xtask` builds static binaries for, on a machine with this architecture.
@@ -138,11 +138,6 @@ pub fn is_through_sudo() -> bool {
 
 extern "C" fn interrupt(_: i32) {
     INTERRUPTED.store(true, Ordering::SeqCst);
-    let child = CHILD.load(Ordering::SeqCst);
-    if child > 0 {
-        // SAFETY: `kill` may be called from a signal handler.
-        unsafe { libc::kill(child, libc::SIGKILL) };
-    }
 }
 
 /// Whether Ctrl-C, or a signal like it, has ended a sandbox.
@@ -151,6 +146,7 @@ pub fn was_interrupted() -> bool {
 }
 
 /// Runs this program, with the same arguments, in a new sandbox, and removes that afterwards.
+/// Each thread can have one.
 pub fn run(job: &str) -> Result<ExitStatus> {
     run_with(job, Hierarchies::Unified)
 }
@@ -159,7 +155,7 @@ pub fn run(job: &str) -> Result<ExitStatus> {
 pub fn run_with(job: &str, hierarchies: Hierarchies) -> Result<ExitStatus> {
     become_root()?;
     for stop in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP] {
-        // SAFETY: the handler only uses atomics and `kill`.
+        // SAFETY: the handler only sets an atomic.
         unsafe { signal::signal(stop, SigHandler::Handler(interrupt)) }?;
     }
     if was_interrupted() {
@@ -189,11 +185,13 @@ fn run_in(cgroups: &Cgroups, job: &str, hierarchies: Hierarchies) -> Result<Exit
         });
     }
     let mut child = command.spawn().context("cannot run unshare")?;
-    CHILD.store(child.id().cast_signed(), Ordering::SeqCst);
-    if was_interrupted() {
-        child.kill()?;
+    loop {
+        if was_interrupted() {
+            child.kill()?;
+        }
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        std::thread::sleep(Duration::from_millis(50));
     }
-    let status = child.wait();
-    CHILD.store(0, Ordering::SeqCst);
-    Ok(status?)
 }

@@ -117,7 +117,7 @@ impl Tests {
     }
 }
 
-/// Builds the binaries. Naming a test brings in the features that the tests' build has.
+/// Builds the optimised binaries. Naming a test brings in the features that a benchmark's build has.
 pub fn build() -> Result<()> {
     eprintln!(
         "Building lb-agent, lbctl and kubectl-zonelb. On two CPUs, the first build takes about ten minutes."
@@ -127,7 +127,7 @@ pub fn build() -> Result<()> {
 
 pub fn test(filter: &[String]) -> Result<()> {
     let (test, Tests { pure, privileged, .. }) =
-        (format!("test --release {TESTED}"), Tests::find()?);
+        (format!("test --profile tested {TESTED}"), Tests::find()?);
     run(&mut static_cargo(&format!("{test} --no-run --lib{pure}{privileged}"), ARCH)?)?;
     let pure = run(static_cargo(&format!("{test} --no-fail-fast --lib{pure}"), ARCH)?
         .arg("--")

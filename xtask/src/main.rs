@@ -33,7 +33,8 @@ enum Task {
     },
     /// Run the tests
     Test {
-        /// Run the cluster scenarios on all ten combinations of proxy and network, and not on six
+        /// Add what CI leaves out: each scenario on every network, the floods, the upgrades from each
+        /// release and, without a filter, the build for macOS and all virtual machines
         #[arg(long)]
         all: bool,
         /// Passed on to the tests: a part of a name runs only those
@@ -93,16 +94,24 @@ fn run(task: &Task) -> Result<()> {
         Task::Vm(options) => {
             setup::cluster()?;
             vm::prepare(options)?;
-            if options.build_only { Ok(()) } else { in_sandbox(task) }
+            in_sandbox(task)
         }
         Task::Lint => {
             setup::compilers().and_then(|()| lint::run_all()).and_then(|()| manifests::check())
         }
         Task::Test { all, filter } => {
             run(&Task::Setup)?;
+            if !all {
+                return cargo::test(filter);
+            }
             release::build()?;
-            let further = all.then(|| "--include-ignored".into());
-            cargo::test(&filter.iter().cloned().chain(further).collect::<Vec<_>>())
+            cargo::test(&[&filter[..], &["--include-ignored".into()]].concat())?;
+            if !filter.is_empty() {
+                return Ok(());
+            }
+            lint::plugin_for_mac()?;
+            // Its sandbox runs the command line again, so it has a process of its own.
+            cargo::run(&mut cargo::cargo("xtask vm"))
         }
         Task::Demo { .. } => {
             setup::cluster()?;

@@ -1,21 +1,20 @@
-//! Builds the released commit from git, for the tests that upgrade from it.
+//! Builds the released commits from git, for the tests that upgrade from them.
 
 use std::{fs, path::Path, process::Command};
 
 use anyhow::{Context, Result};
-use lb_tests::release::{COMMIT, dir};
+use lb_tests::release::{COMMITS, dir};
 
 use crate::cargo::{ROOT, cargo, run};
 
 const BINARIES: [&str; 2] = ["lb-agent", "lbctl"];
 
-/// Puts the released commit into a folder.
-fn unpack(into: &Path) -> Result<()> {
+fn unpack(commit: &str, into: &Path) -> Result<()> {
     fs::create_dir_all(into)?;
     let archive = into.with_extension("tar");
     run(Command::new("git")
         .current_dir(ROOT)
-        .args(["archive", COMMIT, "--output"])
+        .args(["archive", commit, "--output"])
         .arg(&archive))
     .context(
         "the release is needed from the history (in a shallow clone, run `git fetch --unshallow`)",
@@ -24,20 +23,24 @@ fn unpack(into: &Path) -> Result<()> {
 }
 
 pub fn build() -> Result<()> {
-    let dir = dir()?;
-    if BINARIES.iter().all(|name| dir.join(name).exists()) {
-        return Ok(());
+    // The releases have most of their dependencies in common.
+    let (source, shared) = (dir("source")?, dir("build")?);
+    for commit in COMMITS {
+        let dir = dir(commit)?;
+        if BINARIES.iter().all(|name| dir.join(name).exists()) {
+            continue;
+        }
+        eprintln!("Building the released commit {commit}.");
+        unpack(commit, &source.join(commit))?;
+        // That profile is the quickest to build.
+        let mut build = cargo("build --locked --profile emulated -p lb-agent --bins --target-dir");
+        build.arg(&shared).current_dir(source.join(commit)).env_remove("ZONELB_TARGET_DIR");
+        // The eBPF programs of 0.1.0 do not pass the verifier if they are built incrementally.
+        run(build.env("CARGO_INCREMENTAL", "0"))?;
+        fs::create_dir_all(&dir)?;
+        for name in BINARIES {
+            fs::copy(shared.join("emulated").join(name), dir.join(name))?;
+        }
     }
-    eprintln!("Building the released commit, {COMMIT}.");
-    let source = dir.join("source");
-    unpack(&source)?;
-    // That profile is the quickest to build.
-    let mut build =
-        cargo("build --locked --profile emulated -p lb-agent --bins --target-dir target");
-    // Its eBPF programs do not pass the verifier if they are built incrementally.
-    run(build.current_dir(&source).env("CARGO_INCREMENTAL", "0").env_remove("ZONELB_TARGET_DIR"))?;
-    for name in BINARIES {
-        fs::copy(source.join("target/emulated").join(name), dir.join(name))?;
-    }
-    Ok(fs::remove_dir_all(source.join("target"))?)
+    [source, shared].iter().filter(|it| it.exists()).try_for_each(|it| Ok(fs::remove_dir_all(it)?))
 }

@@ -20,7 +20,7 @@ use crate::prelude::*;
 
 scenarios! {
     the_clusters_top_names_clients_and_zones_and_its_advice_saves_what_it_says[FastPath, AnyNetwork, Alone],
-    a_thousand_agents_are_read_at_once_and_the_silent_ones_are_named[FastPath, AnyNetwork, Alone],
+    a_thousand_agents_are_read_at_once_and_the_silent_ones_are_named[FastPath, AnyNetwork, Alone, Slow],
 }
 
 /// Lets other hosts read each node's metrics port, until it is dropped.

@@ -1,5 +1,5 @@
-//! Scenarios with real sockets. Each runs on every kind of network, and unless it is about our own
-//! tables also against the real kube-proxy, which shows that it expects the right thing.
+//! Scenarios with real sockets. Unless one is about our own tables, it also runs against the real
+//! kube-proxy, which shows that it expects the right thing.
 
 mod abandoned;
 mod affinity;
@@ -31,9 +31,11 @@ mod order;
 mod outage;
 mod outliers;
 mod pins;
+mod prelude;
 mod pressure;
 mod relay;
 mod released;
+mod rigs;
 mod room;
 mod selection;
 mod size;
@@ -47,136 +49,16 @@ mod zones;
 
 use std::{
     process::ExitCode,
-    sync::{Arc, OnceLock, PoisonError, RwLock},
+    sync::{Mutex, PoisonError},
+    thread,
+    time::Instant,
 };
 
-use anyhow::{Result, anyhow};
-use lb_tests::{
-    cluster::{Cluster, Node, three_zones},
-    network::{Network, Pods},
-    process::Daemon,
-    proxy::Proxy,
-    sandbox,
-};
-use libtest_mimic::{Arguments, Trial};
+use anyhow::Result;
+use lb_tests::{cluster::Cluster, sandbox};
+use libtest_mimic::Arguments;
 
-/// What the scenario modules have in common.
-mod prelude {
-    use std::sync::atomic::{AtomicU8, Ordering};
-    pub use std::time::Duration;
-
-    pub use anyhow::{Context, Result, ensure};
-    pub use lb_tests::{
-        cluster::{Cluster, Node},
-        eventually,
-        host::{FAMILIES, Family, Host},
-        objects::{Endpoint, Service, ports},
-        traffic::{Transport::*, *},
-    };
-    pub use serde_json::{Value, json};
-
-    pub(crate) use crate::{Scenario, scenarios};
-
-    /// A number for `lan_ips` that no other scenario has. What a scenario plugs in stays there.
-    pub fn spare_lan() -> u8 {
-        static NEXT: AtomicU8 = AtomicU8::new(1);
-        NEXT.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// Every pairing of a family with a transport.
-    pub fn every_way() -> impl Iterator<Item = (Family, Transport)> + Clone {
-        FAMILIES.into_iter().flat_map(|family| TRANSPORTS.map(|transport| (family, transport)))
-    }
-
-    /// A Service's node port for a transport.
-    pub fn node_port(service: &Service, transport: Transport) -> Result<u16> {
-        service.allocated(if transport == Tcp { "/ports/0/nodePort" } else { "/ports/1/nodePort" })
-    }
-
-    /// A Service of type NodePort whose TCP and UDP have the same number, with a backend on the first
-    /// node and on two others. Each scenario that holds one at the same time needs its own number.
-    pub fn spread_out(cluster: &Cluster, node_port: u16) -> Result<Service> {
-        let [a1, _, b1, c1] = cluster.nodes()?;
-        let mut ports = ports(80);
-        for port in ports.as_array_mut().into_iter().flatten() {
-            port["nodePort"] = node_port.into();
-        }
-        let backends = [a1, b1, c1].map(|node| Endpoint::from(&node.servers[0]));
-        cluster.service(&json!({ "type": "NodePort", "ports": ports }), &backends)
-    }
-
-    /// Each way into the first node to a Service from [`spread_out`], in both families.
-    pub fn ways_to<'a>(
-        cluster: &'a Cluster,
-        web: &Service,
-    ) -> Result<Vec<(&'a Host, std::net::SocketAddr)>> {
-        let (a1, port) = (&cluster.nodes[0], node_port(web, Tcp)?);
-        let ways = |family| {
-            let outside = (&cluster.outside, a1.host.ips.at(family, port));
-            [(&a1.client, web.at(family)), (&a1.host, web.at(family)), outside]
-        };
-        Ok(FAMILIES.into_iter().flat_map(ways).collect())
-    }
-
-    /// Fails unless a command ends with status 1 and one line that has these words.
-    pub fn expect_failure(command: &mut std::process::Command, words: &str) -> Result<()> {
-        let output = command.output()?;
-        let errors = String::from_utf8(output.stderr)?;
-        let mut lines = errors.lines().filter(|line| !line.contains(" INFO "));
-        ensure!(
-            output.status.code() == Some(1),
-            "{command:?} ended with {}: {errors}",
-            output.status
-        );
-        let is_said = lines.next().is_some_and(|line| line.contains(words));
-        ensure!(is_said && lines.next().is_none(), "{command:?} said: {errors}");
-        Ok(())
-    }
-
-    /// The command for a node's proxy, with these flags too.
-    pub fn proxy_command(node: &Node, flags: &[&str]) -> Result<std::process::Command> {
-        node.proxy.command(&node.host, flags)?.context("the node has no proxy")
-    }
-
-    /// The finding with this name of an `lbctl check` command, and whether the whole check passed.
-    pub fn finding_of(check: &mut std::process::Command, name: &str) -> Result<(Value, bool)> {
-        let output = check.args(["-o", "json"]).output()?;
-        let report: Value = serde_json::from_slice(&output.stdout)?;
-        let all = report["checks"].as_array().context("no checks")?;
-        for one in all {
-            ensure!((one["status"] == "ok") == one["remedy"].is_null(), "{one}");
-        }
-        let found =
-            all.iter().find(|it| it["name"] == name).with_context(|| format!("{report}"))?;
-        Ok((found.clone(), output.status.success()))
-    }
-
-    /// [`finding_of`] a node's check, with these flags after a space.
-    pub fn finding(node: &Node, flags: &str, name: &str) -> Result<(Value, bool)> {
-        finding_of(&mut node.lbctl_command(&format!("check{flags}")), name)
-    }
-
-    /// Fails unless a node's check fails, with these words in the finding of this name.
-    pub fn expect_check_fails(node: &Node, name: &str, words: &str) -> Result<()> {
-        let (found, passed) = finding(node, "", name)?;
-        let is_named = found["status"] == "failed" && found["detail"].to_string().contains(words);
-        ensure!(is_named && !passed, "{found}");
-        Ok(())
-    }
-
-    /// Gives a node a new datapath, with these flags too.
-    pub fn start_afresh(cluster: &Cluster, node: &Node, flags: &[&str]) -> Result<()> {
-        node.wipe_proxy()?;
-        cluster.restart_proxy(node, flags)
-    }
-
-    /// Waits until a node's proxy has logged some text.
-    pub fn expect_logged(node: &Node, text: &str) -> Result<()> {
-        eventually(&format!("the proxy logs {text:?}"), || {
-            node.with_proxy(|it| it.log().contains(text).then_some(()).with_context(|| it.tail()))?
-        })
-    }
-}
+use crate::rigs::Job;
 
 /// What a scenario asks of its cluster.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -193,6 +75,8 @@ enum Need {
     AnyNetwork,
     /// It would disturb others. It may leave the first node's proxy in any state.
     Alone,
+    /// It keeps the CPUs busy for long, or needs the released agents. Only `--all` runs it.
+    Slow,
 }
 
 struct Scenario {
@@ -259,136 +143,46 @@ const SCENARIOS: &[&[Scenario]] = &[
     differential::ALL,
 ];
 
-const FAST: Proxy = Proxy::Zonelb(&[]);
-const SLOW: Proxy = Proxy::Zonelb(&["--fast-path=off"]);
-const CLSACT: Proxy = Proxy::Zonelb(&["--tc=clsact"]);
-const XDP: Proxy = Proxy::Zonelb(&["--xdp=native"]);
-const KUBE_PROXY: Proxy = Proxy::KubeProxy("nftables");
+/// All network namespaces share the limit on the kernel's neighbour tables.
+const MOST_CLUSTERS: usize = 4;
 
-struct Rig {
-    name: &'static str,
-    proxy: Proxy,
-    network: Network,
-}
-
-const fn rig(name: &'static str, proxy: Proxy, pods: Pods, offload: bool) -> Rig {
-    Rig { name, proxy, network: Network { pods, offload } }
-}
-
-/// zonelb meets each pod network with the fast path on and off, and with offload on and off.
-/// One rig attaches as a kernel without TCX would.
-const RIGS: &[Rig] = &[
-    rig("fast-routed", FAST, Pods::Routed, true),
-    rig("fast-bridged", CLSACT, Pods::Bridged, false),
-    rig("fast-vxlan", FAST, Pods::Vxlan, true),
-    rig("slow-routed", SLOW, Pods::Routed, false),
-    rig("slow-bridged", SLOW, Pods::Bridged, true),
-    rig("slow-vxlan", SLOW, Pods::Vxlan, false),
-    rig("xdp-routed", XDP, Pods::Routed, false),
-    rig("kube-proxy-routed", KUBE_PROXY, Pods::Routed, true),
-    rig("kube-proxy-bridged", KUBE_PROXY, Pods::Bridged, false),
-    rig("kube-proxy-vxlan", KUBE_PROXY, Pods::Vxlan, true),
-];
-
-/// For the sake of CI's time, these run only with a filter or with `--include-ignored`.
-const FURTHER_RIGS: [&str; 4] =
-    ["slow-routed", "slow-vxlan", "kube-proxy-bridged", "kube-proxy-vxlan"];
-
-impl Rig {
-    fn meets(&self, need: Need) -> bool {
-        match need {
-            Need::Ours => self.proxy.is_zonelb(),
-            Need::FastPath => [FAST, CLSACT, XDP].contains(&self.proxy),
-            Need::Xdp => self.proxy == XDP,
-            Need::Clsact => self.proxy == CLSACT,
-            Need::AnyNetwork => self.network.pods == Pods::Routed && self.proxy != XDP,
-            Need::Alone => true,
+/// Runs the jobs, so many at a time, and returns the names of those that have failed.
+fn run_side_by_side(jobs: Vec<Job>, at_once: usize) -> Vec<String> {
+    let (waiting, failed) = (Mutex::new(jobs.into_iter()), Mutex::new(Vec::new()));
+    let next = || waiting.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let work = || {
+        while let Some(job) = next() {
+            let (name, start) = (job.name(), Instant::now());
+            let outcome = sandbox::run(&name);
+            println!("{name} has taken {:.0?}", start.elapsed());
+            if !outcome.inspect_err(|it| eprintln!("{name}: {it:#}")).is_ok_and(|it| it.success()) {
+                failed.lock().unwrap_or_else(PoisonError::into_inner).push(name);
+            }
         }
-    }
-
-    fn start(&self) -> Result<Cluster> {
-        let cluster = Cluster::start(self.network, &three_zones(self.proxy), |_| {})?;
-        if self.proxy == XDP {
-            cluster.nodes.iter().try_for_each(|node| cluster.accept_xdp_from(node))?;
-        }
-        Ok(cluster)
-    }
-
-    /// The cluster is started by the first trial that runs, so listing or filtering costs nothing.
-    fn trials(&'static self) -> Vec<Trial> {
-        let shared = Arc::new((OnceLock::new(), RwLock::new(())));
-        let mut scenarios: Vec<_> = SCENARIOS.iter().copied().flatten().collect();
-        scenarios.retain(|scenario| scenario.needs.iter().all(|need| self.meets(*need)));
-        scenarios.sort_by_key(|scenario| scenario.needs.contains(&Need::Alone));
-        let trial = |scenario: &'static Scenario| {
-            let shared = Arc::clone(&shared);
-            Trial::test(scenario.name.replacen("cluster", self.name, 1), move || {
-                let (cluster, turn) = &*shared;
-                let cluster = cluster
-                    .get_or_init(|| self.start())
-                    .as_ref()
-                    .map_err(|it| format!("{it:#}"))?;
-                Ok(play(scenario, cluster, turn).map_err(|error| format!("{error:#}"))?)
-            })
-        };
-        scenarios.into_iter().map(trial).collect()
-    }
-}
-
-fn play(scenario: &Scenario, cluster: &Cluster, turn: &RwLock<()>) -> Result<()> {
-    let first = &cluster.nodes[0];
-    let logs = || {
-        let tails = cluster.nodes.iter().filter_map(|node| node.with_proxy(Daemon::tail).ok());
-        tails.collect::<Vec<_>>().join("\n")
     };
-    let run = || (scenario.run)(cluster).map_err(|error| anyhow!("{error:#}\n{}", logs()));
-    if !scenario.needs.contains(&Need::Alone) {
-        let _together = turn.read().unwrap_or_else(PoisonError::into_inner);
-        return run();
-    }
-    let _alone = turn.write().unwrap_or_else(PoisonError::into_inner);
-    let before = first.with_proxy(Daemon::id).ok();
-    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(run));
-    if first.with_proxy(Daemon::id).ok() != before {
-        restore(cluster, first)?;
-    }
-    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
-
-fn restore(cluster: &Cluster, node: &Node) -> Result<()> {
-    if node.proxy.is_zonelb() {
-        node.wipe_proxy()?;
-    }
-    cluster.restart_proxy(node, &[])
+    thread::scope(|scope| (0..at_once).for_each(|_| drop(scope.spawn(work))));
+    failed.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn main() -> Result<ExitCode> {
     let mut arguments = Arguments::from_args();
     // Scenarios mostly wait.
     arguments.test_threads.get_or_insert(4);
-    if let Some(job) = sandbox::job()? {
-        let trials = RIGS.iter().filter(|rig| rig.name == job).flat_map(Rig::trials).collect();
-        return Ok(libtest_mimic::run(&arguments, trials).exit_code());
-    }
-    if arguments.list {
+    let mut jobs = Job::all(arguments.include_ignored || arguments.filter.is_some());
+    let own = sandbox::job()?;
+    if own.is_some() || arguments.list {
+        jobs.retain(|job| own.as_ref().is_none_or(|it| *it == job.name()));
         return Ok(
-            libtest_mimic::run(&arguments, RIGS.iter().flat_map(Rig::trials).collect()).exit_code()
+            libtest_mimic::run(&arguments, jobs.iter().flat_map(Job::trials).collect()).exit_code()
         );
     }
-    let mut failed = Vec::new();
-    for rig in RIGS {
-        if FURTHER_RIGS.contains(&rig.name)
-            && !arguments.include_ignored
-            && arguments.filter.is_none()
-        {
-            println!("{} is left to `cargo xtask test --all`", rig.name);
-            continue;
-        }
-        let is_wanted = rig.trials().iter().any(|trial| !arguments.is_filtered_out(trial));
-        if is_wanted && !sandbox::run(rig.name)?.success() {
-            failed.push(rig.name);
-        }
+    jobs.retain(|job| job.trials().iter().any(|trial| !arguments.is_filtered_out(trial)));
+    let (mut slow, usual): (Vec<_>, _) = jobs.into_iter().partition(Job::is_slow);
+    if !arguments.include_ignored && !std::mem::take(&mut slow).is_empty() {
+        println!("The slow scenarios are left to `cargo xtask test --all`.");
     }
+    let at_once = (thread::available_parallelism()?.get() + 1).min(MOST_CLUSTERS);
+    let failed = [run_side_by_side(usual, at_once), run_side_by_side(slow, 1)].concat();
     anyhow::ensure!(failed.is_empty(), "scenarios failed on {}", failed.join(", "));
     Ok(ExitCode::SUCCESS)
 }

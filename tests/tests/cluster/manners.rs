@@ -30,7 +30,7 @@ scenarios! {
     a_slow_list_is_waited_for_and_an_old_server_is_asked_for_pages[FastPath, AnyNetwork],
     only_an_agent_without_tables_accepts_an_old_list_and_only_once[FastPath, AnyNetwork],
     agents_begin_with_different_servers_and_resolve_names_again[FastPath, AnyNetwork],
-    two_hundred_agents_come_back_to_a_restarted_server_little_by_little[FastPath, AnyNetwork, Alone],
+    two_hundred_agents_come_back_to_a_restarted_server_little_by_little[FastPath, AnyNetwork, Alone, Slow],
 }
 
 fn is_ready(host: &Host) -> Result<bool> {

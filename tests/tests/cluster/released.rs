@@ -1,4 +1,4 @@
-//! From the released commit to today's agent, and back.
+//! From each released commit to today's agent, and back.
 
 use lb_tests::{
     load::{self, Held},
@@ -9,23 +9,27 @@ use lb_tests::{
 use crate::prelude::*;
 
 scenarios! {
-    an_upgrade_and_a_rollback_cut_and_move_nothing[FastPath, Alone],
-    the_released_datapath_is_checked_and_drained_by_todays_lbctl[FastPath, AnyNetwork, Alone],
+    an_upgrade_and_a_rollback_cut_and_move_nothing[FastPath, Alone, Slow],
+    the_released_datapath_is_checked_and_drained_by_todays_lbctl[FastPath, AnyNetwork, Alone, Slow],
 }
 
-fn start_released(cluster: &Cluster, node: &Node) -> Result<()> {
-    node.spawn_released(&[])?;
+fn start_released(cluster: &Cluster, node: &Node, commit: &str) -> Result<()> {
+    node.spawn_released(commit)?;
     node.await_proxy()?;
     expect_logged(node, "the tables are complete")?;
     cluster.settle()
 }
 
 fn an_upgrade_and_a_rollback_cut_and_move_nothing(cluster: &Cluster) -> Result<()> {
+    release::COMMITS.into_iter().try_for_each(|it| upgrade_and_roll_back(cluster, it).context(it))
+}
+
+fn upgrade_and_roll_back(cluster: &Cluster, commit: &str) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
     let (web, sticky) = (spread_out(cluster, 30_020)?, spread_out(cluster, 30_021)?);
     sticky.patch(&json!({ "spec": { "sessionAffinity": "ClientIP" } }))?;
     a1.wipe_proxy()?;
-    start_released(cluster, a1)?;
+    start_released(cluster, a1, commit)?;
     let (ways, sticky_ways) = (ways_to(cluster, &web)?, ways_to(cluster, &sticky)?);
     let chosen = || {
         let each = sticky_ways.iter().flat_map(|way| TRANSPORTS.map(|transport| (way, transport)));
@@ -42,7 +46,8 @@ fn an_upgrade_and_a_rollback_cut_and_move_nothing(cluster: &Cluster) -> Result<(
             Ok(())
         })
     };
-    let steps: [&dyn Fn() -> Result<()>; 3] = [&upgrade, &|| start_released(cluster, a1), &upgrade];
+    let steps: [&dyn Fn() -> Result<()>; 3] =
+        [&upgrade, &|| start_released(cluster, a1, commit), &upgrade];
     load::during(&ways, || {
         // Unlike the load's, these are idle while the agent changes.
         let mut idle = Vec::new();
@@ -59,9 +64,14 @@ fn an_upgrade_and_a_rollback_cut_and_move_nothing(cluster: &Cluster) -> Result<(
 }
 
 fn the_released_datapath_is_checked_and_drained_by_todays_lbctl(cluster: &Cluster) -> Result<()> {
+    release::COMMITS.into_iter().try_for_each(|it| check_and_drain(cluster, it).context(it))
+}
+
+fn check_and_drain(cluster: &Cluster, commit: &str) -> Result<()> {
     let [a1, ..] = cluster.nodes()?;
     let web = spread_out(cluster, 30_020)?;
-    let released_lbctl = release::dir()?.join("lbctl");
+    cluster.restart_proxy(a1, &[])?;
+    let released_lbctl = release::dir(commit)?.join("lbctl");
     let dump = a1.host.run(&format!(
         "{} --pin-dir {} dump",
         released_lbctl.display(),
@@ -70,7 +80,7 @@ fn the_released_datapath_is_checked_and_drained_by_todays_lbctl(cluster: &Cluste
     ensure!(dump.contains(&web.name), "{dump}");
 
     a1.wipe_proxy()?;
-    start_released(cluster, a1)?;
+    start_released(cluster, a1, commit)?;
     let held = Held::open(&[(&a1.client, web.at(Family::V4))])?;
     let _other = cluster.service(&json!({}), &[])?;
     a1.lbctl("check")?;

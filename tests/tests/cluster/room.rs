@@ -17,10 +17,10 @@ use lb_tests::{
 use crate::prelude::*;
 
 scenarios! {
-    unanswered_flows_make_way_in_tables_of_the_default_size[FastPath, AnyNetwork, Alone],
-    a_flood_on_another_cpu_costs_no_connection[FastPath, AnyNetwork, Alone],
-    short_exchanges_never_fill_a_table_without_its_agent[Ours, AnyNetwork, Alone],
-    more_queries_than_source_ports_are_all_answered[FastPath, AnyNetwork, Alone],
+    unanswered_flows_make_way_in_tables_of_the_default_size[FastPath, AnyNetwork, Alone, Slow],
+    a_flood_on_another_cpu_costs_no_connection[FastPath, AnyNetwork, Alone, Slow],
+    short_exchanges_never_fill_a_table_without_its_agent[Ours, AnyNetwork, Alone, Slow],
+    more_queries_than_source_ports_are_all_answered[FastPath, AnyNetwork, Alone, Slow],
     a_source_port_rests_until_the_others_have_had_their_turn[Ours, AnyNetwork],
 }
 

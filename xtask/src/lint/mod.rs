@@ -30,7 +30,7 @@ fn clippy(arguments: &str) -> Result<Command> {
 
 /// Compiles the plugin for macOS. The little C in its dependencies would need Apple's compiler, and
 /// is left out.
-fn plugin_for_mac() -> Result<()> {
+pub fn plugin_for_mac() -> Result<()> {
     let mut check = aside(&format!("check --locked -p lb-plugin -Zbuild-std --target {MAC}"))?;
     run(check.envs([("RUSTC_BOOTSTRAP", "1"), ("TARGET_CC", "true"), ("TARGET_AR", "true")]))
 }
@@ -39,9 +39,10 @@ pub fn run_all() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     layers::check()?;
     let (actionlint, deny) = setup::linters()?;
-    let workflows = ["ci", "kind", "release"].map(|it| format!(".github/workflows/{it}.yaml"));
+    let workflows =
+        ["ci", "kind", "release", "weekly"].map(|it| format!(".github/workflows/{it}.yaml"));
     run(Command::new(actionlint).args(workflows).current_dir(ROOT))?;
-    // The advisories change from day to day, so the weekly run of the CI workflow checks those.
+    // The advisories change from day to day, so the weekly workflow checks those.
     run(Command::new(deny)
         .args(["--locked", "check", "licenses", "bans", "sources"])
         .current_dir(ROOT))?;
@@ -49,7 +50,6 @@ pub fn run_all() -> Result<()> {
     run(&mut clippy(&format!("--workspace --exclude lb-ebpf{}", Tests::find()?.emulated))?)?;
     let ebpf = "-p lb-ebpf --target bpfel-unknown-none -Zbuild-std=core --profile ebpf";
     run(clippy(ebpf)?.env("RUSTC_BOOTSTRAP", "1"))?;
-    plugin_for_mac()?;
     // lb-agent's build script has left it there.
     stack::check(&sandbox::target_dir()?.join("ebpf/bpfel-unknown-none/ebpf/lb-ebpf"))
 }

@@ -31,7 +31,8 @@ const MODULES: &str =
 /// An architecture, and what its machines run.
 pub struct Platform {
     pub arch: &'static str,
-    pub debian: &'static str,
+    debian: &'static str,
+    pub name: &'static str,
     /// How the names of its kernel packages end.
     flavour: &'static str,
     tools: &'static str,
@@ -45,18 +46,29 @@ pub struct Platform {
 pub const ARM: Platform = Platform {
     arch: "aarch64",
     debian: "arm64",
+    name: "arm64",
     flavour: "-cloud-arm64-unsigned",
     tools: "iproute2",
     modules: "",
-    targets: "--profile emulated --test packets --test smoke",
+    targets: "--profile tested --test packets --test smoke",
     // The loader parses the kernel's types for each test, needlessly and here slowly.
     tests: "mount -t tmpfs none /sys/kernel/btf; packets --quiet; status=$?; umount /sys/kernel/btf
             smoke --nocapture && [ $status = 0 ]",
 };
 
+/// On an x86_64 host, it runs the programs that `cargo xtask test` has built.
 pub const X86: Platform = Platform {
     arch: "x86_64",
     debian: "amd64",
+    name: "amd64",
+    flavour: "-cloud-amd64-unsigned",
+    ..ARM
+};
+
+pub const NICS: Platform = Platform {
+    arch: "x86_64",
+    debian: "amd64",
+    name: "nics",
     flavour: "-amd64-unsigned",
     // netkit needs a younger iproute2 than the release has.
     tools: "iproute2/BACKPORTS libselinux1 libpcre2-8-0 ethtool wireguard-tools",
@@ -86,7 +98,7 @@ poweroff -f
     }
 
     fn dir(&self) -> Result<PathBuf> {
-        Ok(sandbox::tools_dir()?.join("vm").join(self.debian))
+        Ok(sandbox::tools_dir()?.join("vm").join(self.name))
     }
 
     pub fn kernel_dir(&self, kernel: &str) -> Result<PathBuf> {

@@ -5,7 +5,7 @@ use std::{io::Write, net::TcpListener, process::Command, thread};
 use anyhow::Result;
 use lb_tests::{host::Host, process::Daemon};
 
-use super::guest::{ARM, Platform, X86};
+use super::guest::{self, ARM, Platform, X86};
 use crate::setup;
 
 const KERNELS: [&str; 2] = ["6.1", "6.12"];
@@ -22,19 +22,20 @@ pub struct Machine {
 impl Machine {
     /// The slowest come first.
     pub fn all() -> Vec<Self> {
-        let x86 =
-            KERNELS.map(|kernel| NICS.map(|nic| Self { platform: &X86, kernel, nic: Some(nic) }));
+        let with_nic =
+            |kernel| NICS.map(|nic| Self { platform: &guest::NICS, kernel, nic: Some(nic) });
         let arm = KERNELS.map(|kernel| Self { platform: &ARM, kernel, nic: None });
-        arm.into_iter().chain(x86.into_iter().flatten()).collect()
+        let x86 = Self { platform: &X86, kernel: KERNELS[0], nic: None };
+        arm.into_iter().chain(KERNELS.into_iter().flat_map(with_nic)).chain([x86]).collect()
     }
 
-    /// One of each architecture and of each kernel.
+    /// It has the strictest verifier, and needs no build of its own.
     pub fn is_quick(&self) -> bool {
-        matches!((self.kernel, self.nic), ("6.1", None) | ("6.12", Some(("igb", _))))
+        self.platform.name == X86.name
     }
 
     pub fn name(&self) -> String {
-        let on = self.nic.map_or(self.platform.debian, |(nic, _)| nic);
+        let on = self.nic.map_or(self.platform.name, |(nic, _)| nic);
         format!("linux-{}-{on}", self.kernel.replace('.', "-"))
     }
 
@@ -42,11 +43,12 @@ impl Machine {
     pub fn boot(&self, number: u8, switch: &Host) -> Result<Daemon> {
         let (dir, name) = (self.platform.kernel_dir(self.kernel)?, self.name());
         let mut variables = format!("ZONELB_VM={name} ZONELB_KERNEL={}", self.kernel);
-        let mut qemu = if let Some((_, model)) = self.nic {
+        let mut qemu = if self.platform.arch == X86.arch {
             let mut qemu = setup::x86_emulator()?;
             qemu.args(["-machine", "q35", "-accel", "tcg", "-vga", "none"]);
-            variables =
-                format!("console=ttyS0 {variables} {}", wire(&mut qemu, number, model, switch)?);
+            let wired =
+                self.nic.map(|(_, model)| wire(&mut qemu, number, model, switch)).transpose()?;
+            variables = format!("console=ttyS0 {variables} {}", wired.unwrap_or_default());
             qemu
         } else {
             let mut qemu = Command::new("qemu-system-aarch64");

@@ -1,5 +1,5 @@
-//! Tests on Debian's kernels under QEMU: the packet tests and a smoke test on arm64, and a node
-//! with real NIC drivers on x86_64.
+//! Tests on Debian's kernels under QEMU: the packet tests and a smoke test on both
+//! architectures, and a node with real NIC drivers on x86_64.
 
 mod guest;
 mod machine;
@@ -21,10 +21,7 @@ const PATIENCE: Duration = Duration::from_mins(15);
 /// Which machines to run.
 #[derive(clap::Args)]
 pub struct Options {
-    /// Fetch and build what they need, and stop
-    #[arg(long)]
-    pub build_only: bool,
-    /// Run only arm64 with Linux 6.1 and x86_64 with Linux 6.12 on igb, as CI does
+    /// Run only the packet tests and the smoke test on x86_64 with Linux 6.1, as CI does
     #[arg(long)]
     quick: bool,
     /// Run only the machines with this in their names, such as arm64, 6-1- or igb
@@ -45,10 +42,10 @@ impl Options {
 /// Fetches and builds all that the machines need.
 pub fn prepare(options: &Options) -> Result<()> {
     let machines = options.machines()?;
-    for platform in [&guest::X86, &guest::ARM] {
+    for platform in [&guest::X86, &guest::NICS, &guest::ARM] {
         let mut kernels: Vec<_> = machines
             .iter()
-            .filter(|it| it.platform.arch == platform.arch)
+            .filter(|it| it.platform.name == platform.name)
             .map(|it| it.kernel)
             .collect();
         kernels.dedup();

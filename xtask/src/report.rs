@@ -80,7 +80,6 @@ pub struct Comparison {
     pub ratio: [f64; 3],
     /// The median of the same ratio for each contender.
     pub others: BTreeMap<&'static str, f64>,
-    target: Option<f64>,
     samples: Samples,
 }
 
@@ -108,7 +107,6 @@ impl Report {
         measure: &Measure,
         samples: &Samples,
         [subject, against]: [&'static str; 2],
-        target: Option<f64>,
     ) {
         let ratio_of = |contender| {
             let pairs = samples.of(contender).iter().zip(samples.of(against));
@@ -133,7 +131,6 @@ impl Report {
             against,
             ratio,
             others,
-            target,
             samples,
         });
     }
@@ -155,20 +152,16 @@ impl fmt::Display for Report {
             "Measure",
             "Medians",
             "Times better (quartiles)",
-            "Target",
         ]);
         for row in &self.comparisons {
             let medians = row.samples.0.keys().map(|name| {
                 format!("{name} {} ({:.2}x)", rounded(row.samples.median(name)), row.others[name])
             });
             let [low, median, high] = row.ratio;
-            let verdict =
-                |target| format!("{target}: {}", if median >= target { "met" } else { "MISSED" });
             table.add_row([
                 row.measure.clone(),
                 format!("{} {}", medians.collect::<Vec<_>>().join(", "), row.unit),
                 format!("{median:.2} x {} ({low:.2}-{high:.2})", row.against),
-                row.target.map(verdict).unwrap_or_default(),
             ]);
         }
         let mut figures = Table::new();

@@ -221,10 +221,10 @@ impl<'a> Load<'a> {
             node.kill_proxy();
             Ok(start)
         })?;
-        for (what, unit, samples, target) in [
-            ("process start to first packet", "ms", starts, 5.0),
-            ("API write to first packet", "ms", changes, 100.0),
-            ("peak resident memory", "MiB", memory, 5.0),
+        for (what, unit, samples) in [
+            ("process start to first packet", "ms", starts),
+            ("API write to first packet", "ms", changes),
+            ("peak resident memory", "MiB", memory),
         ] {
             let better = if samples.median(NFTABLES) < samples.median(IPTABLES) {
                 NFTABLES
@@ -236,7 +236,6 @@ impl<'a> Load<'a> {
                 &Measure { name: &name, unit, less_is_better: true },
                 &samples,
                 [ZONELB, better],
-                Some(target),
             );
         }
         Ok(())

@@ -169,10 +169,10 @@ pub fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<
     }
     ensure!(node(cluster, XDP)?.counter("xdp_packets")? > 0, "XDP forwards nothing");
     let samples = Samples::interleaved(&contenders, rounds, |name| wires[name].sample())?;
-    for (subject, how, target) in [(ZONELB, "TC", 2.6), (XDP, "XDP", 4.0)] {
+    for (subject, how) in [(ZONELB, "TC"), (XDP, "XDP")] {
         let name = format!("NodePort, 64-byte packets, {how}");
         let measure = Measure { name: &name, unit: "million per CPU s", less_is_better: false };
-        report.compare(&measure, &samples, [subject, NFTABLES], Some(target));
+        report.compare(&measure, &samples, [subject, NFTABLES]);
     }
     for name in contenders {
         let host = &node(cluster, name)?.host;

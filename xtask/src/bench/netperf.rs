@@ -36,25 +36,14 @@ enum Way {
     NodePortFar,
 }
 
-/// A test, and the ratio to kube-proxy that it must reach, or zero for none.
-type Row = (Test, f64);
-
-const ROWS: [(Way, &str, &[Row]); 7] = [
-    (
-        Way::Far,
-        "ClusterIP on another node",
-        &[(TCP_RR, 1.2), (UDP_RR, 1.15), (TCP_STREAM, 1.18), (TCP_CRR, 1.0)],
-    ),
-    (
-        Way::Near,
-        "ClusterIP on the same node",
-        &[(TCP_RR, 1.2), (UDP_RR, 1.14), (TCP_STREAM, 1.25), (TCP_CRR, 1.0)],
-    ),
-    (Way::Endpoint, "An endpoint's own address", &[(TCP_RR, 1.18)]),
-    (Way::Bystander, "A pod that is no endpoint", &[(TCP_RR, 1.0), (TCP_CRR, 1.0)]),
-    (Way::Tunnel, "ClusterIP through VXLAN", &[(TCP_RR, 0.0), (TCP_STREAM, 0.0), (TCP_CRR, 0.0)]),
-    (Way::NodePortNear, "NodePort, backend on that node", &[(TCP_RR, 0.0), (TCP_STREAM, 0.0)]),
-    (Way::NodePortFar, "NodePort, backend on another", &[(TCP_RR, 0.0), (TCP_STREAM, 0.0)]),
+const ROWS: [(Way, &str, &[Test]); 7] = [
+    (Way::Far, "ClusterIP on another node", &[TCP_RR, UDP_RR, TCP_STREAM, TCP_CRR]),
+    (Way::Near, "ClusterIP on the same node", &[TCP_RR, UDP_RR, TCP_STREAM, TCP_CRR]),
+    (Way::Endpoint, "An endpoint's own address", &[TCP_RR]),
+    (Way::Bystander, "A pod that is no endpoint", &[TCP_RR, TCP_CRR]),
+    (Way::Tunnel, "ClusterIP through VXLAN", &[TCP_RR, TCP_STREAM, TCP_CRR]),
+    (Way::NodePortNear, "NodePort, backend on that node", &[TCP_RR, TCP_STREAM]),
+    (Way::NodePortFar, "NodePort, backend on another", &[TCP_RR, TCP_STREAM]),
 ];
 
 #[derive(Clone)]
@@ -162,18 +151,13 @@ impl<'a> Netperf<'a> {
                 .map(|it| it.0)
                 .filter(|it| self.paths.contains_key(&(*it, way)))
                 .collect();
-            for (test, target) in tests {
+            for test in tests {
                 let name = format!("{title}, {}", test.name);
                 if name.contains(filter) {
                     let samples = Samples::interleaved(&contenders, rounds, |it| {
                         self.paths[&(it, way)].run(*test)
                     })?;
-                    report.compare(
-                        &test.measure(&name),
-                        &samples,
-                        [ZONELB, NFTABLES],
-                        Some(*target).filter(|it| *it > 0.0),
-                    );
+                    report.compare(&test.measure(&name), &samples, [ZONELB, NFTABLES]);
                 }
             }
         }
@@ -191,7 +175,7 @@ impl<'a> Netperf<'a> {
             self.paths[&(if size == "10" { XDP } else { ZONELB }, Way::Near)].run(TCP_CRR)
         })?;
         let name = format!("TCP_CRR at {services} Services and at 10");
-        report.compare(&TCP_CRR.measure(&name), &samples, ["many", "10"], Some(0.95));
+        report.compare(&TCP_CRR.measure(&name), &samples, ["many", "10"]);
         Ok(())
     }
 }

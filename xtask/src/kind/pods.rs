@@ -105,7 +105,7 @@ impl<'a> Pods<'a> {
                 let samples =
                     Samples::interleaved(&proxies, rounds, |it| self.run(test, it, place))?;
                 let name = format!("{title}, {}", test.name);
-                report.compare(&test.measure(&name), &samples, proxies, None);
+                report.compare(&test.measure(&name), &samples, proxies);
             }
         }
         Ok(())

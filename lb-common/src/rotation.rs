@@ -18,7 +18,7 @@ const fn mix(word: u32) -> u32 {
 /// Where `place` goes when `0..count` is shuffled by `key`. Each round pairs the numbers up, and
 /// swaps half of the pairs, which is a permutation for any `count`.
 #[inline]
-pub const fn shuffled(mut place: u32, count: u32, key: u32) -> u32 {
+pub(crate) const fn shuffled(mut place: u32, count: u32, key: u32) -> u32 {
     let mut round = 0;
     while round < ROUNDS {
         let salt = mix(key.wrapping_add(round.wrapping_mul(0x9e37_79b9)));

@@ -17,6 +17,7 @@
     clippy::cast_possible_truncation,
     reason = "offsets and lengths come from 16-bit header fields, and checksums are folded on purpose"
 )]
+#![expect(unreachable_pub, reason = "a program has no outside that an item could be public to")]
 #![expect(clippy::needless_pass_by_value, reason = "aya fixes the entry points' signatures")]
 
 mod flow;

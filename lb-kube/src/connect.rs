@@ -21,7 +21,7 @@ pub async fn client_config(kubeconfig: Option<&Path>) -> Result<kube::Config> {
 }
 
 /// The settings that kubectl would use: a file's, else `$KUBECONFIG`'s or the user's, else the pod's.
-pub async fn user_config(
+pub(crate) async fn user_config(
     kubeconfig: Option<&Path>,
     context: Option<String>,
 ) -> Result<kube::Config> {
@@ -71,7 +71,7 @@ fn complete(mut config: kube::Config) -> Result<kube::Config> {
 }
 
 /// Reads the token and the certificates afresh.
-pub fn new_client(config: kube::Config) -> Result<Client> {
+pub(crate) fn new_client(config: kube::Config) -> Result<Client> {
     Client::try_from(config).map_err(without_causes)
 }
 

@@ -20,7 +20,7 @@ const INTERVAL: Duration = Duration::from_secs(5);
 const PROBES: u32 = 3;
 
 /// Reads the token and the certificates afresh.
-pub fn client(config: kube::Config) -> Result<Client> {
+pub(crate) fn client(config: kube::Config) -> Result<Client> {
     // kube has no way to give its connector for proxies such a setting.
     if config.proxy_url.is_some() {
         return new_client(config);

@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 
-pub fn ip(text: &str) -> Option<IpAddr> {
+pub(crate) fn ip(text: &str) -> Option<IpAddr> {
     if let Ok(ip) = text.parse::<IpAddr>() {
         return Some(ip.to_canonical());
     }
@@ -15,7 +15,7 @@ pub fn ip(text: &str) -> Option<IpAddr> {
     format!("{head}{v4}").parse().ok().map(|ip: IpAddr| ip.to_canonical())
 }
 
-pub fn cidr(text: &str) -> Option<IpNet> {
+pub(crate) fn cidr(text: &str) -> Option<IpNet> {
     let (address, bits) = text.trim().split_once('/')?;
     let (ip, mut bits) = (ip(address)?, decimal(bits)?);
     if ip.is_ipv4() && address.contains(':') {

@@ -6,7 +6,7 @@ thread_local! {
     static KNOWN: RefCell<HashSet<Arc<str>>> = RefCell::default();
 }
 
-pub fn shared(name: &str) -> Arc<str> {
+pub(crate) fn shared(name: &str) -> Arc<str> {
     KNOWN.with_borrow_mut(|known| {
         if let Some(shared) = known.get(name) {
             return Arc::clone(shared);

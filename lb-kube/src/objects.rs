@@ -23,7 +23,7 @@ use crate::{lenient, names::shared};
 
 /// An object with one of these labels is not kube-proxy's, whatever the value.
 pub const SKIP_LABELS: [&str; 2] = [OTHER_PROXY_LABEL, HEADLESS_LABEL];
-pub const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
+pub(crate) const OTHER_PROXY_LABEL: &str = "service.kubernetes.io/service-proxy-name";
 const HEADLESS_LABEL: &str = "service.kubernetes.io/headless";
 const MANAGER: (&str, &str) =
     ("endpointslice.kubernetes.io/managed-by", "endpointslice-controller.k8s.io");
@@ -135,10 +135,10 @@ impl<T: Kind> Resource for Object<T> {
 
 /// Declares the wire form of part of an object. The API writes `null` and nothing interchangeably.
 macro_rules! fields {
-    ($($name:ident { $($(#[$attr:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
+    ($($vis:vis $name:ident { $($(#[$attr:meta])* $field:ident: $type:ty),* $(,)? })*) => {$(
         #[derive(Default, Deserialize)]
         #[serde(default, rename_all = "camelCase")]
-        pub struct $name {
+        $vis struct $name {
             $($(#[$attr])* #[serde(deserialize_with = "null_as_default")] $field: $type),*
         }
     )*};
@@ -151,7 +151,7 @@ fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
 }
 
 fields! {
-    Metadata {
+    pub Metadata {
         // In a file, these three may be anything.
         namespace: Value,
         name: Value,
@@ -171,7 +171,7 @@ fields! {
     }
     PortFields { name: Option<Box<str>>, protocol: Option<String>, port: i64, node_port: i64 }
 
-    ServiceFields { metadata: Metadata, spec: ServiceSpec, status: ServiceStatus }
+    pub ServiceFields { metadata: Metadata, spec: ServiceSpec, status: ServiceStatus }
     ServiceSpec {
         r#type: String,
         #[serde(rename = "clusterIP")] cluster_ip: String,
@@ -193,7 +193,7 @@ fields! {
     BalancerStatus { ingress: Vec<Ingress> }
     Ingress { ip: String, ip_mode: String }
 
-    SliceFields {
+    pub SliceFields {
         metadata: Metadata,
         address_type: String,
         ports: Vec<PortFields>,
@@ -210,9 +210,9 @@ fields! {
     Hints { for_zones: Vec<Hint>, for_nodes: Vec<Hint> }
     Hint { name: Box<str> }
 
-    ConfigFields { metadata: Metadata, data: BTreeMap<String, String> }
+    pub ConfigFields { metadata: Metadata, data: BTreeMap<String, String> }
 
-    NodeFields { metadata: Metadata, spec: NodeSpec, status: NodeStatus }
+    pub NodeFields { metadata: Metadata, spec: NodeSpec, status: NodeStatus }
     NodeSpec { #[serde(rename = "podCIDRs")] pod_cidrs: Vec<String>, taints: Vec<Taint> }
     Taint { key: String }
     NodeStatus { addresses: Vec<NodeAddress> }

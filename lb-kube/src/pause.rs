@@ -10,7 +10,7 @@ const LONGEST: Duration = Duration::from_mins(5);
 const SPREAD: Duration = Duration::from_secs(1);
 
 /// The pause that a refusal asks for, in seconds or by a date.
-pub fn asked_by<T>(response: &Response<T>) -> Option<Duration> {
+pub(crate) fn asked_by<T>(response: &Response<T>) -> Option<Duration> {
     let status = response.status();
     let value = response.headers().get(RETRY_AFTER)?.to_str().ok()?.trim();
     let asked = if !value.is_empty() && value.bytes().all(|it| it.is_ascii_digit()) {
@@ -23,7 +23,7 @@ pub fn asked_by<T>(response: &Response<T>) -> Option<Duration> {
 }
 
 /// The pause to make, which is never shorter than was asked unless that is beyond the limit.
-pub fn with_jitter(asked: Duration) -> Duration {
+pub(crate) fn with_jitter(asked: Duration) -> Duration {
     (asked.clamp(SPREAD, LONGEST) + SPREAD.mul_f64(fastrand::f64())).min(LONGEST)
 }
 

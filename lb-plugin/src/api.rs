@@ -32,7 +32,7 @@ impl Access {
 }
 
 /// Runs a command's work to its end.
-pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(work);
     // A name lookup may be hanging.
@@ -40,27 +40,27 @@ pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     outcome
 }
 
-pub fn has_status<T>(outcome: &kube::Result<T>, code: u16) -> bool {
+pub(crate) fn has_status<T>(outcome: &kube::Result<T>, code: u16) -> bool {
     matches!(outcome, Err(kube::Error::Api(status)) if status.code == code)
 }
 
-pub fn is_forbidden<T>(outcome: &kube::Result<T>) -> bool {
+pub(crate) fn is_forbidden<T>(outcome: &kube::Result<T>) -> bool {
     has_status(outcome, 403)
 }
 
 /// A failed request, in one line.
-pub fn failure(error: kube::Error) -> anyhow::Error {
+pub(crate) fn failure(error: kube::Error) -> anyhow::Error {
     anyhow::anyhow!(lb_kube::describe(error))
 }
 
 /// The path of a collection in `api`, such as `api/v1`.
-pub fn collection(api: &str, namespace: Option<&str>, plural: &str) -> Request {
+pub(crate) fn collection(api: &str, namespace: Option<&str>, plural: &str) -> Request {
     let within = namespace.map(|it| format!("/namespaces/{it}")).unwrap_or_default();
     Request::new(format!("/{api}{within}/{plural}"))
 }
 
 /// Lists a collection, and holds one page of it at a time.
-pub async fn list<T: DeserializeOwned>(
+pub(crate) async fn list<T: DeserializeOwned>(
     client: &Client,
     collection: &Request,
     params: ListParams,

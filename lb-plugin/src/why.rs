@@ -94,7 +94,7 @@ async fn trace(
 }
 
 /// Traces, and prints what it has seen and what that means.
-pub fn run(request: &Why, out: &mut impl Write) -> Result<()> {
+pub(crate) fn run(request: &Why, out: &mut impl Write) -> Result<()> {
     let (pod, seen, lines) = api::block_on(async {
         let session = request.access.open().await?;
         let client = session.client()?;

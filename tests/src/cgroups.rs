@@ -59,7 +59,7 @@ fn remove_tree(cgroup: &Path) -> io::Result<()> {
 }
 
 impl Cgroups {
-    pub fn create(hierarchies: Hierarchies) -> Result<Self> {
+    pub(crate) fn create(hierarchies: Hierarchies) -> Result<Self> {
         let count = if hierarchies == Hierarchies::All { usize::MAX } else { 1 };
         let create = |(mount, _, own): (MountInfo, String, String)| {
             let parent = mount.mount_point.join(Path::new(&own).strip_prefix(&mount.root)?);
@@ -86,16 +86,16 @@ impl Cgroups {
         mounted()?.into_iter().take(count).map(create).collect::<Result<_>>().map(Self)
     }
 
-    pub fn unified(&self) -> &Path {
+    pub(crate) fn unified(&self) -> &Path {
         &self.0[0]
     }
 
     /// The files that a process joins by.
-    pub fn member_lists(&self) -> io::Result<Vec<File>> {
+    pub(crate) fn member_lists(&self) -> io::Result<Vec<File>> {
         self.0.iter().map(|it| File::options().write(true).open(it.join("cgroup.procs"))).collect()
     }
 
-    pub fn remove(self) -> Result<()> {
+    pub(crate) fn remove(self) -> Result<()> {
         let remove =
             |it: &PathBuf| eventually("the sandbox's processes have gone", || Ok(remove_tree(it)?));
         self.0.iter().try_for_each(remove)

@@ -13,7 +13,7 @@ use lb_tests::sandbox;
 use nix::unistd::Uid;
 
 /// Runs a command with its output shown.
-pub fn run(command: &mut Command) -> Result<()> {
+pub(crate) fn run(command: &mut Command) -> Result<()> {
     let status = command
         .status()
         .with_context(|| format!("cannot run {}", command.get_program().display()))?;
@@ -22,9 +22,9 @@ pub fn run(command: &mut Command) -> Result<()> {
 }
 
 /// The top of the checkout.
-pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+pub(crate) const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
-pub fn cargo(arguments: &str) -> Command {
+pub(crate) fn cargo(arguments: &str) -> Command {
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command.current_dir(ROOT).args(arguments.split(' '));
     // These describe xtask. Build scripts that watch them would rerun after every plain build.
@@ -41,7 +41,7 @@ pub fn cargo(arguments: &str) -> Command {
 
 /// A cargo command that builds static programs for an architecture. The tests run on such builds
 /// too, as that is how the programs are shipped.
-pub fn static_cargo(arguments: &str, arch: &str) -> Result<Command> {
+pub(crate) fn static_cargo(arguments: &str, arch: &str) -> Result<Command> {
     let (mut command, triple) = (cargo(arguments), sandbox::triple(arch));
     let flags = env::var("RUSTFLAGS").unwrap_or_default() + " -Ctarget-feature=+crt-static";
     command.args(["--locked", "--target", &triple]).env("RUSTFLAGS", flags);
@@ -61,12 +61,12 @@ fn build_dir(arch: &str) -> Result<PathBuf> {
 }
 
 /// Where [`static_cargo`] puts the binaries of the profile `shipped`.
-pub fn shipped_dir(arch: &str) -> Result<PathBuf> {
+pub(crate) fn shipped_dir(arch: &str) -> Result<PathBuf> {
     Ok(build_dir(arch)?.join(sandbox::triple(arch)).join("shipped"))
 }
 
 /// A cargo command that builds as the user, and runs what it has built as root.
-pub fn cargo_running_as_root(arguments: &str) -> Result<Command> {
+pub(crate) fn cargo_running_as_root(arguments: &str) -> Result<Command> {
     let mut command = static_cargo(arguments, ARCH)?;
     if !Uid::effective().is_root() {
         eprintln!("Network namespaces and eBPF need root: asking sudo.");
@@ -83,16 +83,16 @@ pub fn cargo_running_as_root(arguments: &str) -> Result<Command> {
 }
 
 /// One selection of packages for every command, so that cargo builds their dependencies once.
-pub const TESTED: &str = "--workspace --exclude lb-ebpf --exclude xtask";
+pub(crate) const TESTED: &str = "--workspace --exclude lb-ebpf --exclude xtask";
 
 /// The workspace's packages, as cargo describes them.
-pub fn packages() -> Result<Vec<Package>> {
+pub(crate) fn packages() -> Result<Vec<Package>> {
     Ok(MetadataCommand::new().current_dir(ROOT).no_deps().exec()?.packages)
 }
 
 /// The flags that name the test targets of each kind.
 #[derive(Default)]
-pub struct Tests {
+pub(crate) struct Tests {
     pure: String,
     /// Those of `lb-tests`, which need root.
     privileged: String,
@@ -101,7 +101,7 @@ pub struct Tests {
 }
 
 impl Tests {
-    pub fn find() -> Result<Self> {
+    pub(crate) fn find() -> Result<Self> {
         let mut tests = Self::default();
         for package in packages()? {
             for target in package.targets.iter().filter(|it| it.is_test()) {
@@ -118,14 +118,14 @@ impl Tests {
 }
 
 /// Builds the optimised binaries. Naming a test brings in the features that a benchmark's build has.
-pub fn build() -> Result<()> {
+pub(crate) fn build() -> Result<()> {
     eprintln!(
         "Building lb-agent, lbctl and kubectl-zonelb. On two CPUs, the first build takes about ten minutes."
     );
     run(&mut static_cargo(&format!("build --release {TESTED} --bins --test selection"), ARCH)?)
 }
 
-pub fn test(filter: &[String]) -> Result<()> {
+pub(crate) fn test(filter: &[String]) -> Result<()> {
     let (test, Tests { pure, privileged, .. }) =
         (format!("test --profile tested {TESTED}"), Tests::find()?);
     run(&mut static_cargo(&format!("{test} --no-run --lib{pure}{privileged}"), ARCH)?)?;

@@ -29,7 +29,7 @@ fn render(more: &str) -> Result<String> {
     Ok(lines.fold(format!("{head}\n"), |text, line| text + line + "\n"))
 }
 
-pub fn write() -> Result<()> {
+pub(crate) fn write() -> Result<()> {
     for (name, more) in RENDERED {
         fs::write(format!("{ROOT}/manifests/{name}"), render(more)?)?;
     }
@@ -73,7 +73,7 @@ fn check_values() -> Result<()> {
     helm(&format!("lint --strict ./chart --set {all},uninstall.enabled=true")).map(drop)
 }
 
-pub fn check() -> Result<()> {
+pub(crate) fn check() -> Result<()> {
     check_values()?;
     for (name, more) in RENDERED {
         let held = fs::read_to_string(format!("{ROOT}/manifests/{name}"))?;

@@ -6,29 +6,30 @@ use anyhow::{Context, Result};
 
 use crate::report::Measure;
 
-pub const CONTROL_PORT: u16 = 12_865;
-pub const DATA_PORT: u16 = 12_866;
+pub(crate) const CONTROL_PORT: u16 = 12_865;
+pub(crate) const DATA_PORT: u16 = 12_866;
 
 #[derive(Clone, Copy)]
-pub struct Test {
+pub(crate) struct Test {
     pub name: &'static str,
     /// Transactions or bytes: about a tenth of a second's worth, as short runs pair up better.
     amount: u32,
     unit: &'static str,
 }
 
-pub const TCP_RR: Test = Test { name: "TCP_RR", amount: 3000, unit: "per s" };
-pub const UDP_RR: Test = Test { name: "UDP_RR", amount: 3000, unit: "per s" };
-pub const TCP_STREAM: Test = Test { name: "TCP_STREAM", amount: 100_000_000, unit: "Mbit/s" };
-pub const TCP_CRR: Test = Test { name: "TCP_CRR", amount: 600, unit: "per s" };
+pub(crate) const TCP_RR: Test = Test { name: "TCP_RR", amount: 3000, unit: "per s" };
+pub(crate) const UDP_RR: Test = Test { name: "UDP_RR", amount: 3000, unit: "per s" };
+pub(crate) const TCP_STREAM: Test =
+    Test { name: "TCP_STREAM", amount: 100_000_000, unit: "Mbit/s" };
+pub(crate) const TCP_CRR: Test = Test { name: "TCP_CRR", amount: 600, unit: "per s" };
 
 impl Test {
-    pub const fn measure(self, name: &str) -> Measure<'_> {
+    pub(crate) const fn measure(self, name: &str) -> Measure<'_> {
         Measure { name, unit: self.unit, less_is_better: false }
     }
 
     /// Returns the rate. `on_client` runs a command line, and returns what that printed.
-    pub fn run(
+    pub(crate) fn run(
         self,
         to: IpAddr,
         [control, data]: [u16; 2],

@@ -22,7 +22,7 @@ fn unpack(commit: &str, into: &Path) -> Result<()> {
     run(Command::new("tar").arg("-xf").arg(&archive).arg("-C").arg(into))
 }
 
-pub fn build() -> Result<()> {
+pub(crate) fn build() -> Result<()> {
     // The releases have most of their dependencies in common.
     let (source, shared) = (dir("source")?, dir("build")?);
     for commit in COMMITS {

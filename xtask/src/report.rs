@@ -9,11 +9,11 @@ use serde::Serialize;
 
 /// One value for each contender in each round.
 #[derive(Clone, Default, Serialize)]
-pub struct Samples(BTreeMap<&'static str, Vec<f64>>);
+pub(crate) struct Samples(BTreeMap<&'static str, Vec<f64>>);
 
 impl Samples {
     /// Runs every contender once per round. Each round begins with another one.
-    pub fn interleaved(
+    pub(crate) fn interleaved(
         contenders: &[&'static str],
         rounds: usize,
         mut measure: impl FnMut(&'static str) -> Result<f64>,
@@ -28,7 +28,7 @@ impl Samples {
         Ok(samples)
     }
 
-    pub fn add(&mut self, contender: &'static str, value: f64) {
+    pub(crate) fn add(&mut self, contender: &'static str, value: f64) {
         self.0.entry(contender).or_default().push(value);
     }
 
@@ -36,19 +36,19 @@ impl Samples {
         self.0.get(contender).map_or(&[], Vec::as_slice)
     }
 
-    pub fn median(&self, contender: &str) -> f64 {
+    pub(crate) fn median(&self, contender: &str) -> f64 {
         quartiles(self.of(contender))[1]
     }
 }
 
-pub fn quartiles(values: &[f64]) -> [f64; 3] {
+pub(crate) fn quartiles(values: &[f64]) -> [f64; 3] {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
     [1, 2, 3].map(|quarter| sorted.get(sorted.len() * quarter / 4).copied().unwrap_or(f64::NAN))
 }
 
 /// The machine, zonelb's version, and what each of these command lines prints.
-pub fn versions(lines: &[&str]) -> Result<Vec<String>> {
+pub(crate) fn versions(lines: &[&str]) -> Result<Vec<String>> {
     let cpus = fs::read_to_string("/proc/cpuinfo")?;
     let model = cpus
         .lines()
@@ -64,14 +64,14 @@ pub fn versions(lines: &[&str]) -> Result<Vec<String>> {
 }
 
 /// What was measured.
-pub struct Measure<'a> {
+pub(crate) struct Measure<'a> {
     pub name: &'a str,
     pub unit: &'static str,
     pub less_is_better: bool,
 }
 
 #[derive(Serialize)]
-pub struct Comparison {
+pub(crate) struct Comparison {
     pub measure: String,
     unit: &'static str,
     subject: &'static str,
@@ -91,18 +91,18 @@ struct Figure {
 }
 
 #[derive(Serialize)]
-pub struct Report {
+pub(crate) struct Report {
     versions: Vec<String>,
     pub comparisons: Vec<Comparison>,
     figures: Vec<Figure>,
 }
 
 impl Report {
-    pub const fn new(versions: Vec<String>) -> Self {
+    pub(crate) const fn new(versions: Vec<String>) -> Self {
         Self { versions, comparisons: Vec::new(), figures: Vec::new() }
     }
 
-    pub fn compare(
+    pub(crate) fn compare(
         &mut self,
         measure: &Measure,
         samples: &Samples,
@@ -135,7 +135,7 @@ impl Report {
         });
     }
 
-    pub fn figure(&mut self, measure: &str, value: f64, unit: &str) {
+    pub(crate) fn figure(&mut self, measure: &str, value: f64, unit: &str) {
         eprintln!("... {measure}: {} {unit}", rounded(value));
         self.figures.push(Figure { measure: measure.into(), value, unit: unit.into() });
     }

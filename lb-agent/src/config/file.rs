@@ -14,7 +14,7 @@ const KIND: &str = "KubeProxyConfiguration";
 const MAX_MEBIBYTES: u64 = 1;
 
 /// The flags that lose to the file, even where it is silent, as they do in kube-proxy.
-pub const REPLACED_FLAGS: [&str; 20] = [
+pub(super) const REPLACED_FLAGS: [&str; 20] = [
     "bind_address",
     "cluster_cidr",
     "conntrack_max_per_core",
@@ -41,13 +41,13 @@ fn failed(path: &Path) -> String {
     format!("cannot use the configuration file {}", path.display())
 }
 
-pub fn read(path: &Path) -> Result<String> {
+pub(super) fn read(path: &Path) -> Result<String> {
     let file = File::open(path).with_context(|| failed(path))?;
     lb_kube::file::read(file, MAX_MEBIBYTES).with_context(|| failed(path))
 }
 
 /// Puts the file's settings into `config`, and returns the fields that have no effect.
-pub fn apply(path: &Path, text: &str, config: &mut Config) -> Result<Vec<String>> {
+pub(super) fn apply(path: &Path, text: &str, config: &mut Config) -> Result<Vec<String>> {
     let mut fields = Fields::parse(text).with_context(|| failed(path))?;
     fields.apply(config).with_context(|| failed(path))?;
     let mut unused = Vec::new();

@@ -42,7 +42,7 @@ const SWITCHES: [&str; 6] = [
 /// Whoever passes this wants no proxy started.
 const CLEANUP: &str = "cleanup";
 
-pub fn arguments() -> impl Iterator<Item = Arg> {
+pub(super) fn arguments() -> impl Iterator<Item = Arg> {
     let hidden = |name: &'static str| Arg::new(name).long(name).hide(true);
     let switch =
         move |name| hidden(name).num_args(0..=1).require_equals(true).default_missing_value("true");
@@ -50,7 +50,7 @@ pub fn arguments() -> impl Iterator<Item = Arg> {
 }
 
 /// Those that are on the command line.
-pub fn given(matches: &ArgMatches) -> Result<Vec<String>> {
+pub(super) fn given(matches: &ArgMatches) -> Result<Vec<String>> {
     ensure!(
         matches.get_one::<String>(CLEANUP).is_none_or(|value| value == "false"),
         "--cleanup is kube-proxy's: remove zonelb with `lbctl uninstall`"

@@ -15,7 +15,7 @@ use lb_core::traffic_stats::{OBSERVER_PORT, PROXY_PORT};
 
 pub use self::values::{DetectLocal, Listen, ProxyMode, Switch, TcChoice};
 use crate::kernel::{datapath::Sizes, node::node_name};
-pub use crate::{
+use crate::{
     kernel::node::{
         PortRange,
         node_ports::{NodePortAddresses, Ranges},

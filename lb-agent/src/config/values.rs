@@ -80,12 +80,12 @@ impl<const PORT: u16> FromStr for Listen<PORT> {
 }
 
 /// The number of a bit of the firewall mark.
-pub fn mark_bit(text: &str) -> Result<u8> {
+pub(super) fn mark_bit(text: &str) -> Result<u8> {
     text.parse().ok().filter(|bit| *bit < 32).context("expected a number from 0 to 31")
 }
 
 /// The address of an API server. Without a scheme it is HTTPS.
-pub fn api_server(text: &str) -> Result<Uri> {
+pub(super) fn api_server(text: &str) -> Result<Uri> {
     let text = text.trim();
     let url = if text.contains("://") { text.parse() } else { format!("https://{text}").parse() };
     let url: Uri = url.ok().context("expected an address such as https://192.0.2.1:6443")?;

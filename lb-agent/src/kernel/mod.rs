@@ -2,4 +2,4 @@
 
 pub mod datapath;
 mod netlink;
-pub mod node;
+pub(crate) mod node;

@@ -14,10 +14,10 @@ const DUMP_ATTEMPTS: usize = 20;
 /// The kernel fills a dump's messages up to the size of the reader's buffer, and at most this.
 const DUMP_BUFFER: usize = 32 * 1024;
 
-pub struct Netlink(Socket);
+pub(crate) struct Netlink(Socket);
 
 impl Netlink {
-    pub fn open(protocol: isize) -> Result<Self> {
+    pub(crate) fn open(protocol: isize) -> Result<Self> {
         let mut socket = Socket::new(protocol).context("cannot open a netlink socket")?;
         socket.bind_auto()?;
         socket.connect(&SocketAddr::new(0, 0))?;
@@ -25,7 +25,7 @@ impl Netlink {
     }
 
     /// A consistent list. One that a change interrupted could leave out something that is there.
-    pub fn dump<M>(&self, request: &M) -> Result<Vec<M>>
+    pub(crate) fn dump<M>(&self, request: &M) -> Result<Vec<M>>
     where
         M: NetlinkSerializable + NetlinkDeserializable + Clone,
     {
@@ -33,7 +33,7 @@ impl Netlink {
     }
 
     /// [`Self::dump`], with replies of another type.
-    pub fn dump_as<R: NetlinkDeserializable>(
+    pub(crate) fn dump_as<R: NetlinkDeserializable>(
         &self,
         request: &(impl NetlinkSerializable + Clone),
     ) -> Result<Vec<R>> {
@@ -46,7 +46,7 @@ impl Netlink {
     }
 
     /// The replies to a single request. A refusal is an [`io::Error`].
-    pub fn request<M: NetlinkSerializable + NetlinkDeserializable>(
+    pub(crate) fn request<M: NetlinkSerializable + NetlinkDeserializable>(
         &self,
         request: M,
     ) -> Result<Vec<M>> {
@@ -54,7 +54,7 @@ impl Netlink {
     }
 
     /// Asks for a change, with these flags too.
-    pub fn change(&self, request: impl NetlinkSerializable, flags: u16) -> Result<()> {
+    pub(crate) fn change(&self, request: impl NetlinkSerializable, flags: u16) -> Result<()> {
         self.exchange::<Raw>(request, NLM_F_ACK | flags).map(drop)
     }
 
@@ -101,17 +101,17 @@ impl Netlink {
 }
 
 /// The number of the kernel's refusal, if that is what `error` is.
-pub fn errno(error: &anyhow::Error) -> Option<i32> {
+pub(super) fn errno(error: &anyhow::Error) -> Option<i32> {
     error.downcast_ref().and_then(io::Error::raw_os_error)
 }
 
 /// A run of attributes. Only those that are asked for are decoded, so no other can be too odd.
 #[derive(Clone, Copy, Default)]
-pub struct Attributes<'a>(pub &'a [u8]);
+pub(crate) struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
     /// Each attribute's kind and value.
-    pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
+    pub(crate) fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         NlasIterator::new(self.0).map_while(Result::ok).filter_map(|it| {
             let (kind, len) = (it.kind(), usize::from(it.length()));
             Some((kind, it.into_inner().get(NLA_HEADER_SIZE..len)?))
@@ -119,7 +119,7 @@ impl<'a> Attributes<'a> {
     }
 
     /// The value at the end of a path of nested attributes.
-    pub fn value(self, path: &[u16]) -> Option<&'a [u8]> {
+    pub(crate) fn value(self, path: &[u16]) -> Option<&'a [u8]> {
         path.iter().try_fold(self.0, |bytes, wanted| {
             let found = Attributes(bytes).iter().find(|(kind, _)| *kind == wanted & !NLA_F_NESTED);
             found.map(|(_, value)| value)
@@ -127,41 +127,41 @@ impl<'a> Attributes<'a> {
     }
 
     /// What is nested at the end of a path, which may be nothing.
-    pub fn nested(self, path: &[u16]) -> Self {
+    pub(crate) fn nested(self, path: &[u16]) -> Self {
         Self(self.value(path).unwrap_or_default())
     }
 
-    pub fn array<const N: usize>(self, path: &[u16]) -> Option<[u8; N]> {
+    pub(crate) fn array<const N: usize>(self, path: &[u16]) -> Option<[u8; N]> {
         self.value(path)?.try_into().ok()
     }
 
     /// A number in the host's byte order, as routing messages have them.
-    pub fn number(self, path: &[u16]) -> Option<u32> {
+    pub(crate) fn number(self, path: &[u16]) -> Option<u32> {
         self.array(path).map(u32::from_ne_bytes)
     }
 
     /// A number in the network's byte order, as netfilter's messages have them.
-    pub fn big_endian(self, path: &[u16]) -> Option<u32> {
+    pub(crate) fn big_endian(self, path: &[u16]) -> Option<u32> {
         self.array(path).map(u32::from_be_bytes)
     }
 
-    pub fn ip(self, path: &[u16]) -> Option<IpAddr> {
+    pub(crate) fn ip(self, path: &[u16]) -> Option<IpAddr> {
         self.array::<4>(path).map(IpAddr::from).or_else(|| self.array::<16>(path).map(IpAddr::from))
     }
 
-    pub fn text(self, path: &[u16]) -> Option<String> {
+    pub(crate) fn text(self, path: &[u16]) -> Option<String> {
         self.value(path).map(c_text)
     }
 }
 
 /// Text that ends with a zero. To the kernel a name is any bytes.
-pub fn c_text(bytes: &[u8]) -> String {
+pub(super) fn c_text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into()
 }
 
 /// A message with a header of `N` bytes, and attributes that are not decoded yet.
 #[derive(Clone)]
-pub struct Raw<const N: usize = 4> {
+pub(crate) struct Raw<const N: usize = 4> {
     pub kind: u16,
     pub header: [u8; N],
     pub attributes: Vec<u8>,
@@ -169,22 +169,22 @@ pub struct Raw<const N: usize = 4> {
 
 impl<const N: usize> Raw<N> {
     /// A request with a header of zeros.
-    pub fn new(kind: u16, attributes: &[Vec<u8>]) -> Self {
+    pub(crate) fn new(kind: u16, attributes: &[Vec<u8>]) -> Self {
         Self { kind, header: [0; N], attributes: attributes.concat() }
     }
 
     /// The same, for the address family with which nearly every header begins.
-    pub fn of_family(mut self, family: u8) -> Self {
+    pub(crate) fn of_family(mut self, family: u8) -> Self {
         self.header[0] = family;
         self
     }
 
-    pub fn attributes(&self) -> Attributes<'_> {
+    pub(crate) fn attributes(&self) -> Attributes<'_> {
         Attributes(&self.attributes)
     }
 
     /// The 32 bits at this offset of the header.
-    pub fn word(&self, at: usize) -> u32 {
+    pub(crate) fn word(&self, at: usize) -> u32 {
         bytemuck::pod_read_unaligned(&self.header[at..at + 4])
     }
 }
@@ -214,7 +214,7 @@ impl<const N: usize> NetlinkDeserializable for Raw<N> {
 }
 
 /// One attribute, encoded.
-pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
+pub(super) fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let attribute = DefaultNla::new(kind, value.to_vec());
     let mut bytes = vec![0; attribute.buffer_len()];
     attribute.emit(&mut bytes);

@@ -32,9 +32,9 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_CONNECTIONS: usize = 256;
 const MAX_REQUEST_BYTES: usize = 16 * 1024;
 
-pub type Reply = Response<Full<Bytes>>;
+pub(super) type Reply = Response<Full<Bytes>>;
 
-pub fn reply(status: StatusCode, content_type: &'static str, body: String) -> Reply {
+pub(super) fn reply(status: StatusCode, content_type: &'static str, body: String) -> Reply {
     let mut reply = Response::new(body.into());
     *reply.status_mut() = status;
     reply.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
@@ -42,17 +42,17 @@ pub fn reply(status: StatusCode, content_type: &'static str, body: String) -> Re
     reply
 }
 
-pub fn text_reply(status: StatusCode, body: String) -> Reply {
+pub(super) fn text_reply(status: StatusCode, body: String) -> Reply {
     reply(status, "text/plain; charset=utf-8", body)
 }
 
-pub fn not_found() -> Reply {
+pub(super) fn not_found() -> Reply {
     text_reply(StatusCode::NOT_FOUND, "404 page not found\n".into())
 }
 
 /// What the unspecified address stands for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stack {
+pub(super) enum Stack {
     /// Every address of its family.
     Single,
     /// Every address of both, as it does in Go.
@@ -80,7 +80,7 @@ fn bind(address: SocketAddr, stack: Stack) -> io::Result<TcpListener> {
 }
 
 /// Answers every request from its path, until the future is dropped.
-pub async fn serve(
+pub(super) async fn serve(
     address: SocketAddr,
     stack: Stack,
     purpose: String,

@@ -1,5 +1,5 @@
 //! What the agent answers over HTTP.
 
 mod http;
-pub mod probes;
-pub mod scrape;
+pub(crate) mod probes;
+pub(crate) mod scrape;

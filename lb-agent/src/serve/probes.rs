@@ -74,7 +74,11 @@ fn json_reply(ok: bool, body: String) -> Reply {
 }
 
 /// Answers `/healthz`, `/readyz` and `/livez`. It never returns.
-pub async fn serve_probes(address: SocketAddr, health: Receiver<Health>, metrics: Arc<Metrics>) {
+pub(crate) async fn serve_probes(
+    address: SocketAddr,
+    health: Receiver<Health>,
+    metrics: Arc<Metrics>,
+) {
     let answer = move |path: &str| {
         let reply = probe(&health.borrow(), path);
         metrics.count_probe(path, reply.status());
@@ -84,7 +88,11 @@ pub async fn serve_probes(address: SocketAddr, health: Receiver<Health>, metrics
 }
 
 /// [`serve_probes`] on a port of kube-proxy's, which an observer leaves free.
-pub async fn serve_as_proxy(address: SocketAddr, health: Receiver<Health>, metrics: Arc<Metrics>) {
+pub(crate) async fn serve_as_proxy(
+    address: SocketAddr,
+    health: Receiver<Health>,
+    metrics: Arc<Metrics>,
+) {
     let mut watched = health.clone();
     tokio::select! {
         biased;
@@ -94,7 +102,7 @@ pub async fn serve_as_proxy(address: SocketAddr, health: Receiver<Health>, metri
 }
 
 /// Opens and closes health check node ports as Services come and go.
-pub async fn serve_checks(mut health: Receiver<Health>) {
+pub(crate) async fn serve_checks(mut health: Receiver<Health>) {
     let mut open = HashMap::<_, JoinHandle<()>>::new();
     while health.changed().await.is_ok() {
         let wanted: Vec<_> = check_listeners(&health.borrow_and_update()).collect();

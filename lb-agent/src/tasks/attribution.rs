@@ -24,13 +24,13 @@ const RETRY: Duration = Duration::from_secs(5);
 
 /// What a sync has seen change. The first has every Service.
 #[derive(Default)]
-pub struct Changes {
+pub(crate) struct Changes {
     zone: Option<Box<str>>,
     services: BTreeMap<ObjectName, Option<SharedService>>,
 }
 
 impl Changes {
-    pub fn of(cluster: &Cluster, touched: BTreeSet<ObjectName>) -> Self {
+    pub(crate) fn of(cluster: &Cluster, touched: BTreeSet<ObjectName>) -> Self {
         let share = |name| (cluster.share(&name), name);
         Self {
             zone: cluster.viewpoint().zone.map(Into::into),
@@ -121,7 +121,7 @@ impl<'a> Writer<'a> {
 }
 
 /// Follows the changes until their sender has gone.
-pub fn run(maps: &Maps, node: &str, changes: &Receiver<Changes>) -> Result<()> {
+pub(crate) fn run(maps: &Maps, node: &str, changes: &Receiver<Changes>) -> Result<()> {
     let mut writer = Writer::adopt(maps, node)?;
     let (mut pending, mut wait, mut reported) = (Changes::default(), Duration::MAX, None);
     loop {

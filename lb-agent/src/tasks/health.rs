@@ -16,7 +16,7 @@ use crate::kernel::datapath::pin_guard::PinState;
 const PATIENCE: Duration = Duration::from_mins(1);
 
 #[derive(Debug, Default)]
-pub struct Health {
+pub(crate) struct Health {
     pub mode: Mode,
     /// The hooks are attached and the tables are complete.
     pub ready: bool,
@@ -32,12 +32,12 @@ pub struct Health {
 }
 
 impl Health {
-    pub fn is_live(&self) -> bool {
+    pub(crate) fn is_live(&self) -> bool {
         self.pins != PinState::Lost
             && self.waiting_since.is_none_or(|since| since.elapsed() < PATIENCE)
     }
 
-    pub fn is_healthy(&self) -> bool {
+    pub(crate) fn is_healthy(&self) -> bool {
         self.ready && self.is_live()
     }
 }

@@ -1,11 +1,11 @@
 //! The agent's threads, which keep the kernel in step, and what they report of it.
 
-pub mod attribution;
-pub mod devices;
-pub mod health;
-pub mod metrics;
-pub mod mode;
-pub mod node_monitor;
-pub mod sweep;
-pub mod tables;
+pub(crate) mod attribution;
+pub(crate) mod devices;
+pub(crate) mod health;
+pub(crate) mod metrics;
+pub(crate) mod mode;
+pub(crate) mod node_monitor;
+pub(crate) mod sweep;
+pub(crate) mod tables;
 mod tidy;

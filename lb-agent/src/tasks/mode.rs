@@ -10,7 +10,7 @@ use crate::kernel::{datapath::Maps, node::handover::NextProxy};
 const POLL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Mode {
+pub(crate) enum Mode {
     #[default]
     Proxy,
     /// It is to observe, but has taken over a datapath that is the node's only proxy.
@@ -19,10 +19,10 @@ pub enum Mode {
 }
 
 impl Mode {
-    pub const HANDOVER_PENDING: &str = "--observe is set, but zonelb goes on proxying, as no running kube-proxy is there to take the Services over";
+    pub(crate) const HANDOVER_PENDING: &str = "--observe is set, but zonelb goes on proxying, as no running kube-proxy is there to take the Services over";
 
     /// For an agent that is to observe. `port` is where kube-proxy may answer, besides the usual.
-    pub fn of_observer(pin_dir: &Path, port: Option<u16>) -> Self {
+    pub(crate) fn of_observer(pin_dir: &Path, port: Option<u16>) -> Self {
         let flags = Maps::open(pin_dir)
             .and_then(|maps| maps.read_settings())
             .map(|it| it.flags)
@@ -45,7 +45,7 @@ fn can_hand_over(port: Option<u16>) -> bool {
 }
 
 /// Returns once kube-proxy runs.
-pub fn await_handover(port: Option<u16>) {
+pub(crate) fn await_handover(port: Option<u16>) {
     while !can_hand_over(port) {
         thread::sleep(POLL);
     }

@@ -24,7 +24,7 @@ const SHARE: u32 = 100;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct NodeState {
+pub(crate) struct NodeState {
     /// When the look began.
     pub at: Instant,
     pub bypassed: Vec<Bypassed>,
@@ -76,7 +76,7 @@ impl NodeMonitor {
 }
 
 /// Reports each change. It never returns.
-pub fn watch(maps: &Maps, report: impl Fn(NodeState)) -> Result<()> {
+pub(crate) fn watch(maps: &Maps, report: impl Fn(NodeState)) -> Result<()> {
     let (rules, proxies) = (Pace(Instant::now()), Pace(Instant::now()));
     let mut node_monitor =
         NodeMonitor { generation: None, in_nftables: Vec::new(), rules, proxies };

@@ -19,7 +19,12 @@ const TICK: Duration = Duration::from_secs(1);
 const TICKS_PER_SWEEP: usize = 5;
 
 /// It never returns.
-pub fn run(reaper: &Reaper, maps: &Maps, sysctls: &Sysctls, metrics: &Metrics) -> Result<()> {
+pub(crate) fn run(
+    reaper: &Reaper,
+    maps: &Maps,
+    sysctls: &Sysctls,
+    metrics: &Metrics,
+) -> Result<()> {
     let (mut keeper, mut drop_logger) = (Keeper::default(), DropLogger::default());
     let report = |outcome: Result<()>| outcome.unwrap_or_else(|error| warn!("{error:#}"));
     let mut tidier = Tidier::default();

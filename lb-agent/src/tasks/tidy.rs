@@ -18,7 +18,7 @@ const CLIENT_REVIEW: Duration = Duration::from_secs(30);
 const CLIENT_PATIENCE: Duration = Duration::from_mins(15);
 
 #[derive(Default)]
-pub struct Tidier {
+pub(super) struct Tidier {
     passages: usize,
     /// Each row as it was last seen, and since when it has been so.
     clients: HashMap<Account, (Tally, Instant)>,
@@ -26,7 +26,7 @@ pub struct Tidier {
 }
 
 impl Tidier {
-    pub fn tidy(&mut self, maps: &Maps, sysctls: &Sysctls) -> Result<()> {
+    pub(super) fn tidy(&mut self, maps: &Maps, sysctls: &Sysctls) -> Result<()> {
         if self.reviewed_at.is_none_or(|at| at.elapsed() >= CLIENT_REVIEW) {
             self.review_clients(maps)?;
         }

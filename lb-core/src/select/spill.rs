@@ -18,7 +18,7 @@ enum Unit {
 }
 
 /// The endpoints of a port, for the cap.
-pub struct Spill<'a, 's> {
+pub(super) struct Spill<'a, 's> {
     pub steering: &'s Steering<'s>,
     /// Those that are ready.
     pub ready: &'s [Candidate<'a>],
@@ -41,7 +41,7 @@ impl<'a: 's, 's> Spill<'a, 's> {
     }
 
     /// The backends and their shares, if the cap has any say for a node in this zone.
-    pub fn shares(&self, here: Viewpoint<'s>) -> Option<(Vec<Candidate<'a>>, Vec<f64>)> {
+    pub(super) fn shares(&self, here: Viewpoint<'s>) -> Option<(Vec<Candidate<'a>>, Vec<f64>)> {
         let (Steering { cap, demand, zone_config, .. }, unit) = (*self.steering, self.unit()?);
         let of_zone = |zone: &'s str| {
             if unit == Unit::Region { zone_config.region(Some(zone)) } else { Some(zone) }

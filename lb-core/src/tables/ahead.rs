@@ -18,7 +18,7 @@ fn entries(plan: Option<&Plan>) -> usize {
 }
 
 /// Has `write` take each Service's `plan`, in the order of `names`.
-pub fn plan_and_write<'a>(
+pub(super) fn plan_and_write<'a>(
     names: &'a [ObjectName],
     plan: impl Fn(&ObjectName) -> Result<Plan, NoRoom> + Send,
     mut write: impl FnMut((Result<Plan, NoRoom>, &'a ObjectName)) -> Result<()>,

@@ -8,7 +8,7 @@ use super::{Capacity, installed::NoRoom};
 use crate::{cluster::Cluster, limits::Limits, model::ObjectName};
 
 #[derive(Default)]
-pub struct Backlog {
+pub(super) struct Backlog {
     /// Services that wait for their turn, each with its ticket.
     queue: BTreeMap<ObjectName, u64>,
     last_ticket: u64,
@@ -22,23 +22,23 @@ pub struct Backlog {
 
 impl Backlog {
     /// A Service that is in the queue already keeps its place.
-    pub fn enqueue(&mut self, names: impl IntoIterator<Item = ObjectName>) {
+    pub(super) fn enqueue(&mut self, names: impl IntoIterator<Item = ObjectName>) {
         for name in names {
             self.last_ticket += 1;
             self.queue.entry(name).or_insert(self.last_ticket);
         }
     }
 
-    pub fn dequeue(&mut self, name: &ObjectName) {
+    pub(super) fn dequeue(&mut self, name: &ObjectName) {
         self.queue.remove(name);
     }
 
-    pub fn has_queue(&self) -> bool {
+    pub(super) fn has_queue(&self) -> bool {
         !self.queue.is_empty()
     }
 
     /// Takes Services from the head of the queue, until their `work` has used the `budget` up.
-    pub fn take_turns(
+    pub(super) fn take_turns(
         &mut self,
         budget: usize,
         work: impl Fn(&ObjectName) -> usize,
@@ -60,18 +60,18 @@ impl Backlog {
     }
 
     /// Whether a Service's entries are not as the cluster has them, for good or for a moment.
-    pub fn has(&self, name: &ObjectName) -> bool {
+    pub(super) fn has(&self, name: &ObjectName) -> bool {
         self.queue.contains_key(name)
             || self.awaiting_sets.contains(name)
             || self.reported.contains(name)
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.queue.is_empty() && self.awaiting_sets.is_empty() && self.reported.is_empty()
     }
 
     /// Takes in how the writing of a Service has gone.
-    pub fn note(
+    pub(super) fn note(
         &mut self,
         cluster: &Cluster,
         name: ObjectName,

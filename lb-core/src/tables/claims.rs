@@ -31,7 +31,7 @@ struct Held {
     frontends: Box<[(FrontendKey, FrontendKind)]>,
 }
 
-pub struct Claims {
+pub(super) struct Claims {
     /// The claim is `None` only at the start of a range.
     all: BTreeSet<(FrontendKey, Option<Claim>)>,
     by_service: HashMap<ObjectName, Held>,
@@ -40,16 +40,16 @@ pub struct Claims {
 }
 
 impl Claims {
-    pub fn new(room: usize) -> Self {
+    pub(super) fn new(room: usize) -> Self {
         Self { all: BTreeSet::new(), by_service: HashMap::new(), room }
     }
 
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.all.len()
     }
 
     /// Whether there was room for a Service's claims.
-    pub fn has(&self, name: &ObjectName) -> bool {
+    pub(super) fn has(&self, name: &ObjectName) -> bool {
         self.by_service.contains_key(name)
     }
 
@@ -57,7 +57,7 @@ impl Claims {
         self.all.range((key, None)..).next().filter(|it| it.0 == key)?.1.as_ref()
     }
 
-    pub fn wins(&self, name: &ObjectName, key: FrontendKey, kind: FrontendKind) -> bool {
+    pub(super) fn wins(&self, name: &ObjectName, key: FrontendKey, kind: FrontendKind) -> bool {
         self.best(key).is_some_and(|best| best.0 == kind && best.1.name == *name)
     }
 
@@ -75,7 +75,11 @@ impl Claims {
     }
 
     /// Replaces a Service's claims, and returns the other Services that win or lose by it.
-    pub fn update(&mut self, name: &ObjectName, service: Option<&Service>) -> BTreeSet<ObjectName> {
+    pub(super) fn update(
+        &mut self,
+        name: &ObjectName,
+        service: Option<&Service>,
+    ) -> BTreeSet<ObjectName> {
         let (wanted, mut rivals) =
             (service.and_then(|it| self.wanted(name, it)), BTreeSet::<Arc<Claimant>>::new());
         if wanted.as_ref() == self.by_service.get(name) {

@@ -7,7 +7,7 @@ use lb_common::{FrontendKey, FrontendKind, Port};
 use crate::model::{Family, Service, ServicePort};
 
 /// The frontends that a port asks for, in the family of `cluster_ip`.
-pub fn frontends<'a>(
+pub(super) fn frontends<'a>(
     service: &'a Service,
     port: &'a ServicePort,
     cluster_ip: IpAddr,

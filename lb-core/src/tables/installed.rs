@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_millis(500);
 
 /// Why a plan was not written.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum NoRoom {
+pub(super) enum NoRoom {
     /// It has this many, which is past its limit.
     AddressPairs(usize),
     /// Likewise.
@@ -68,14 +68,14 @@ impl InstalledPort {
 
 /// What written plans have left behind.
 #[derive(Default)]
-pub struct Leftovers {
+pub(super) struct Leftovers {
     frontends: Vec<(FrontendKey, PortId)>,
     keys: Vec<Key>,
     sets: Vec<SetRef>,
     made_room: bool,
 }
 
-pub struct Installed<S> {
+pub(super) struct Installed<S> {
     store: S,
     services: HashMap<ObjectName, Vec<(PortId, InstalledPort)>>,
     frontends: HashMap<FrontendKey, Frontend>,
@@ -89,7 +89,7 @@ pub struct Installed<S> {
 }
 
 impl<S: Store> Installed<S> {
-    pub fn adopt(store: S, now: Instant) -> Result<Self> {
+    pub(super) fn adopt(store: S, now: Instant) -> Result<Self> {
         let mut ports = HashMap::<PortId, InstalledPort>::new();
         let mut sets = HashMap::<u32, BTreeMap<u32, Backend>>::new();
         let mut frontends = HashMap::new();
@@ -147,42 +147,42 @@ impl<S: Store> Installed<S> {
         })
     }
 
-    pub const fn store(&self) -> &S {
+    pub(super) const fn store(&self) -> &S {
         &self.store
     }
 
-    pub const fn used(&self) -> Capacity {
+    pub(super) const fn used(&self) -> Capacity {
         self.used
     }
 
-    pub fn capacity(&self) -> Capacity {
+    pub(super) fn capacity(&self) -> Capacity {
         self.store.capacity()
     }
 
-    pub fn services(&self) -> impl Iterator<Item = &ObjectName> {
+    pub(super) fn services(&self) -> impl Iterator<Item = &ObjectName> {
         self.services.keys()
     }
 
-    pub fn size(&self, name: &ObjectName) -> Capacity {
+    pub(super) fn size(&self, name: &ObjectName) -> Capacity {
         let ports = self.services.get(name).into_iter().flatten();
         ports.fold(Capacity::default(), |sum, (_, port)| sum + port.size())
     }
 
-    pub fn has_frontend(&self, key: &FrontendKey) -> bool {
+    pub(super) fn has_frontend(&self, key: &FrontendKey) -> bool {
         self.frontends.contains_key(key)
     }
 
-    pub fn backends(&self, name: &ObjectName) -> impl Iterator<Item = &Backend> {
+    pub(super) fn backends(&self, name: &ObjectName) -> impl Iterator<Item = &Backend> {
         let ports = self.services.get(name).into_iter().flatten();
         ports.flat_map(|(_, port)| &port.sets).flat_map(|(_, backends)| backends)
     }
 
-    pub fn take_udp_changes(&mut self) -> UdpChanges {
+    pub(super) fn take_udp_changes(&mut self) -> UdpChanges {
         std::mem::take(&mut self.udp)
     }
 
     /// Writes all of a Service's plan, or none of it. What it no longer needs goes to `leftovers`.
-    pub fn write(
+    pub(super) fn write(
         &mut self,
         name: &ObjectName,
         plan: Plan,
@@ -337,7 +337,7 @@ impl<S: Store> Installed<S> {
     }
 
     /// Deletes what no plan needs any more. Returns whether some Service has shrunk.
-    pub fn prune(&mut self, leftovers: Leftovers, now: Instant) -> Result<bool> {
+    pub(super) fn prune(&mut self, leftovers: Leftovers, now: Instant) -> Result<bool> {
         for (key, owner) in leftovers.frontends {
             if self.frontends.get(&key).is_some_and(|frontend| frontend.port == owner) {
                 self.frontends.remove(&key);
@@ -352,15 +352,15 @@ impl<S: Store> Installed<S> {
         Ok(leftovers.made_room)
     }
 
-    pub fn next_retirement(&self) -> Option<Instant> {
+    pub(super) fn next_retirement(&self) -> Option<Instant> {
         self.retired.front().map(|(due, _)| *due)
     }
 
-    pub fn is_retirement_due(&self, now: Instant) -> bool {
+    pub(super) fn is_retirement_due(&self, now: Instant) -> bool {
         self.next_retirement().is_none_or(|due| due <= now)
     }
 
-    pub fn free_retired(&mut self, now: Instant) -> Result<()> {
+    pub(super) fn free_retired(&mut self, now: Instant) -> Result<()> {
         while let Some((_, set)) = self.retired.pop_front_if(|(due, _)| *due <= now) {
             for index in 0..set.len {
                 self.store.delete(Key::Backend(BackendKey { set: set.id, index }))?;

@@ -62,7 +62,7 @@ impl std::ops::Sub for Capacity {
 }
 
 /// One Service port in one family.
-pub struct PortPlan {
+pub(super) struct PortPlan {
     pub info: PortInfo,
     pub protocol: Protocol,
     /// Their sets are not filled in: those get ids when they are written.
@@ -77,22 +77,22 @@ pub struct PortPlan {
 
 impl PortPlan {
     /// Sets that are alike are written once.
-    pub fn distinct_sets(&self) -> impl Iterator<Item = &Vec<Backend>> {
+    pub(super) fn distinct_sets(&self) -> impl Iterator<Item = &Vec<Backend>> {
         let sets = [&self.cluster, &self.local, &self.wider];
         (0..sets.len()).filter(move |at| !sets[..*at].contains(&sets[*at])).map(move |at| sets[at])
     }
 
-    pub fn size(&self) -> Capacity {
+    pub(super) fn size(&self) -> Capacity {
         let places = self.distinct_sets().map(Vec::len).sum();
         Capacity::of_port(self.frontends.len(), self.ranges.len(), places, self.members.len())
     }
 }
 
-pub type Plan = BTreeMap<PortId, PortPlan>;
+pub(super) type Plan = BTreeMap<PortId, PortPlan>;
 
 /// The plan of a Service, which is empty if it is gone. Gives up on one that is too big, before it
 /// has used the time and memory that all of it would take.
-pub fn plan(
+pub(super) fn plan(
     cluster: &Cluster,
     name: &ObjectName,
     claims: &Claims,
@@ -131,7 +131,11 @@ pub fn plan(
 }
 
 /// The work of planning a Service, unless it is past a limit.
-pub fn pairs(service: &Service, slices: &SlicesByPort, limits: Limits) -> Result<usize, NoRoom> {
+pub(super) fn pairs(
+    service: &Service,
+    slices: &SlicesByPort,
+    limits: Limits,
+) -> Result<usize, NoRoom> {
     match (address_pairs(service), slices.pairs(&service.ports)) {
         (pairs, _) if pairs > limits.address_pairs => Err(NoRoom::AddressPairs(pairs)),
         (_, pairs) if pairs > limits.endpoint_pairs => Err(NoRoom::EndpointPairs(pairs)),
@@ -307,7 +311,7 @@ impl Planner<'_> {
 }
 
 /// The sets that some client of a frontend is sent to.
-pub fn sets_used(frontend: &Frontend) -> Membership {
+pub(super) fn sets_used(frontend: &Frontend) -> Membership {
     use lb_common::Client::{Outside, Pod};
     frontend.route(Pod, false).set | frontend.route(Outside, false).set
 }

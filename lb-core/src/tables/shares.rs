@@ -8,7 +8,7 @@ const DRAWS: f64 = 4_294_967_296.0;
 
 /// Gives each backend its share. The shares add up to one.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "both are in range")]
-pub fn set_shares(set: &mut [Backend], shares: &[f64]) {
+pub(super) fn set_shares(set: &mut [Backend], shares: &[f64]) {
     // How many places' worth of draws each backend is still owed.
     let mut owed: Vec<_> = shares.iter().map(|share| share * real(set.len())).collect();
     let (mut light, mut heavy): (Vec<_>, Vec<_>) =

@@ -11,7 +11,7 @@ use lb_core::{
 
 /// Clones share their entries, as two agents share pinned maps.
 #[derive(Clone)]
-pub struct ModelStore {
+pub(crate) struct ModelStore {
     capacity: Capacity,
     pub entries: Rc<RefCell<BTreeMap<Key, Entry>>>,
     /// How many more steps succeed before the agent "crashes".
@@ -19,7 +19,7 @@ pub struct ModelStore {
 }
 
 impl ModelStore {
-    pub fn new(frontends: usize, backends: usize) -> Self {
+    pub(crate) fn new(frontends: usize, backends: usize) -> Self {
         let capacity = Capacity { frontends, backends };
         Self { capacity, entries: Rc::default(), steps_left: Rc::new(usize::MAX.into()) }
     }
@@ -37,7 +37,7 @@ impl ModelStore {
     }
 
     /// One line for each frontend. It panics if one of them is not whole.
-    pub fn describe(&self) -> Vec<String> {
+    pub(crate) fn describe(&self) -> Vec<String> {
         let entries = self.entries.borrow();
         let mut lines = Vec::new();
         for entry in entries.values() {

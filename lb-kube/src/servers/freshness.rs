@@ -5,7 +5,7 @@ use hyper::Uri;
 
 /// kube asks for a streamed list of any age. From a server that lags, that would undo changes that
 /// the tables already have.
-pub fn most_recent(uri: &Uri) -> Result<Uri> {
+pub(super) fn most_recent(uri: &Uri) -> Result<Uri> {
     let Some(query) = uri.query().filter(|it| it.contains("sendInitialEvents=true")) else {
         return Ok(uri.clone());
     };
@@ -15,6 +15,6 @@ pub fn most_recent(uri: &Uri) -> Result<Uri> {
 
 /// Lets a server take the pages of a list from its cache, and not from etcd. With the usual version
 /// for that, which is 0, it would send them all as one.
-pub fn of_any_age(first_page: &Uri) -> Result<Uri> {
+pub(super) fn of_any_age(first_page: &Uri) -> Result<Uri> {
     Ok(format!("{first_page}&resourceVersion=1&resourceVersionMatch=NotOlderThan").parse()?)
 }

@@ -30,7 +30,12 @@ pub enum Reading {
 }
 
 /// It never returns.
-pub async fn watch(servers: &Arc<Servers>, place: usize, name: &str, report: impl Fn(Reading)) {
+pub(super) async fn watch(
+    servers: &Arc<Servers>,
+    place: usize,
+    name: &str,
+    report: impl Fn(Reading),
+) {
     let config = watcher::Config::default()
         .fields(&format!("metadata.name={name}"))
         .timeout(fastrand::u32(WATCH_SECONDS));

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Each watch lasts for a time of its own, so that no two agents renew theirs together for long.
-pub const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
+pub(super) const WATCH_SECONDS: std::ops::Range<u32> = 300..600;
 /// A proxy in front of the server may stream a list, and never say that it has ended.
 const STREAM_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -30,7 +30,7 @@ enum Listing {
     Paged,
 }
 
-pub fn status(error: &watcher::Error) -> Option<&Status> {
+pub(super) fn status(error: &watcher::Error) -> Option<&Status> {
     match error {
         watcher::Error::WatchError(status)
         | watcher::Error::WatchStartFailed(kube::Error::Api(status)) => Some(status),
@@ -42,7 +42,7 @@ fn is_expired_page(error: &watcher::Error) -> bool {
     matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(it)) if it.code == StatusCode::GONE)
 }
 
-pub async fn watch<T: Kind>(
+pub(super) async fn watch<T: Kind>(
     servers: &Arc<Servers>,
     place: usize,
     config: &watcher::Config,

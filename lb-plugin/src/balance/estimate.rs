@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use lb_core::demand::Demand;
 
 /// Fewer connections than this say too little, and wait for more.
-pub const FEWEST: f64 = 50.0;
+pub(super) const FEWEST: f64 = 50.0;
 /// What each interval leaves of those before it.
 const DECAY: f64 = 0.8;
 /// How far the first interval after a move counts. If the next agrees, that counts alone.
@@ -14,7 +14,7 @@ const FIRST_STEP: f64 = 0.7;
 const LEAST_CHANGE: f64 = 0.015;
 
 /// Connections by zone.
-pub type Counts = BTreeMap<Box<str>, f64>;
+pub(super) type Counts = BTreeMap<Box<str>, f64>;
 
 fn total(counts: &Counts) -> f64 {
     counts.values().sum()
@@ -31,7 +31,7 @@ fn differs(one: &Counts, other: &Counts, connections: f64, deviations: f64) -> b
 }
 
 #[derive(Default)]
-pub struct Estimate {
+pub(super) struct Estimate {
     pending: Counts,
     history: Counts,
     has_moved: bool,
@@ -39,7 +39,7 @@ pub struct Estimate {
 
 impl Estimate {
     /// Takes in an interval, and returns the weights to write in the place of `written`, if any.
-    pub fn add(&mut self, counts: Counts, written: Option<&Demand>) -> Option<Demand> {
+    pub(super) fn add(&mut self, counts: Counts, written: Option<&Demand>) -> Option<Demand> {
         for (zone, count) in counts {
             *self.pending.entry(zone).or_default() += count.max(0.0);
         }

@@ -137,7 +137,7 @@ impl Balancer<'_> {
 }
 
 /// Measures and writes, once or for ever. A round that fails leaves the last weights.
-pub fn run(request: &Balance, out: &mut impl Write) -> Result<()> {
+pub(crate) fn run(request: &Balance, out: &mut impl Write) -> Result<()> {
     api::block_on(async {
         let session = &request.access.open().await?;
         let mut balancer = Balancer { request, session, estimates: HashMap::new(), imagined: None };

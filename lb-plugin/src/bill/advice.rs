@@ -17,7 +17,7 @@ const TOO_HOT: f64 = 1.5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Remedy {
+pub(super) enum Remedy {
     PreferSameZone,
     /// It asks for its zone already, and has no endpoint in the client's.
     AddReplica,
@@ -41,7 +41,7 @@ impl Remedy {
 
 /// One remedy for one Service, with all the traffic that it bears on.
 #[derive(Clone, Debug, Serialize)]
-pub struct Change {
+pub(super) struct Change {
     pub service: String,
     pub remedy: Remedy,
     pub saved_bytes_per_second: f64,
@@ -56,10 +56,10 @@ pub struct Change {
 }
 
 /// Each Service's outlook, with the demand that was measured.
-pub struct Adviser(BTreeMap<ObjectName, Outlook>);
+pub(super) struct Adviser(BTreeMap<ObjectName, Outlook>);
 
 impl Adviser {
-    pub fn new(measurement: &Measurement, objects: Option<&Objects>) -> Self {
+    pub(super) fn new(measurement: &Measurement, objects: Option<&Objects>) -> Self {
         let weights = measurement.demands(|rate| rate.bytes);
         let demands = weights
             .into_iter()
@@ -68,7 +68,7 @@ impl Adviser {
     }
 
     /// The change for a stream, and what it saves on that one.
-    pub fn advise(&self, stream: &Stream, rate: Rate) -> Option<Change> {
+    pub(super) fn advise(&self, stream: &Stream, rate: Rate) -> Option<Change> {
         let outlook = self.0.get(&stream.service);
         let cause = outlook.and_then(|it| it.zones.get(stream.from.as_deref()?));
         let remedy = match stream.nearness {
@@ -105,7 +105,7 @@ impl Adviser {
     }
 
     /// The largest saving first.
-    pub fn changes(&self, streams: &BTreeMap<Stream, Rate>) -> Vec<Change> {
+    pub(super) fn changes(&self, streams: &BTreeMap<Stream, Rate>) -> Vec<Change> {
         let mut all = BTreeMap::<_, Change>::new();
         for change in streams.iter().filter_map(|(stream, rate)| self.advise(stream, *rate)) {
             all.entry((change.name.clone(), change.remedy))
@@ -134,12 +134,12 @@ impl Change {
             .join(",")
     }
 
-    pub fn is_risky(&self) -> bool {
+    pub(super) fn is_risky(&self) -> bool {
         self.hottest_load.is_some_and(|it| it > TOO_HOT)
     }
 
     /// For a cell of a table. `saving` is in the reader's unit.
-    pub fn brief(&self, saving: &str) -> String {
+    pub(super) fn brief(&self, saving: &str) -> String {
         let hottest =
             self.hottest_load.map(|it| format!("; hottest pod {it:.1}x")).unwrap_or_default();
         let first = if self.is_risky() {
@@ -171,7 +171,7 @@ impl Change {
         }
     }
 
-    pub fn title(&self) -> String {
+    pub(super) fn title(&self) -> String {
         match self.remedy {
             Remedy::PreferSameZone => "Prefer the client's zone".into(),
             Remedy::AddReplica => format!(
@@ -197,7 +197,7 @@ impl Change {
         }
     }
 
-    pub fn command(&self) -> String {
+    pub(super) fn command(&self) -> String {
         let (namespace, name) = (shell_word(&self.name.namespace), shell_word(&self.name.name));
         match self.remedy {
             Remedy::PreferSameZone => format!(
@@ -215,7 +215,7 @@ impl Change {
         }
     }
 
-    pub fn risk(&self) -> String {
+    pub(super) fn risk(&self) -> String {
         match (self.remedy, self.hottest_load) {
             (Remedy::ClientsChoose, _) => "No proxy can help, as clients connect to a pod's own address. Look for a rack or zone setting in the client.".into(),
             (Remedy::LabelZones, _) => "None. Until then, this traffic may or may not cross zones, and is not in the totals.".into(),

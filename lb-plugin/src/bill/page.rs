@@ -18,7 +18,7 @@ const ZONES: usize = 12;
 const CELL: [usize; 2] = [150, 64];
 const MARGIN: [usize; 2] = [170, 52];
 
-pub fn render(sample: &Sample, now: Timestamp) -> Markup {
+pub(super) fn render(sample: &Sample, now: Timestamp) -> Markup {
     let bytes = sample.total.bytes_per_second;
     let saving: f64 = sample.changes.iter().map(|it| it.saved_bytes_per_second).sum();
     html! {

@@ -18,7 +18,7 @@ use crate::{
 
 /// Bytes a second, in both directions.
 #[derive(Clone, Copy, Default, Serialize)]
-pub struct ByLocality {
+pub(super) struct ByLocality {
     pub cross_zone: f64,
     pub same_zone: f64,
     pub same_node: f64,
@@ -26,13 +26,13 @@ pub struct ByLocality {
 }
 
 impl ByLocality {
-    pub fn total(self) -> f64 {
+    pub(super) fn total(self) -> f64 {
         self.cross_zone + self.same_zone + self.same_node + self.unknown
     }
 }
 
 #[derive(Default, Serialize)]
-pub struct ServiceRow {
+pub(super) struct ServiceRow {
     pub service: String,
     pub bytes_per_second: ByLocality,
     pub connections_per_second: f64,
@@ -69,7 +69,7 @@ impl ServiceRow {
 
 /// The traffic from one zone to one zone.
 #[derive(Serialize)]
-pub struct ZoneRow {
+pub(super) struct ZoneRow {
     pub client_zone: Option<String>,
     pub backend_zone: Option<String>,
     pub locality: Nearness,
@@ -107,7 +107,7 @@ impl ZoneRow {
 }
 
 #[derive(Serialize)]
-pub struct ClientRow {
+pub(super) struct ClientRow {
     pub client: String,
     pub service: String,
     pub headless: bool,
@@ -119,7 +119,7 @@ pub struct ClientRow {
 }
 
 #[derive(Serialize)]
-pub struct Sample {
+pub(super) struct Sample {
     pub seconds: f64,
     pub services: Vec<ServiceRow>,
     pub total: ServiceRow,
@@ -142,7 +142,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn new(
+    pub(super) fn new(
         mut measurement: Measurement,
         names: &Names,
         namespace: Option<&str>,
@@ -218,7 +218,7 @@ impl Sample {
     }
 
     /// What a month of such a rate costs, or without a price the rate itself.
-    pub fn worth(&self, bytes_per_second: f64) -> String {
+    pub(super) fn worth(&self, bytes_per_second: f64) -> String {
         self.price.map_or_else(
             || crate::output::rate(bytes_per_second),
             |price| format!("{:.2}", monthly_cost(bytes_per_second, price)),
@@ -226,7 +226,7 @@ impl Sample {
     }
 
     /// What the reader must know of the whole, in sentences.
-    pub fn notes(&self) -> Vec<String> {
+    pub(super) fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
         if self.partial {
             let (missing, all) = (self.unanswered.len(), self.unanswered.len() + self.agents);

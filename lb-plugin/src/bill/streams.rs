@@ -15,7 +15,7 @@ const SKEW: f64 = 0.01;
 
 /// Traffic that has all of these in common.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Stream {
+pub(super) struct Stream {
     pub service: ObjectName,
     pub is_headless: bool,
     /// Whether the client addressed the backend itself.
@@ -56,7 +56,7 @@ fn of_node(node: &NodeRates) -> Vec<(Key, Rate)> {
     rows
 }
 
-pub fn streams(nodes: &[NodeRates], workloads: &Workloads) -> BTreeMap<Stream, Rate> {
+pub(super) fn streams(nodes: &[NodeRates], workloads: &Workloads) -> BTreeMap<Stream, Rate> {
     let mut all = BTreeMap::<_, Rate>::new();
     for node in nodes {
         for (key, rate) in of_node(node).into_iter().filter(|(_, rate)| *rate != Rate::default()) {

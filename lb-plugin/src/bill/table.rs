@@ -10,11 +10,11 @@ use crate::output::{percent, rate, table_of};
 
 const UNKNOWN: &str = "unknown";
 
-pub fn service_name(name: &str, is_headless: bool) -> String {
+pub(super) fn service_name(name: &str, is_headless: bool) -> String {
     if is_headless { format!("{name} (headless)") } else { name.into() }
 }
 
-pub fn way(row: &ZoneRow) -> String {
+pub(super) fn way(row: &ZoneRow) -> String {
     let [from, to] =
         [&row.client_zone, &row.backend_zone].map(|it| it.as_deref().unwrap_or(UNKNOWN));
     format!("{from} -> {to}")
@@ -22,7 +22,7 @@ pub fn way(row: &ZoneRow) -> String {
 
 impl ServiceRow {
     /// `known`, unless it would be a zero that stands for traffic which cannot be placed.
-    pub fn or_unknown(&self, known: String) -> String {
+    pub(super) fn or_unknown(&self, known: String) -> String {
         let bytes = self.bytes_per_second;
         if bytes.cross_zone == 0.0 && bytes.unknown > 0.0 { UNKNOWN.into() } else { known }
     }
@@ -57,7 +57,7 @@ impl Sample {
         cells.map(|it| self.total.or_unknown(it))
     }
 
-    pub fn by_service(&self, has_advice: bool) -> String {
+    pub(super) fn by_service(&self, has_advice: bool) -> String {
         let cells = |name: String, row: &ServiceRow| {
             let ByLocality { cross_zone, same_zone, same_node, unknown } = row.bytes_per_second;
             let mut cells = vec![
@@ -83,7 +83,7 @@ impl Sample {
     }
 
     /// What is known to stay in its zone is left out.
-    pub fn by_client(&self) -> String {
+    pub(super) fn by_client(&self) -> String {
         let cells = |ClientRow { client, service, headless, traffic, advice, .. }: &ClientRow| {
             let bound = if traffic.locality == Nearness::Unknown { "up to " } else { "" };
             let cells = [
@@ -110,7 +110,7 @@ impl Sample {
         )
     }
 
-    pub fn by_zones(&self) -> String {
+    pub(super) fn by_zones(&self) -> String {
         let cells = |row: &ZoneRow| {
             let crossing = match row.locality {
                 Nearness::Unknown => UNKNOWN.into(),

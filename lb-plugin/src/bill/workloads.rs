@@ -59,15 +59,15 @@ fn workload(pod: &ObjectMeta) -> &str {
 }
 
 #[derive(Default)]
-pub struct Workloads(HashMap<IpAddr, Arc<str>>);
+pub(super) struct Workloads(HashMap<IpAddr, Arc<str>>);
 
 impl Workloads {
-    pub fn name(&self, address: IpAddr) -> Option<&str> {
+    pub(super) fn name(&self, address: IpAddr) -> Option<&str> {
         self.0.get(&address).map(|it| &**it)
     }
 
     /// A pod that has gone keeps its name until another has its address.
-    pub async fn refresh(&mut self, client: &Client, namespace: Option<&str>) -> Result<()> {
+    pub(super) async fn refresh(&mut self, client: &Client, namespace: Option<&str>) -> Result<()> {
         let mut take = |Pod { metadata, spec, status }| {
             let name: Arc<str> = format!(
                 "{}/{}",

@@ -6,7 +6,7 @@ use lb_core::{model::Preference, overload::Overload};
 /// Changes that nobody has made yet.
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Try a change")]
-pub struct Changes {
+pub(super) struct Changes {
     /// Predict what would happen if the Service had this preference
     #[arg(long, value_name = "PREFERENCE", ignore_case = true)]
     pub what_if: Option<Preference>,

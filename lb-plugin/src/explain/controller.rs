@@ -13,7 +13,7 @@ use super::snapshot::Place;
 const AUTO_OVERLOAD: f64 = 1.2;
 
 /// A reason for which Auto writes no hints.
-pub enum Refusal<'a> {
+pub(super) enum Refusal<'a> {
     NodesWithoutZone(Vec<&'a str>),
     NodesWithoutCpu(Vec<&'a str>),
     /// The counted nodes are in this many zones.
@@ -38,14 +38,14 @@ struct Due {
 }
 
 /// The cluster as Auto sees it: the ready nodes outside the control plane.
-pub struct Auto<'a> {
+pub(super) struct Auto<'a> {
     without_zone: Vec<&'a str>,
     without_cpu: Vec<&'a str>,
     cpus: BTreeMap<&'a str, f64>,
 }
 
 impl<'a> Auto<'a> {
-    pub fn new(nodes: impl Iterator<Item = (&'a str, &'a Place)>) -> Self {
+    pub(super) fn new(nodes: impl Iterator<Item = (&'a str, &'a Place)>) -> Self {
         let mut auto =
             Self { without_zone: Vec::new(), without_cpu: Vec::new(), cpus: BTreeMap::new() };
         for (name, node) in nodes.filter(|(_, node)| node.is_ready && !node.is_control_plane) {
@@ -79,7 +79,7 @@ impl<'a> Auto<'a> {
     }
 
     /// Every reason to give up on these ready endpoints, which are of one family.
-    pub fn refusals<'b>(&self, ready: &[&'b SliceEndpoint]) -> Vec<Refusal<'b>>
+    pub(super) fn refusals<'b>(&self, ready: &[&'b SliceEndpoint]) -> Vec<Refusal<'b>>
     where
         'a: 'b,
     {
@@ -156,14 +156,14 @@ impl<'a> Auto<'a> {
 }
 
 /// Takes the hints off a slice that the controller would write anew.
-pub fn clear_hints(slice: &mut Slice) {
+pub(super) fn clear_hints(slice: &mut Slice) {
     for endpoint in &mut slice.endpoints {
         (endpoint.for_nodes, endpoint.for_zones) = Default::default();
     }
 }
 
 /// Replaces the hints with those that the controller would write.
-pub fn write_hints(slices: &mut [Slice], preference: Preference, auto: &Auto<'_>) {
+pub(super) fn write_hints(slices: &mut [Slice], preference: Preference, auto: &Auto<'_>) {
     for family in Family::ALL {
         let is_of_family =
             |slice: &&mut Slice| slice.endpoints.iter().any(|it| Family::of(it.ip) == family);

@@ -35,7 +35,7 @@ impl FromStr for Given {
 /// What to assume.
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Where the clients are")]
-pub struct Assumptions {
+pub(super) struct Assumptions {
     /// Each zone's share of the traffic, such as a=4,b=1,c=1, or "measured" to ask the agents [default: equal shares]
     #[arg(long, value_name = "WEIGHTS")]
     demand: Option<Given>,
@@ -43,14 +43,18 @@ pub struct Assumptions {
     agents: Agents,
 }
 
-pub enum Demands {
+pub(super) enum Demands {
     Even,
     Given(Demand),
     Measured(BTreeMap<ObjectName, Demand>),
 }
 
 impl Demands {
-    pub fn new(assumptions: &Assumptions, access: &Access, clients: &Clients) -> Result<Self> {
+    pub(super) fn new(
+        assumptions: &Assumptions,
+        access: &Access,
+        clients: &Clients,
+    ) -> Result<Self> {
         match &assumptions.demand {
             None => Ok(Self::Even),
             Some(Given::Measured) => {
@@ -76,7 +80,7 @@ impl Demands {
         }
     }
 
-    pub fn of(&self, service: &ObjectName) -> Option<&Demand> {
+    pub(super) fn of(&self, service: &ObjectName) -> Option<&Demand> {
         match self {
             Self::Even => None,
             Self::Given(demand) => Some(demand),
@@ -84,7 +88,7 @@ impl Demands {
         }
     }
 
-    pub fn assumption(&self) -> String {
+    pub(super) fn assumption(&self) -> String {
         match self {
             Self::Even => EVEN.into(),
             Self::Given(demand) => format!(

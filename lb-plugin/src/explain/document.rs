@@ -23,7 +23,7 @@ const MAX_ALIASED: usize = 100_000;
 const MAX_TEXT: usize = 128 << 20;
 
 /// The YAML documents that are not empty.
-pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
+pub(super) fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
     let mut options = serde_saphyr::options! {
         with_snippet: false,
         emit_comments: false,
@@ -47,33 +47,33 @@ pub fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
 
 /// A step on the way to a part of a document.
 #[derive(Clone, Debug)]
-pub enum Step {
+pub(crate) enum Step {
     Key(String),
     Index(usize),
 }
 
 /// What is wrong with a document, and where in it.
-pub struct Fault {
+pub(crate) struct Fault {
     pub path: Vec<Step>,
     pub cause: String,
 }
 
 impl Fault {
-    pub fn here(cause: impl Into<String>) -> Self {
+    pub(crate) fn here(cause: impl Into<String>) -> Self {
         Self { path: Vec::new(), cause: cause.into() }
     }
 
-    pub fn repeated(key: &str) -> Self {
+    pub(crate) fn repeated(key: &str) -> Self {
         Self::here(format!("duplicate mapping key: {}", excerpt(key))).under(Step::Key(key.into()))
     }
 
-    pub fn under(mut self, step: Step) -> Self {
+    pub(crate) fn under(mut self, step: Step) -> Self {
         self.path.insert(0, step);
         self
     }
 }
 
-pub enum Node {
+pub(super) enum Node {
     Scalar(Value),
     List(Box<[Self]>),
     /// A key may come twice.
@@ -82,22 +82,22 @@ pub enum Node {
 
 impl Node {
     /// Each value of a key, if this is a mapping.
-    pub fn all(&self, key: &str) -> impl DoubleEndedIterator<Item = &Self> {
+    pub(super) fn all(&self, key: &str) -> impl DoubleEndedIterator<Item = &Self> {
         let entries = if let Self::Mapping(entries) = self { &entries[..] } else { &[] };
         entries.iter().filter(move |it| *it.0 == *key).map(|it| &it.1)
     }
 
     /// The last value of a key, unless that is null.
-    pub fn get(&self, key: &str) -> Option<&Self> {
+    pub(super) fn get(&self, key: &str) -> Option<&Self> {
         self.all(key).next_back().filter(|it| !matches!(it, Self::Scalar(Value::Null)))
     }
 
-    pub fn text(&self, key: &str) -> Option<&str> {
+    pub(super) fn text(&self, key: &str) -> Option<&str> {
         if let Self::Scalar(value) = self.get(key)? { value.as_str() } else { None }
     }
 
     /// Refuses a key that comes twice, as one of its values would be hidden.
-    pub fn to_object(&self) -> Result<Value, Fault> {
+    pub(super) fn to_object(&self) -> Result<Value, Fault> {
         if self.size() > MOST_IN_OBJECT {
             return Err(Fault::here(format!("this object has more than {MOST_IN_OBJECT} values")));
         }

@@ -14,7 +14,7 @@ use super::{
     routing::{Clients, Routing},
 };
 
-pub struct Effect {
+pub(crate) struct Effect {
     pub service: String,
     pub port: String,
     pub ready: usize,
@@ -31,7 +31,7 @@ pub struct Effect {
 
 impl Objects {
     /// `after` has `zone` drained. Of two families, the first that has endpoints there stands for both.
-    pub fn effects(&self, after: &ZoneConfig, zone: &str) -> Vec<Effect> {
+    pub(crate) fn effects(&self, after: &ZoneConfig, zone: &str) -> Vec<Effect> {
         let (snapshot, places, mut all) = (&self.0, self.0.places(), Vec::new());
         let Ok(clients) = Clients::new(&places, &[]) else { return all };
         for (described, service) in

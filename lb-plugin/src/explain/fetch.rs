@@ -14,7 +14,7 @@ use super::{
 use crate::api::{self, Access, is_forbidden};
 
 /// Where to look.
-pub struct Target<'a> {
+pub(super) struct Target<'a> {
     pub access: &'a Access,
     /// Whether the context's namespace plays no part.
     pub is_everywhere: bool,
@@ -22,7 +22,7 @@ pub struct Target<'a> {
 }
 
 /// Reads the first of the `readings` that has a Service, and gives each its namespace.
-pub fn read(target: &Target<'_>, readings: &mut [Wanted]) -> Result<Snapshot> {
+pub(super) fn read(target: &Target<'_>, readings: &mut [Wanted]) -> Result<Snapshot> {
     api::block_on(async {
         let session = target.access.open().await?;
         for wanted in
@@ -38,7 +38,11 @@ pub fn read(target: &Target<'_>, readings: &mut [Wanted]) -> Result<Snapshot> {
 }
 
 /// [`read`], for readings that have their namespaces.
-pub async fn first(client: &Client, readings: &[Wanted], own_namespace: &str) -> Result<Snapshot> {
+pub(super) async fn first(
+    client: &Client,
+    readings: &[Wanted],
+    own_namespace: &str,
+) -> Result<Snapshot> {
     let mut reader = Reader { client, into: Snapshot::default() };
     reader.read(readings, own_namespace).await?;
     reader.into.place_endpoints();
@@ -46,7 +50,7 @@ pub async fn first(client: &Client, readings: &[Wanted], own_namespace: &str) ->
 }
 
 /// Every Service, or those of one namespace.
-pub async fn all(client: &Client, namespace: Option<&str>) -> Result<Snapshot> {
+pub(super) async fn all(client: &Client, namespace: Option<&str>) -> Result<Snapshot> {
     first(client, &[Wanted { namespace: namespace.map(Into::into), ..Wanted::default() }], "").await
 }
 

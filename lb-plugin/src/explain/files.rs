@@ -17,13 +17,13 @@ use super::{
     snapshot::{ObjectKind, Snapshot},
 };
 
-pub const EXPORT: &str = "kubectl get services,endpointslices,nodes -A -o json";
+pub(super) const EXPORT: &str = "kubectl get services,endpointslices,nodes -A -o json";
 const MAX_MEBIBYTES: u64 = 64;
 /// In one file. No cluster has so many of the kinds that are read.
 const MOST_OBJECTS: usize = 200_000;
 
 /// Objects that name no namespace get `namespace`.
-pub fn read(paths: &[PathBuf], namespace: &str, into: &mut Snapshot) -> Result<()> {
+pub(super) fn read(paths: &[PathBuf], namespace: &str, into: &mut Snapshot) -> Result<()> {
     let failed = |path: &Path| format!("cannot read {}", printable(&path.to_string_lossy()));
     for path in paths {
         if path == Path::new("-") {

@@ -11,7 +11,7 @@ use super::{
     wanted::Wanted,
 };
 
-pub struct FromNode {
+pub(crate) struct FromNode {
     /// `namespace/name`.
     pub service: String,
     pub text: String,
@@ -23,13 +23,13 @@ pub struct FromNode {
 
 impl FromNode {
     /// An address, with its pod and its node where those are known.
-    pub fn backend(&self, address: SocketAddr) -> String {
+    pub(crate) fn backend(&self, address: SocketAddr) -> String {
         self.backends.get(&address).cloned().unwrap_or_else(|| address.to_string())
     }
 }
 
 /// Finds the Service that a word means. A name without a namespace is looked for in `namespace`.
-pub async fn resolve(
+pub(crate) async fn resolve(
     client: &Client,
     service: &str,
     namespace: &str,
@@ -48,7 +48,7 @@ pub async fn resolve(
     Ok((snapshot, name))
 }
 
-pub async fn from_node(
+pub(crate) async fn from_node(
     client: &Client,
     service: &str,
     namespace: &str,

@@ -20,7 +20,7 @@ use super::{
 
 /// Why a zone's new connections cross zones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CrossZoneCause {
+pub(crate) enum CrossZoneCause {
     /// They do not.
     Local,
     Capped,
@@ -33,7 +33,7 @@ pub enum CrossZoneCause {
     Unhinted,
 }
 
-pub struct Outlook {
+pub(crate) struct Outlook {
     pub zones: BTreeMap<String, CrossZoneCause>,
     /// If each zone kept its traffic, in multiples of the mean.
     pub hottest_load: Option<f64>,
@@ -41,18 +41,18 @@ pub struct Outlook {
 }
 
 /// The Services, their slices and the Nodes.
-pub struct Objects(pub(super) Snapshot);
+pub(crate) struct Objects(pub(super) Snapshot);
 
 impl Objects {
-    pub async fn read(client: &Client, namespace: Option<&str>) -> Result<Self> {
+    pub(crate) async fn read(client: &Client, namespace: Option<&str>) -> Result<Self> {
         fetch::all(client, namespace).await.map(Self)
     }
 
-    pub fn nodes(&self) -> impl Iterator<Item = &str> {
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = &str> {
         self.0.nodes.keys().map(String::as_str)
     }
 
-    pub fn outlooks(
+    pub(crate) fn outlooks(
         &self,
         demands: impl Iterator<Item = (ObjectName, Demand)>,
     ) -> BTreeMap<ObjectName, Outlook> {

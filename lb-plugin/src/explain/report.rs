@@ -26,7 +26,7 @@ use super::{
 use crate::output::rounded;
 
 #[derive(Serialize)]
-pub struct Report {
+pub(super) struct Report {
     pub service: String,
     pub requested: Requested,
     /// What it is taken to request instead.
@@ -37,7 +37,7 @@ pub struct Report {
 }
 
 #[derive(Serialize)]
-pub struct Requested {
+pub(super) struct Requested {
     /// What the controller makes of the next two.
     pub preference: &'static str,
     pub traffic_distribution: Option<String>,
@@ -51,7 +51,7 @@ pub struct Requested {
 }
 
 #[derive(Serialize)]
-pub struct PortReport {
+pub(super) struct PortReport {
     pub name: String,
     pub port: u16,
     pub protocol: &'static str,
@@ -66,7 +66,7 @@ pub struct PortReport {
 }
 
 #[derive(Serialize)]
-pub struct ViewRow {
+pub(super) struct ViewRow {
     pub zone: Option<String>,
     pub nodes: Vec<String>,
     #[serde(flatten)]
@@ -77,13 +77,13 @@ pub struct ViewRow {
 }
 
 #[derive(Serialize)]
-pub struct BackendRow {
+pub(super) struct BackendRow {
     pub address: SocketAddr,
     pub share: f64,
 }
 
 #[derive(Serialize)]
-pub struct EndpointRow {
+pub(super) struct EndpointRow {
     pub address: SocketAddr,
     pub pod: Option<String>,
     pub node: Option<Arc<str>>,
@@ -95,7 +95,7 @@ pub struct EndpointRow {
     pub load: f64,
 }
 
-pub struct Explainer<'a> {
+pub(super) struct Explainer<'a> {
     pub snapshot: &'a Snapshot,
     pub changes: &'a Changes,
     pub demands: &'a Demands,
@@ -106,7 +106,7 @@ pub struct Explainer<'a> {
 
 impl Explainer<'_> {
     /// What the reader must know of the whole.
-    pub fn notes(&self) -> Vec<String> {
+    pub(super) fn notes(&self) -> Vec<String> {
         let Changes { what_if, max_overload, without_zone } = self.changes;
         let mut notes = Vec::new();
         notes.extend(what_if.map(|it| {
@@ -182,7 +182,7 @@ impl Explainer<'_> {
         (service, slices)
     }
 
-    pub fn explain(&self, described: &Described) -> Report {
+    pub(super) fn explain(&self, described: &Described) -> Report {
         let mut report = Report {
             service: described.name.to_string(),
             requested: requested(described, &self.snapshot.steering(described)),

@@ -30,7 +30,7 @@ struct Source<'a> {
 }
 
 /// The nodes, by zone.
-pub struct Clients<'a> {
+pub(super) struct Clients<'a> {
     zones: BTreeMap<Option<&'a str>, Vec<Source<'a>>>,
     pub places: BTreeMap<&'a str, &'a Place>,
     pub auto: Auto<'a>,
@@ -38,7 +38,7 @@ pub struct Clients<'a> {
 
 impl<'a> Clients<'a> {
     /// Nodes without a zone each count as an average node.
-    pub fn new(places: &'a BTreeMap<String, Place>, lost: &[String]) -> Result<Self> {
+    pub(super) fn new(places: &'a BTreeMap<String, Place>, lost: &[String]) -> Result<Self> {
         let known: BTreeSet<_> = places.values().filter_map(|it| it.zone.as_deref()).collect();
         for zone in lost {
             let names = printable(&known.iter().copied().collect::<Vec<_>>().join(", "));
@@ -74,7 +74,7 @@ impl<'a> Clients<'a> {
         Ok(Self { zones, places, auto })
     }
 
-    pub fn has(&self, node: &str) -> bool {
+    pub(super) fn has(&self, node: &str) -> bool {
         self.places.contains_key(node)
     }
 
@@ -101,7 +101,7 @@ impl<'a> Clients<'a> {
     }
 
     /// The zones that have clients.
-    pub fn zones(&self) -> impl Iterator<Item = &'a str> {
+    pub(super) fn zones(&self) -> impl Iterator<Item = &'a str> {
         self.zones
             .iter()
             .filter(|(_, nodes)| nodes.iter().any(|it| it.share > 0.0))
@@ -110,7 +110,7 @@ impl<'a> Clients<'a> {
 }
 
 /// What some nodes of one zone all do with a port's connections.
-pub struct View<'a> {
+pub(super) struct View<'a> {
     pub zone: Option<&'a str>,
     pub nodes: Vec<&'a str>,
     pub in_force: InForce,
@@ -126,7 +126,7 @@ pub struct View<'a> {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-pub struct Prediction {
+pub(super) struct Prediction {
     pub cross_zone_share: f64,
     /// Between a client and a backend of which one has no zone.
     pub unknown_share: f64,
@@ -138,7 +138,7 @@ pub struct Prediction {
 }
 
 /// One port in one family, on every node.
-pub struct Routing<'a> {
+pub(super) struct Routing<'a> {
     pub endpoints: Vec<Candidate<'a>>,
     pub views: Vec<View<'a>>,
     /// Of each endpoint that gets any, in multiples of the mean.
@@ -150,7 +150,7 @@ pub struct Routing<'a> {
 }
 
 impl<'a> Routing<'a> {
-    pub fn new(
+    pub(super) fn new(
         service: &Service,
         port: &ServicePort,
         family: Family,

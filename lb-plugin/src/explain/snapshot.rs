@@ -18,16 +18,16 @@ use serde_path_to_error::Segment;
 
 use super::document::{Fault, Step};
 
-pub const OLD_ZONE_LABEL: &str = "failure-domain.beta.kubernetes.io/zone";
+pub(super) const OLD_ZONE_LABEL: &str = "failure-domain.beta.kubernetes.io/zone";
 /// The first that a Service has decides alone.
-pub const TOPOLOGY_ANNOTATIONS: [&str; 2] =
+pub(super) const TOPOLOGY_ANNOTATIONS: [&str; 2] =
     ["service.kubernetes.io/topology-aware-hints", "service.kubernetes.io/topology-mode"];
 const CONTROL_PLANE_LABELS: [&str; 2] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
 
 /// The kinds that are read, by their names in Kubernetes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ObjectKind {
+pub(crate) enum ObjectKind {
     Service,
     EndpointSlice,
     Node,
@@ -37,7 +37,7 @@ pub enum ObjectKind {
 
 impl ObjectKind {
     /// None for a kind that is skipped, such as another group's `Service`.
-    pub fn of(kind: &str, api_version: Option<&str>, name: Option<&str>) -> Option<Self> {
+    pub(crate) fn of(kind: &str, api_version: Option<&str>, name: Option<&str>) -> Option<Self> {
         let group = api_version.and_then(|it| it.split_once('/')).map(|it| it.0);
         match (kind, group) {
             ("Service", None) => Some(Self::Service),
@@ -54,14 +54,14 @@ impl ObjectKind {
 }
 
 /// Why no proxy of kube-proxy's kind handles a Service.
-pub enum Unproxied {
+pub(crate) enum Unproxied {
     Headless,
     ExternalName,
     /// It has this label, with this value.
     Labelled(&'static str, String),
 }
 
-pub struct Described {
+pub(crate) struct Described {
     pub name: ObjectName,
     pub model: Result<Service, Unproxied>,
     pub cluster_ips: Vec<IpAddr>,
@@ -78,7 +78,7 @@ pub struct Described {
 }
 
 #[derive(Clone, Default)]
-pub struct Place {
+pub(crate) struct Place {
     pub zone: Option<String>,
     pub old_zone: Option<String>,
     pub cpu: f64,
@@ -87,7 +87,7 @@ pub struct Place {
 }
 
 #[derive(Default)]
-pub struct Snapshot {
+pub(crate) struct Snapshot {
     pub services: BTreeMap<ObjectName, Described>,
     /// By Service, then by the slice's name.
     slices: BTreeMap<ObjectName, BTreeMap<Box<str>, Slice>>,
@@ -126,7 +126,12 @@ fn items(value: &Value) -> impl Iterator<Item = &Value> {
 
 impl Snapshot {
     /// Takes in an object. A later copy replaces an earlier one.
-    pub fn add(&mut self, kind: ObjectKind, object: Value, namespace: &str) -> Result<(), Fault> {
+    pub(crate) fn add(
+        &mut self,
+        kind: ObjectKind,
+        object: Value,
+        namespace: &str,
+    ) -> Result<(), Fault> {
         let metadata = &object["metadata"];
         let Some(name) = text(&metadata["name"]) else {
             return Err(Fault::here(format!("this {kind:?} has no metadata.name")));
@@ -249,14 +254,14 @@ impl Snapshot {
     }
 
     /// Gives the endpoints without a zone that of their address, once all objects have been added.
-    pub fn place_endpoints(&mut self) {
+    pub(crate) fn place_endpoints(&mut self) {
         for slice in self.slices.values_mut().flat_map(BTreeMap::values_mut) {
             self.zone_config.infer_zones(slice);
         }
     }
 
     /// All that steers a Service, as an agent would have it.
-    pub fn steering<'a>(&'a self, service: &'a Described) -> Steering<'a> {
+    pub(crate) fn steering<'a>(&'a self, service: &'a Described) -> Steering<'a> {
         let model = service.model.as_ref().ok();
         Steering {
             cap: model.and_then(|it| it.max_overload),
@@ -267,16 +272,16 @@ impl Snapshot {
     }
 
     /// A Service's slices, in the order of their names.
-    pub fn slices(&self, service: &ObjectName) -> impl Iterator<Item = &Slice> {
+    pub(crate) fn slices(&self, service: &ObjectName) -> impl Iterator<Item = &Slice> {
         self.slices.get(service).into_iter().flat_map(BTreeMap::values)
     }
 
-    pub fn pod(&self, service: &ObjectName, ip: IpAddr) -> Option<&str> {
+    pub(crate) fn pod(&self, service: &ObjectName, ip: IpAddr) -> Option<&str> {
         self.pods.get(service)?.get(&ip).map(String::as_str)
     }
 
     /// The Nodes, and any other node that an endpoint is on, in that endpoint's zone.
-    pub fn places(&self) -> BTreeMap<String, Place> {
+    pub(crate) fn places(&self) -> BTreeMap<String, Place> {
         let mut places = self.nodes.clone();
         for endpoint in self.slices.values().flat_map(BTreeMap::values).flat_map(|it| &it.endpoints)
         {

@@ -150,7 +150,7 @@ fn write_finding(finding: &Finding, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-pub fn write_one(report: &Report, out: &mut impl Write) -> Result<()> {
+pub(super) fn write_one(report: &Report, out: &mut impl Write) -> Result<()> {
     writeln!(out, "Service:   {}", printable(&report.service))?;
     writeln!(out, "Requested: {}\n", printable(&requested(report)))?;
     let texts: Vec<_> = report.ports.iter().map(|port| (port, port_text(port))).collect();
@@ -172,7 +172,7 @@ pub fn write_one(report: &Report, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-pub fn write_each(
+pub(super) fn write_each(
     reports: impl Iterator<Item = Report>,
     notes: &[String],
     out: &mut impl Write,
@@ -219,7 +219,7 @@ fn audit_line(report: &Report) -> [String; 6] {
     ]
 }
 
-pub fn write_audit(
+pub(super) fn write_audit(
     reports: impl Iterator<Item = Report>,
     notes: &[String],
     out: &mut impl Write,

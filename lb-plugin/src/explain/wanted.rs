@@ -13,7 +13,7 @@ use super::snapshot::Described;
 const KINDS: [&str; 3] = ["svc", "service", "services"];
 
 #[derive(Clone, Default)]
-pub struct Wanted {
+pub(super) struct Wanted {
     pub namespace: Option<String>,
     pub name: Option<String>,
     pub cluster_ip: Option<IpAddr>,
@@ -28,14 +28,14 @@ fn is_name(text: &str) -> bool {
 }
 
 /// Whether a word could stand for a Service.
-pub fn is_service(word: &str) -> bool {
+pub(super) fn is_service(word: &str) -> bool {
     word.split('/').all(is_name) || address(word).is_some()
 }
 
 impl Wanted {
     /// What a word may mean, in the order in which to try them. `flag` is `--namespace`. There are
     /// two for `svc/NAME`, as a namespace may be called `svc` too.
-    pub fn readings(flag: Option<&str>, word: Option<&str>) -> Result<Vec<Self>> {
+    pub(super) fn readings(flag: Option<&str>, word: Option<&str>) -> Result<Vec<Self>> {
         let named = |namespace: Option<&str>, name: Option<&str>| {
             for name in namespace.into_iter().chain(name) {
                 ensure!(is_name(name), "{name:?} cannot be the name of a namespace or a Service");
@@ -67,11 +67,11 @@ impl Wanted {
     }
 
     /// Whether it means one Service, and not all of some.
-    pub const fn is_single(&self) -> bool {
+    pub(super) const fn is_single(&self) -> bool {
         self.name.is_some() || self.cluster_ip.is_some()
     }
 
-    pub fn has(&self, service: &Described) -> bool {
+    pub(super) fn has(&self, service: &Described) -> bool {
         let has_address = |ip| service.cluster_ips.contains(&ip);
         self.namespace.as_deref().is_none_or(|it| it == &*service.name.namespace)
             && self.name.as_deref().is_none_or(|it| it == &*service.name.name)

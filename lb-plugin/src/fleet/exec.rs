@@ -21,7 +21,7 @@ async fn text(stream: Option<impl AsyncRead + Unpin>) -> Result<String> {
 
 impl AgentPod {
     /// The lines of JSON that a command prints. It must not be silent for a minute.
-    pub async fn lbctl<T: DeserializeOwned>(
+    pub(crate) async fn lbctl<T: DeserializeOwned>(
         &self,
         client: Client,
         arguments: Vec<String>,

@@ -24,7 +24,7 @@ const LONGEST_STEP: Duration = Duration::from_secs(30);
 
 /// For each second.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Rate {
+pub(crate) struct Rate {
     /// In both directions.
     pub bytes: f64,
     pub connections: f64,
@@ -39,7 +39,7 @@ impl AddAssign for Rate {
 
 /// What one node has carried, in the three lists of its [`TrafficStats`].
 #[derive(Clone, Debug, Default)]
-pub struct NodeRates {
+pub(crate) struct NodeRates {
     pub node: Option<String>,
     pub zone: Option<String>,
     pub is_observing: bool,
@@ -109,7 +109,7 @@ impl NodeRates {
         self
     }
 
-    pub fn between(before: &TrafficStats, after: &TrafficStats) -> Self {
+    pub(crate) fn between(before: &TrafficStats, after: &TrafficStats) -> Self {
         let mut rates = Self::default();
         rates.add(before, after);
         rates.finish()
@@ -118,24 +118,24 @@ impl NodeRates {
 
 /// An agent whose traffic is missing.
 #[derive(Clone, Debug, Serialize)]
-pub struct Silent {
+pub(crate) struct Silent {
     pub agent: String,
     pub why: String,
 }
 
 #[derive(Debug, Default)]
-pub struct Measurement {
+pub(crate) struct Measurement {
     pub nodes: Vec<NodeRates>,
     pub silent: Vec<Silent>,
 }
 
 impl Measurement {
-    pub fn seconds(&self) -> f64 {
+    pub(crate) fn seconds(&self) -> f64 {
         self.nodes.iter().map(|it| it.seconds).fold(0.0, f64::max)
     }
 
     /// For each Service, how much each zone's clients ask of a proxy.
-    pub fn demands(
+    pub(crate) fn demands(
         &self,
         measure: fn(Rate) -> f64,
     ) -> BTreeMap<ObjectName, BTreeMap<Box<str>, f64>> {
@@ -158,7 +158,7 @@ impl Measurement {
     }
 
     /// Fails if there is nothing to show.
-    pub fn or_fail(self) -> Result<Self> {
+    pub(crate) fn or_fail(self) -> Result<Self> {
         match &self.silent[..] {
             [Silent { agent, why }, more @ ..] if self.nodes.is_empty() => {
                 let more = if more.is_empty() {
@@ -180,7 +180,7 @@ struct Watched {
     sums: Option<NodeRates>,
 }
 
-pub struct Meter<'a> {
+pub(crate) struct Meter<'a> {
     session: Option<&'a Session>,
     watched: Vec<Watched>,
     read_at: Instant,
@@ -188,7 +188,7 @@ pub struct Meter<'a> {
 
 impl<'a> Meter<'a> {
     /// Reads each agent for the first time.
-    pub async fn start(agents: Vec<Agent>, session: Option<&'a Session>) -> Result<Self> {
+    pub(crate) async fn start(agents: Vec<Agent>, session: Option<&'a Session>) -> Result<Self> {
         let watched = agents
             .into_iter()
             .map(|agent| Watched { agent, last: None, fault: None, sums: None })
@@ -199,7 +199,7 @@ impl<'a> Meter<'a> {
     }
 
     /// Goes on with these agents. What is known of any of them is kept.
-    pub async fn replace(&mut self, agents: Vec<Agent>) -> Result<()> {
+    pub(crate) async fn replace(&mut self, agents: Vec<Agent>) -> Result<()> {
         let mut known: HashMap<_, _> =
             self.watched.drain(..).map(|it| (it.agent.to_string(), it.last)).collect();
         let is_any_new = agents.iter().any(|it| !known.contains_key(&it.to_string()));
@@ -241,7 +241,7 @@ impl<'a> Meter<'a> {
 
     /// The rates over so much time from the last reading. If it `is_last`, no time is spent on an
     /// agent that has yet to answer at all.
-    pub async fn measure(&mut self, time: Duration, is_last: bool) -> Result<Measurement> {
+    pub(crate) async fn measure(&mut self, time: Duration, is_last: bool) -> Result<Measurement> {
         let mut left = time;
         while !left.is_zero() {
             let (step, before) = (left.min(LONGEST_STEP), self.read_at);

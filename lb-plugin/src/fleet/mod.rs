@@ -2,7 +2,7 @@
 
 mod exec;
 mod meter;
-pub mod pods;
+pub(crate) mod pods;
 mod read;
 
 use std::{collections::BTreeSet, fmt, net::SocketAddr};
@@ -13,12 +13,12 @@ use hyper::http::uri::Authority;
 use lb_core::traffic_stats::PROXY_PORT;
 use lb_kube::Session;
 
-pub use self::meter::{Measurement, Meter, NodeRates, Rate, Silent};
+pub(crate) use self::meter::{Measurement, Meter, NodeRates, Rate, Silent};
 use self::pods::AgentPod;
 
 /// Which agents to read.
 #[derive(Clone, Debug, Default, Args)]
-pub struct Agents {
+pub(crate) struct Agents {
     /// Read this agent's metrics port directly. Repeat it for each [default: every agent's pod, by port-forward]
     #[arg(long = "agent", value_name = "HOST:PORT", value_parser = address)]
     pub addresses: Vec<Authority>,
@@ -39,7 +39,7 @@ fn address(text: &str) -> Result<Authority> {
 }
 
 /// How one agent is reached.
-pub enum Agent {
+pub(crate) enum Agent {
     Direct(Authority),
     Forwarded(AgentPod),
 }
@@ -55,7 +55,7 @@ impl fmt::Display for Agent {
 
 impl Agents {
     /// Those that were named, or else the cluster's.
-    pub async fn find(&self, session: Option<&Session>) -> Result<Vec<Agent>> {
+    pub(crate) async fn find(&self, session: Option<&Session>) -> Result<Vec<Agent>> {
         let Some(session) = session.filter(|_| self.addresses.is_empty()) else {
             let mut seen = BTreeSet::new();
             let distinct =

@@ -12,10 +12,10 @@ use lb_core::{
 
 use crate::api;
 
-pub const LABEL: &str = "app.kubernetes.io/name=zonelb";
+pub(crate) const LABEL: &str = "app.kubernetes.io/name=zonelb";
 const USUAL_NAMESPACE: &str = "kube-system";
 
-pub struct AgentPod {
+pub(crate) struct AgentPod {
     pub name: ObjectName,
     pub node: String,
     pub ip: Option<IpAddr>,
@@ -26,7 +26,7 @@ pub struct AgentPod {
 }
 
 impl AgentPod {
-    pub fn api(&self, client: Client) -> Api<Pod> {
+    pub(crate) fn api(&self, client: Client) -> Api<Pod> {
         Api::namespaced(client, &self.name.namespace)
     }
 
@@ -65,7 +65,7 @@ fn flag<'a>(container: &'a Container, name: &str) -> Option<&'a str> {
 }
 
 /// One for each node that has any, or for this `node`.
-pub async fn find(client: &Client, node: Option<&str>) -> Result<Vec<AgentPod>> {
+pub(crate) async fn find(client: &Client, node: Option<&str>) -> Result<Vec<AgentPod>> {
     let params = ListParams {
         field_selector: node.map(|it| format!("spec.nodeName={it}")),
         ..ListParams::default()

@@ -25,7 +25,7 @@ const OTHER_FILES: u16 = 32;
 const LARGEST: usize = 64 << 20;
 
 /// Each agent's number with its traffic stats, in the order in which they come.
-pub fn all<'a>(
+pub(super) fn all<'a>(
     agents: impl Iterator<Item = (usize, &'a Agent)> + 'a,
     client: Option<&'a Client>,
 ) -> impl Stream<Item = (usize, Result<TrafficStats>)> + 'a {

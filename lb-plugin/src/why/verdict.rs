@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::{explain::FromNode, output::list};
 
 #[derive(Debug, Serialize)]
-pub struct Verdict {
+pub(super) struct Verdict {
     pub code: &'static str,
     pub cause: String,
     pub next_step: String,
@@ -20,7 +20,7 @@ impl Verdict {
     }
 
     /// The commonest failure decides.
-    pub fn new(lines: &[Line], seen: &FromNode, node: &str) -> Self {
+    pub(super) fn new(lines: &[Line], seen: &FromNode, node: &str) -> Self {
         let mut failures = BTreeMap::<_, Vec<_>>::new();
         for line in lines.iter().filter(|it| it.event.is_failure()) {
             failures.entry((line.event, line.reason)).or_default().push(line);

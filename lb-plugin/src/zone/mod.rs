@@ -210,7 +210,7 @@ impl Action {
 }
 
 /// Reads the state, changes it, and writes it unless somebody else has meanwhile.
-pub fn run(request: &Zone, out: &mut impl Write) -> Result<()> {
+pub(crate) fn run(request: &Zone, out: &mut impl Write) -> Result<()> {
     api::block_on(async {
         let client = request.access.open().await?.client()?;
         let found = state::link_cache(&client).await?;

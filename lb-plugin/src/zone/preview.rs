@@ -7,7 +7,7 @@ use lb_core::overload::real;
 
 use crate::{explain::Effect, output::table};
 
-pub fn write(effects: &[Effect], zone: &str, out: &mut impl Write) -> Result<()> {
+pub(super) fn write(effects: &[Effect], zone: &str, out: &mut impl Write) -> Result<()> {
     let mut section = |title: String, header: [&str; 3], rows: Vec<[String; 3]>| {
         if rows.is_empty() {
             Ok(())

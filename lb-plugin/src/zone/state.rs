@@ -23,13 +23,13 @@ const REGION_LABEL: &str = "topology.kubernetes.io/region";
 
 /// What the Nodes of one zone have.
 #[derive(Clone, Default)]
-pub struct Found {
+pub(super) struct Found {
     pub nodes: usize,
     pub regions: BTreeSet<String>,
     pub ranges: Vec<IpNet>,
 }
 
-pub async fn link_cache(client: &Client) -> Result<BTreeMap<String, Found>> {
+pub(super) async fn link_cache(client: &Client) -> Result<BTreeMap<String, Found>> {
     let mut all = BTreeMap::<_, Found>::new();
     let take = |node: Node| {
         let label =
@@ -55,7 +55,7 @@ pub async fn link_cache(client: &Client) -> Result<BTreeMap<String, Found>> {
 }
 
 /// The ConfigMap as it was read, with any changes.
-pub struct State {
+pub(super) struct State {
     api: Api<ConfigMap>,
     read: Option<ConfigMap>,
     entries: ConfigMapData,
@@ -63,7 +63,7 @@ pub struct State {
 
 impl State {
     /// Every zone with Nodes gets listed, so that agents can tell whether all are drained.
-    pub async fn read(client: &Client, found: &BTreeMap<String, Found>) -> Result<Self> {
+    pub(super) async fn read(client: &Client, found: &BTreeMap<String, Found>) -> Result<Self> {
         let api = Api::<ConfigMap>::namespaced(client.clone(), zone_config::NAMESPACE);
         let read = api
             .get_opt(zone_config::ZONES)
@@ -77,12 +77,12 @@ impl State {
     }
 
     /// With the lines about the values that cannot be read.
-    pub fn zone_config(&self) -> (ZoneConfig, Vec<String>) {
+    pub(super) fn zone_config(&self) -> (ZoneConfig, Vec<String>) {
         let (zones, faults) = zones::read_zone_config(&self.entries, Timestamp::now());
         (zones, zones::fault_lines(zone_config::ZONES, &faults))
     }
 
-    pub fn expect_known(&self, zone: &str) -> Result<()> {
+    pub(super) fn expect_known(&self, zone: &str) -> Result<()> {
         let known = printable(&crate::output::list(self.entries.0.keys(), 50));
         ensure!(
             self.entries.0.contains_key(zone),
@@ -92,7 +92,7 @@ impl State {
     }
 
     /// Sets a field, or removes it if the value is null. The other zones keep their text.
-    pub fn set(&mut self, zone: &str, field: &str, value: &Value) -> Result<()> {
+    pub(super) fn set(&mut self, zone: &str, field: &str, value: &Value) -> Result<()> {
         let text = self.entries.0.entry(zone.into()).or_default();
         let mut fields = zones::fields(text).with_context(|| {
             format!(
@@ -113,7 +113,7 @@ impl State {
     }
 
     /// Returns false if somebody else has written since it was read.
-    pub async fn write(self) -> Result<bool> {
+    pub(super) async fn write(self) -> Result<bool> {
         let (exists, mut map) = (self.read.is_some(), self.read.unwrap_or_default());
         (map.metadata.name, map.data) = (Some(zone_config::ZONES.into()), Some(self.entries.0));
         let params = PostParams { field_manager: Some("zonelb".into()), ..PostParams::default() };

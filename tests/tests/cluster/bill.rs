@@ -24,10 +24,10 @@ scenarios! {
 }
 
 /// Lets other hosts read each node's metrics port, until it is dropped.
-pub struct Opened<'a>(&'a Cluster);
+pub(crate) struct Opened<'a>(&'a Cluster);
 
 impl<'a> Opened<'a> {
-    pub fn new(cluster: &'a Cluster) -> Result<Self> {
+    pub(crate) fn new(cluster: &'a Cluster) -> Result<Self> {
         cluster
             .nodes
             .iter()
@@ -37,7 +37,7 @@ impl<'a> Opened<'a> {
     }
 
     /// A command line, with flags for the cluster and each agent.
-    pub fn command(&self, line: &str) -> Command {
+    pub(crate) fn command(&self, line: &str) -> Command {
         let (program, arguments) = line.split_once(' ').unwrap_or((line, ""));
         let mut command = self.0.outside.command(program);
         command.args(arguments.split(' ')).args(["--kubeconfig", KUBECONFIG]);
@@ -47,7 +47,7 @@ impl<'a> Opened<'a> {
         command
     }
 
-    pub fn run(&self, line: &str) -> Result<String> {
+    pub(crate) fn run(&self, line: &str) -> Result<String> {
         output(&mut self.command(line))
     }
 }

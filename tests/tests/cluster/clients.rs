@@ -36,7 +36,7 @@ fn the_nodes_sockets_see_only_the_frontend(cluster: &Cluster) -> Result<()> {
 }
 
 /// Asks through an unconnected socket, and checks that the answer seems to come from `to`.
-pub fn ask_unconnected(socket: &UdpSocket, to: SocketAddr) -> Result<Answer> {
+pub(crate) fn ask_unconnected(socket: &UdpSocket, to: SocketAddr) -> Result<Answer> {
     let mut buffer = [0; 128];
     socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
     socket.send_to(b"?", to)?;

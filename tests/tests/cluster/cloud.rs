@@ -31,7 +31,7 @@ scenarios! {
 }
 
 /// How many packets the counter in a table of a host's has seen.
-pub fn counted(host: &Host, table: &str) -> Result<u64> {
+pub(crate) fn counted(host: &Host, table: &str) -> Result<u64> {
     let listing = host.run(&format!("nft list table {table}"))?;
     let (_, rest) = listing.split_once("counter packets ").context("no counter")?;
     Ok(rest.split(' ').next().unwrap_or_default().parse()?)

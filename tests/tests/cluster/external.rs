@@ -26,14 +26,14 @@ scenarios! {
 }
 
 /// A LoadBalancer Service with every kind of frontend.
-pub struct Exposed {
+pub(crate) struct Exposed {
     pub service: Service,
     pub balancer: Ips,
     pub external: Ips,
 }
 
 impl Exposed {
-    pub fn create(cluster: &Cluster, spec: &Value, endpoints: &[Endpoint]) -> Result<Self> {
+    pub(crate) fn create(cluster: &Cluster, spec: &Value, endpoints: &[Endpoint]) -> Result<Self> {
         let (balancer, external) = (cluster.virtual_ips(), cluster.virtual_ips());
         let mut whole = json!({ "type": "LoadBalancer", "externalIPs": external.0 });
         json_patch::merge(&mut whole, spec);
@@ -44,7 +44,7 @@ impl Exposed {
     }
 
     /// The frontends that the external policy governs, on `node`.
-    pub fn frontends(
+    pub(crate) fn frontends(
         &self,
         node: &Node,
         family: Family,
@@ -195,7 +195,12 @@ fn an_external_ip_that_is_the_nodes_keeps_its_other_ports(cluster: &Cluster) -> 
 }
 
 /// Cables a new host to a new NIC of `node`, and returns it with the NIC's addresses.
-pub fn add_nic(cluster: &Cluster, node: &Node, network: u8, mtu: u16) -> Result<(Host, Ips)> {
+pub(crate) fn add_nic(
+    cluster: &Cluster,
+    node: &Node,
+    network: u8,
+    mtu: u16,
+) -> Result<(Host, Ips)> {
     let (host, own) =
         (Host::create(&format!("lan{network}"), lan_ips(network, 2))?, lan_ips(network, 1));
     cluster.network.cable((&node.host, &host.name), (&host, "eth0"), mtu)?;
@@ -205,7 +210,7 @@ pub fn add_nic(cluster: &Cluster, node: &Node, network: u8, mtu: u16) -> Result<
 }
 
 /// kube-proxy looks at the node's addresses only when it next has something to do.
-pub fn expect_node_ports_on(
+pub(crate) fn expect_node_ports_on(
     cluster: &Cluster,
     from: &Host,
     nic: Ips,
@@ -262,13 +267,13 @@ fn sctp_reaches_its_backend(cluster: &Cluster) -> Result<()> {
     Ok(())
 }
 
-pub struct RawSctp {
+pub(crate) struct RawSctp {
     socket: Socket,
     port: u16,
 }
 
 impl RawSctp {
-    pub fn open(host: &Host, family: Family, port: u16) -> Result<Self> {
+    pub(crate) fn open(host: &Host, family: Family, port: u16) -> Result<Self> {
         // A kernel that does have SCTP would abort an association that it knows nothing of.
         host.nft("table inet quiet { chain out { type filter hook output priority 0; meta l4proto sctp @th,96,8 6 drop; }; }")?;
         let domain = family.pick(Domain::IPV4, Domain::IPV6);
@@ -277,7 +282,7 @@ impl RawSctp {
         Ok(Self { socket, port })
     }
 
-    pub fn send(&self, to: SocketAddr, tag: u32, chunk: u8, value: &[u8]) -> Result<()> {
+    pub(crate) fn send(&self, to: SocketAddr, tag: u32, chunk: u8, value: &[u8]) -> Result<()> {
         self.socket.send_to(
             &sctp(self.port, to.port(), tag, chunk, value)?,
             &SocketAddr::new(to.ip(), 0).into(),
@@ -286,7 +291,7 @@ impl RawSctp {
     }
 
     /// Receives a packet, checks every byte of it, and returns its sender.
-    pub fn expect(&self, tag: u32, chunk: u8, value: &[u8]) -> Result<SocketAddr> {
+    pub(crate) fn expect(&self, tag: u32, chunk: u8, value: &[u8]) -> Result<SocketAddr> {
         let sender = self
             .socket
             .peek_sender()

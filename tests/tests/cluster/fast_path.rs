@@ -280,7 +280,7 @@ fn a_shaper_or_another_owners_tcx_program_is_not_skipped(cluster: &Cluster) -> R
 }
 
 /// Opens a connection through a Service, and returns both of its ends.
-pub fn connection(
+pub(crate) fn connection(
     cluster: &Cluster,
     from: &Host,
     server: &Host,
@@ -296,7 +296,7 @@ pub fn connection(
 }
 
 /// The timeouts of a node's conntrack entries for connections to `port`.
-pub fn conntrack_timeouts(node: &Node, port: u16) -> Result<Vec<u32>> {
+pub(crate) fn conntrack_timeouts(node: &Node, port: u16) -> Result<Vec<u32>> {
     let entries = node.host.run(&format!("conntrack -L -p tcp --reply-port-src {port}"))?;
     entries
         .lines()
@@ -344,7 +344,7 @@ fn conntrack_keeps_a_connection_that_falls_silent(cluster: &Cluster) -> Result<(
     await_extension(b1, &server)
 }
 
-pub fn await_extension(node: &Node, server: &std::net::TcpStream) -> Result<()> {
+pub(crate) fn await_extension(node: &Node, server: &std::net::TcpStream) -> Result<()> {
     eventually("conntrack will keep the connection", || {
         let timeouts = conntrack_timeouts(node, server.local_addr()?.port())?;
         ensure!(matches!(timeouts[..], [seconds] if seconds >= 3600), "{timeouts:?}");

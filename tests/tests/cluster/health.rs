@@ -13,7 +13,7 @@ scenarios! {
     a_node_that_is_to_be_deleted_fails_healthz_only[AnyNetwork, Alone],
 }
 
-pub fn local_balancer(port: Option<u16>) -> Value {
+pub(crate) fn local_balancer(port: Option<u16>) -> Value {
     json!({ "type": "LoadBalancer", "externalTrafficPolicy": "Local", "healthCheckNodePort": port })
 }
 

@@ -88,7 +88,7 @@ struct Scenario {
 /// Lists a module's scenarios, each with its [`Need`]s.
 macro_rules! scenarios {
     ($($name:ident $([$($need:ident),*])?,)*) => {
-        pub const ALL: &[Scenario] = &[$(Scenario {
+        pub(crate) const ALL: &[Scenario] = &[$(Scenario {
             name: concat!(module_path!(), "::", stringify!($name)),
             needs: &[$($(crate::Need::$need),*)?],
             run: $name,

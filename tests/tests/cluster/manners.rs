@@ -42,7 +42,7 @@ fn await_ready(host: &Host, agent: &mut Daemon) -> Result<()> {
 }
 
 /// A host on the switch, for an agent that disturbs no other scenario.
-pub fn spare_node(cluster: &Cluster, name: &str, number: u8) -> Result<Host> {
+pub(crate) fn spare_node(cluster: &Cluster, name: &str, number: u8) -> Result<Host> {
     let host = Host::create(name, lb_tests::network::lan_ips(0, number))?;
     cluster.network.plug_in(&cluster.switch, &host).map(|()| host)
 }

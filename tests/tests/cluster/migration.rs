@@ -17,10 +17,10 @@ scenarios! {
 }
 
 /// kube-proxy beside the node's usual proxy. Dropping it removes its rules and connections too.
-pub struct KubeProxy<'a>(&'a Node, pub Option<Daemon>);
+pub(crate) struct KubeProxy<'a>(&'a Node, pub Option<Daemon>);
 
 impl<'a> KubeProxy<'a> {
-    pub fn start(node: &'a Node, web: &Service) -> Result<Self> {
+    pub(crate) fn start(node: &'a Node, web: &Service) -> Result<Self> {
         Self::with(
             node,
             web,
@@ -28,7 +28,7 @@ impl<'a> KubeProxy<'a> {
         )
     }
 
-    pub fn with(node: &'a Node, web: &Service, flags: &[&str]) -> Result<Self> {
+    pub(crate) fn with(node: &'a Node, web: &Service, flags: &[&str]) -> Result<Self> {
         let mut command =
             Proxy::KubeProxy("nftables").command(&node.host, flags)?.context("none")?;
         let mut daemon = Daemon::start("kube-proxy", &mut command)?;

@@ -16,7 +16,7 @@ scenarios! {
 }
 
 /// A NetworkPolicy as an engine would write it. Returns the command that lifts it.
-pub fn block(node: &Node, from: &Host, to: &Host) -> Result<String> {
+pub(crate) fn block(node: &Node, from: &Host, to: &Host) -> Result<String> {
     let ([from_v4, from_v6], [to_v4, to_v6]) = (from.ips.0, to.ips.0);
     node.host.nft(&format!(
         "table inet {} {{ chain policy_rules {{ type filter hook forward priority -1;
@@ -97,7 +97,7 @@ fn a_node_local_cache_gets_the_queries_for_its_address(cluster: &Cluster) -> Res
 }
 
 /// Gives a pod's link a classic BPF filter in each direction that drops IPv4 packets of one size.
-pub fn add_size_filter(node: &Node, pod: &Host, payload: usize) -> Result<()> {
+pub(crate) fn add_size_filter(node: &Node, pod: &Host, payload: usize) -> Result<()> {
     node.host.run(&format!("tc qdisc replace dev {} clsact", pod.name))?;
     // Load the frame's length, and return "shot" if it matches, else "unspecified".
     let code = format!("4,128 0 0 0,21 0 1 {},6 0 0 2,6 0 0 0", 14 + 20 + 8 + payload);

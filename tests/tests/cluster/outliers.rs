@@ -12,10 +12,10 @@ scenarios! {
 }
 
 /// Drops what matches, until it is dropped itself.
-pub struct Blackout<'a>(&'a Host);
+pub(crate) struct Blackout<'a>(&'a Host);
 
 impl<'a> Blackout<'a> {
-    pub fn new(host: &'a Host, matching: &str) -> Result<Self> {
+    pub(crate) fn new(host: &'a Host, matching: &str) -> Result<Self> {
         host.nft(&format!("table inet blackhole {{ chain in {{ type filter hook input priority 0; meta l4proto {{ tcp, udp }} {matching} counter drop; }}; }}"))?;
         Ok(Self(host))
     }

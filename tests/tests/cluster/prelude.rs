@@ -1,39 +1,39 @@
 //! What the scenario modules have in common.
 
 use std::sync::atomic::{AtomicU8, Ordering};
-pub use std::time::Duration;
+pub(crate) use std::time::Duration;
 
-pub use anyhow::{Context, Result, ensure};
-pub use lb_tests::{
+pub(crate) use anyhow::{Context, Result, ensure};
+pub(crate) use lb_tests::{
     cluster::{Cluster, Node},
     eventually,
     host::{FAMILIES, Family, Host},
     objects::{Endpoint, Service, ports},
     traffic::{Transport::*, *},
 };
-pub use serde_json::{Value, json};
+pub(crate) use serde_json::{Value, json};
 
 pub(crate) use crate::{Scenario, scenarios};
 
 /// A number for `lan_ips` that no other scenario has. What a scenario plugs in stays there.
-pub fn spare_lan() -> u8 {
+pub(crate) fn spare_lan() -> u8 {
     static NEXT: AtomicU8 = AtomicU8::new(1);
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 /// Every pairing of a family with a transport.
-pub fn every_way() -> impl Iterator<Item = (Family, Transport)> + Clone {
+pub(crate) fn every_way() -> impl Iterator<Item = (Family, Transport)> + Clone {
     FAMILIES.into_iter().flat_map(|family| TRANSPORTS.map(|transport| (family, transport)))
 }
 
 /// A Service's node port for a transport.
-pub fn node_port(service: &Service, transport: Transport) -> Result<u16> {
+pub(crate) fn node_port(service: &Service, transport: Transport) -> Result<u16> {
     service.allocated(if transport == Tcp { "/ports/0/nodePort" } else { "/ports/1/nodePort" })
 }
 
 /// A Service of type NodePort whose TCP and UDP have the same number, with a backend on the first
 /// node and on two others. Each scenario that holds one at the same time needs its own number.
-pub fn spread_out(cluster: &Cluster, node_port: u16) -> Result<Service> {
+pub(crate) fn spread_out(cluster: &Cluster, node_port: u16) -> Result<Service> {
     let [a1, _, b1, c1] = cluster.nodes()?;
     let mut ports = ports(80);
     for port in ports.as_array_mut().into_iter().flatten() {
@@ -44,7 +44,7 @@ pub fn spread_out(cluster: &Cluster, node_port: u16) -> Result<Service> {
 }
 
 /// Each way into the first node to a Service from [`spread_out`], in both families.
-pub fn ways_to<'a>(
+pub(crate) fn ways_to<'a>(
     cluster: &'a Cluster,
     web: &Service,
 ) -> Result<Vec<(&'a Host, std::net::SocketAddr)>> {
@@ -57,7 +57,7 @@ pub fn ways_to<'a>(
 }
 
 /// Fails unless a command ends with status 1 and one line that has these words.
-pub fn expect_failure(command: &mut std::process::Command, words: &str) -> Result<()> {
+pub(crate) fn expect_failure(command: &mut std::process::Command, words: &str) -> Result<()> {
     let output = command.output()?;
     let errors = String::from_utf8(output.stderr)?;
     let mut lines = errors.lines().filter(|line| !line.contains(" INFO "));
@@ -68,12 +68,12 @@ pub fn expect_failure(command: &mut std::process::Command, words: &str) -> Resul
 }
 
 /// The command for a node's proxy, with these flags too.
-pub fn proxy_command(node: &Node, flags: &[&str]) -> Result<std::process::Command> {
+pub(crate) fn proxy_command(node: &Node, flags: &[&str]) -> Result<std::process::Command> {
     node.proxy.command(&node.host, flags)?.context("the node has no proxy")
 }
 
 /// The finding with this name of an `lbctl check` command, and whether the whole check passed.
-pub fn finding_of(check: &mut std::process::Command, name: &str) -> Result<(Value, bool)> {
+pub(crate) fn finding_of(check: &mut std::process::Command, name: &str) -> Result<(Value, bool)> {
     let output = check.args(["-o", "json"]).output()?;
     let report: Value = serde_json::from_slice(&output.stdout)?;
     let all = report["checks"].as_array().context("no checks")?;
@@ -85,12 +85,12 @@ pub fn finding_of(check: &mut std::process::Command, name: &str) -> Result<(Valu
 }
 
 /// [`finding_of`] a node's check, with these flags after a space.
-pub fn finding(node: &Node, flags: &str, name: &str) -> Result<(Value, bool)> {
+pub(crate) fn finding(node: &Node, flags: &str, name: &str) -> Result<(Value, bool)> {
     finding_of(&mut node.lbctl_command(&format!("check{flags}")), name)
 }
 
 /// Fails unless a node's check fails, with these words in the finding of this name.
-pub fn expect_check_fails(node: &Node, name: &str, words: &str) -> Result<()> {
+pub(crate) fn expect_check_fails(node: &Node, name: &str, words: &str) -> Result<()> {
     let (found, passed) = finding(node, "", name)?;
     let is_named = found["status"] == "failed" && found["detail"].to_string().contains(words);
     ensure!(is_named && !passed, "{found}");
@@ -98,13 +98,13 @@ pub fn expect_check_fails(node: &Node, name: &str, words: &str) -> Result<()> {
 }
 
 /// Gives a node a new datapath, with these flags too.
-pub fn start_afresh(cluster: &Cluster, node: &Node, flags: &[&str]) -> Result<()> {
+pub(crate) fn start_afresh(cluster: &Cluster, node: &Node, flags: &[&str]) -> Result<()> {
     node.wipe_proxy()?;
     cluster.restart_proxy(node, flags)
 }
 
 /// Waits until a node's proxy has logged some text.
-pub fn expect_logged(node: &Node, text: &str) -> Result<()> {
+pub(crate) fn expect_logged(node: &Node, text: &str) -> Result<()> {
     eventually(&format!("the proxy logs {text:?}"), || {
         node.with_proxy(|it| it.log().contains(text).then_some(()).with_context(|| it.tail()))?
     })

@@ -12,7 +12,7 @@ use anyhow::Result;
 use lb_tests::api::PROXY_PORT;
 
 /// What to do with a request.
-pub enum Treatment {
+pub(crate) enum Treatment {
     Forward,
     Delay(Duration),
     /// With this status, and these header lines.
@@ -20,13 +20,13 @@ pub enum Treatment {
 }
 
 #[derive(Clone, Debug)]
-pub struct Request {
+pub(crate) struct Request {
     pub at: Instant,
     /// Its first line and its headers, in lower case.
     pub head: String,
 }
 
-pub struct Relay {
+pub(crate) struct Relay {
     pub address: SocketAddr,
     seen: Arc<Mutex<Vec<Request>>>,
 }
@@ -55,7 +55,7 @@ fn relay(mut client: &TcpStream, treat: impl FnOnce(&Request) -> Treatment) -> i
 }
 
 impl Relay {
-    pub fn start(
+    pub(crate) fn start(
         ip: IpAddr,
         treat: impl Fn(&Request) -> Treatment + Send + Sync + 'static,
     ) -> Result<Self> {
@@ -75,11 +75,11 @@ impl Relay {
     }
 
     /// The agent's flag for it.
-    pub fn flag(&self) -> String {
+    pub(crate) fn flag(&self) -> String {
         format!("--api-server=http://{}", self.address)
     }
 
-    pub fn seen(&self) -> Vec<Request> {
+    pub(crate) fn seen(&self) -> Vec<Request> {
         self.seen.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }

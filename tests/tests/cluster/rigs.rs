@@ -91,7 +91,7 @@ impl Rig {
 }
 
 /// Some of a rig's scenarios, which share a cluster.
-pub struct Job {
+pub(crate) struct Job {
     rig: &'static Rig,
     number: usize,
     scenarios: Vec<&'static Scenario>,
@@ -99,7 +99,7 @@ pub struct Job {
 
 impl Job {
     /// The longest come first. With `is_whole`, each rig has every scenario that it suits.
-    pub fn all(is_whole: bool) -> Vec<Self> {
+    pub(crate) fn all(is_whole: bool) -> Vec<Self> {
         let mut jobs = Vec::new();
         for rig in RIGS {
             let own = SCENARIOS.iter().copied().flatten();
@@ -127,16 +127,16 @@ impl Job {
         jobs
     }
 
-    pub fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         format!("{}/{}", self.rig.name, self.number)
     }
 
-    pub fn is_slow(&self) -> bool {
+    pub(crate) fn is_slow(&self) -> bool {
         self.scenarios.iter().any(|it| it.needs.contains(&Need::Slow))
     }
 
     /// The cluster is started by the first trial that runs, so listing or filtering costs nothing.
-    pub fn trials(&self) -> Vec<Trial> {
+    pub(crate) fn trials(&self) -> Vec<Trial> {
         let (rig, shared) = (self.rig, Arc::new((OnceLock::new(), RwLock::new(()))));
         let trial = |scenario: &'static Scenario| {
             let shared = Arc::clone(&shared);

@@ -12,11 +12,11 @@ scenarios! {
     a_trace_that_is_killed_gives_up_its_place_and_a_slow_one_says_what_it_lost[FastPath, AnyNetwork, Alone],
 }
 
-pub struct Trace(Daemon);
+pub(crate) struct Trace(Daemon);
 
 impl Trace {
     /// `provoke` must cause an event, by which it is known that the trace has attached.
-    pub fn start(node: &Node, flags: &str, provoke: impl Fn()) -> Result<Self> {
+    pub(crate) fn start(node: &Node, flags: &str, provoke: impl Fn()) -> Result<Self> {
         let mut daemon = Daemon::start(
             "trace",
             &mut node.lbctl_command(format!("trace -o json --for 2m {flags}").trim()),

@@ -17,7 +17,7 @@ scenarios! {
 }
 
 /// The bytes that a node has counted for a Service, from its zone to another, in both directions.
-pub fn bytes(node: &Node, port: u16, service: &str, zone: &str) -> Result<f64> {
+pub(crate) fn bytes(node: &Node, port: u16, service: &str, zone: &str) -> Result<f64> {
     let (all, labels) =
         (metrics::scrape(&node.host, port)?, [("backend_zone", zone), ("service", service)]);
     Ok(all
@@ -29,7 +29,7 @@ pub fn bytes(node: &Node, port: u16, service: &str, zone: &str) -> Result<f64> {
 
 /// Sends a known volume there and back, which `count` must find, with at most a tenth for headers.
 /// Without offloads, a veth also reorders enough for TCP to send some of it twice.
-pub fn expect_counted(
+pub(crate) fn expect_counted(
     cluster: &Cluster,
     from: &Host,
     transport: Transport,
@@ -49,7 +49,13 @@ pub fn expect_counted(
 }
 
 /// Waits until a node counts a connection for a Service.
-pub fn await_counted(node: &Node, from: &Host, to: &Host, service: &str, zone: &str) -> Result<()> {
+pub(crate) fn await_counted(
+    node: &Node,
+    from: &Host,
+    to: &Host,
+    service: &str,
+    zone: &str,
+) -> Result<()> {
     FAMILIES.iter().try_for_each(|family| {
         eventually("the node has the slices", || {
             let before = bytes(node, 10249, service, zone)?;

@@ -15,7 +15,7 @@ scenarios! {
 }
 
 /// Starts a drain with these flags too, each after a space, and waits until it waits.
-pub fn start_drain(node: &Node, flags: &str) -> Result<Daemon> {
+pub(crate) fn start_drain(node: &Node, flags: &str) -> Result<Daemon> {
     let drain =
         Daemon::start("drain", &mut node.lbctl_command(&format!("uninstall --drain=40s{flags}")))?;
     eventually("it waits", || {

@@ -23,7 +23,7 @@ scenarios! {
 }
 
 /// How many programs are on each side of a device, by TCX and by clsact together.
-pub fn programs_on(host: &Host, device: &str) -> Result<[usize; 2]> {
+pub(crate) fn programs_on(host: &Host, device: &str) -> Result<[usize; 2]> {
     let count = |side, name| {
         let (_, by_tcx) = host.enter(|| Ok(SchedClassifier::query_tcx(device, side)?))?;
         let filters = host.run(&format!("tc filter show dev {device} {name}"))?;
@@ -32,7 +32,7 @@ pub fn programs_on(host: &Host, device: &str) -> Result<[usize; 2]> {
     Ok([count(TcAttachType::Ingress, "ingress")?, count(TcAttachType::Egress, "egress")?])
 }
 
-pub fn expect_one_on_each_hook(node: &Node) -> Result<()> {
+pub(crate) fn expect_one_on_each_hook(node: &Node) -> Result<()> {
     for device in ["eth0", &node.client.name, &node.servers[0].name] {
         assert_eq!(programs_on(&node.host, device)?, [1, 1], "on {device}");
     }

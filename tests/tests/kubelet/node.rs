@@ -14,10 +14,10 @@ use lb_tests::{
 use serde_json::json;
 
 /// The name that the manifests know a sleeping image by. Here it is BusyBox.
-pub const PAUSE: &str = "registry.k8s.io/pause:3.10";
+pub(crate) const PAUSE: &str = "registry.k8s.io/pause:3.10";
 const SOCKET: &str = "/run/containerd/containerd.sock";
 
-pub fn start_containerd(node: &Host) -> Result<Daemon> {
+pub(crate) fn start_containerd(node: &Host) -> Result<Daemon> {
     let tools = sandbox::tools_dir()?;
     let cri = r#"plugins."io.containerd.grpc.v1.cri""#;
     fs::create_dir_all("/run/cni")?;
@@ -47,7 +47,7 @@ pub fn start_containerd(node: &Host) -> Result<Daemon> {
     Ok(containerd)
 }
 
-pub fn start_kubelet(node: &Host) -> Result<Daemon> {
+pub(crate) fn start_kubelet(node: &Host) -> Result<Daemon> {
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": format!("unix://{SOCKET}"),
@@ -67,7 +67,7 @@ pub fn start_kubelet(node: &Host) -> Result<Daemon> {
 }
 
 /// Routed veths, as kindnet has them, and the bandwidth plugin.
-pub fn install_cni() -> Result<()> {
+pub(crate) fn install_cni() -> Result<()> {
     let ipam = json!({
         "type": "host-local",
         "ranges": pod_cidrs(1).map(|subnet| json!([{ "subnet": subnet }])),

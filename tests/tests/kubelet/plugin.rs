@@ -32,7 +32,7 @@ fn run(switch: &Host, line: &str, meanwhile: impl Fn()) -> Result<String> {
     })
 }
 
-pub fn top_needs_port_forward_and_no_exec(
+pub(crate) fn top_needs_port_forward_and_no_exec(
     switch: &Host,
     client: &Host,
     to: SocketAddr,
@@ -63,7 +63,12 @@ pub fn top_needs_port_forward_and_no_exec(
     Ok(())
 }
 
-pub fn why_names_each_cause(api: &Api, switch: &Host, node: &Host, client: &Host) -> Result<()> {
+pub(crate) fn why_names_each_cause(
+    api: &Api,
+    switch: &Host,
+    node: &Host,
+    client: &Host,
+) -> Result<()> {
     let far = Host::create("far", network::node_ips(2))?;
     Network::KIND.plug_in(switch, &far)?;
     far.ip(&network::routes(network::CLUSTER_CIDR, node.ips))?;

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::{add_flags, await_rollout, in_agent, kubectl, render};
 
-pub fn the_agent_follows_the_zones() -> Result<()> {
+pub(crate) fn the_agent_follows_the_zones() -> Result<()> {
     kubectl(
         r#"-n kube-system create configmap zonelb-zones --from-literal=a= --from-literal=b={"drainedUntil":"restored"}"#,
     )?;
@@ -27,7 +27,7 @@ pub fn the_agent_follows_the_zones() -> Result<()> {
     kubectl("-n kube-system delete configmap zonelb-zones").map(drop)
 }
 
-pub fn rebalance_runs_on_every_node(
+pub(crate) fn rebalance_runs_on_every_node(
     api: &Api,
     switch: &Host,
     client: &Host,
@@ -59,7 +59,7 @@ pub fn rebalance_runs_on_every_node(
     Ok(())
 }
 
-pub fn the_balancer_writes_its_weights_and_nothing_else(
+pub(crate) fn the_balancer_writes_its_weights_and_nothing_else(
     client: &Host,
     web: &Service,
 ) -> Result<()> {

@@ -24,7 +24,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 use crate::{Rig, UPLINK, variable};
 
 /// Waits for new links, hooks and Services.
-pub fn await_answer(from: &Host, to: SocketAddr) -> Result<()> {
+pub(crate) fn await_answer(from: &Host, to: SocketAddr) -> Result<()> {
     eventually(&format!("{} reaches {to}", from.name), || {
         let outcome = fate(from, Transport::Tcp, to, Duration::from_secs(1))?;
         ensure!(matches!(outcome, Fate::Answered(_)), "{outcome:?}");
@@ -276,7 +276,7 @@ fn unserved(rig: &Rig) -> Result<()> {
     node.ip("link del tunnel\nlink del ipsec")
 }
 
-pub fn serve_each(rig: &Rig) -> Result<()> {
+pub(crate) fn serve_each(rig: &Rig) -> Result<()> {
     for family in FAMILIES {
         expect_served(
             &rig.outside,

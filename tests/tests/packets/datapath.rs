@@ -26,9 +26,9 @@ use nix::{
 };
 
 /// The device that `TestRun` says every packet is on.
-pub const DEVICE: u32 = 1;
+pub(crate) const DEVICE: u32 = 1;
 
-pub const SMALL: Sizes = Sizes {
+pub(crate) const SMALL: Sizes = Sizes {
     max_frontends: 64,
     max_backends: 64,
     max_flows: 64,
@@ -36,14 +36,14 @@ pub const SMALL: Sizes = Sizes {
     max_affinity: 1024,
 };
 
-pub const NEXT: i32 = -1;
-pub const DROP: i32 = 2;
-pub const REDIRECT: i32 = 7;
-pub const XDP_PASS: i32 = 2;
-pub const XDP_TX: i32 = 3;
+pub(crate) const NEXT: i32 = -1;
+pub(crate) const DROP: i32 = 2;
+pub(crate) const REDIRECT: i32 = 7;
+pub(crate) const XDP_PASS: i32 = 2;
+pub(crate) const XDP_TX: i32 = 3;
 
 /// The parties, in one family.
-pub struct Cast {
+pub(crate) struct Cast {
     pub pod: SocketAddr,
     pub outsider: SocketAddr,
     /// A Service with one backend, on another node.
@@ -58,7 +58,7 @@ pub struct Cast {
     pub snat: SocketAddr,
 }
 
-pub fn cast(family: Family) -> Cast {
+pub(crate) fn cast(family: Family) -> Cast {
     Cast {
         pod: pod_ips(1, 2).at(family, 40_000),
         outsider: lan_ips(0, 100).at(family, 50_000),
@@ -71,17 +71,17 @@ pub fn cast(family: Family) -> Cast {
     }
 }
 
-pub struct Datapath {
+pub(crate) struct Datapath {
     pub programs: Programs,
     pub maps: Arc<Maps>,
 }
 
 impl Datapath {
-    pub fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Self::with(SMALL, false)
     }
 
-    pub fn with(sizes: Sizes, trace: bool) -> Result<Self> {
+    pub(crate) fn with(sizes: Sizes, trace: bool) -> Result<Self> {
         unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET)
             .context("the packet tests need root")?;
         mount(
@@ -114,14 +114,14 @@ impl Datapath {
         Ok(datapath)
     }
 
-    pub fn set_device(&self, flags: DeviceFlags) -> Result<()> {
+    pub(crate) fn set_device(&self, flags: DeviceFlags) -> Result<()> {
         let [snat_v4, snat_v6] = node_ips(1).0.map(Into::into);
         self.maps
             .devices
             .put(&DEVICE, &Device { snat_v4, snat_v6, flags, peer_netns: -1, ..Device::default() })
     }
 
-    pub fn change_settings(&self, change: impl FnOnce(&mut Settings)) -> Result<()> {
+    pub(crate) fn change_settings(&self, change: impl FnOnce(&mut Settings)) -> Result<()> {
         let mut settings = self.maps.read_settings()?;
         change(&mut settings);
         self.maps.settings.put(&0, &settings)
@@ -166,7 +166,7 @@ impl Datapath {
     }
 
     /// The verdict of a program, and the packet as it leaves it.
-    pub fn run(&mut self, program: &str, packet: &[u8]) -> Result<(i32, Vec<u8>)> {
+    pub(crate) fn run(&mut self, program: &str, packet: &[u8]) -> Result<(i32, Vec<u8>)> {
         // Under emulation a flow could expire while the next program is verified.
         self.programs.tc("tc_egress")?;
         let mut out = vec![0; 4096];
@@ -185,7 +185,7 @@ impl Datapath {
     }
 
     #[track_caller]
-    pub fn expect(
+    pub(crate) fn expect(
         &mut self,
         program: &str,
         packet: &Packet,
@@ -202,7 +202,7 @@ impl Datapath {
 
     /// Follows a packet from hook to hook: as it arrives, as the stack sees it, and as it leaves.
     #[track_caller]
-    pub fn through(
+    pub(crate) fn through(
         &mut self,
         packet: &Packet,
         in_stack: [SocketAddr; 2],
@@ -213,19 +213,19 @@ impl Datapath {
         self.expect("tc_egress", &in_stack, NEXT, &packet.between(leaves[0], leaves[1]))
     }
 
-    pub fn counter(&self, counter: Counter) -> Result<u64> {
+    pub(crate) fn counter(&self, counter: Counter) -> Result<u64> {
         Ok(self.maps.counters()?[counter as usize].1)
     }
 
     /// What the Service with one backend has carried.
-    pub fn counters(&self) -> Result<Tally> {
+    pub(crate) fn counters(&self) -> Result<Tally> {
         let traffic =
             self.maps.traffic()?.read()?.remove(&service_id(&ObjectName::new("default", "web")));
         Ok(*traffic.unwrap_or_default().of(Locality::UNKNOWN))
     }
 
     /// Changes every flow, as the passing of time would.
-    pub fn age(&self, change: impl Fn(&mut Flow)) -> Result<()> {
+    pub(crate) fn age(&self, change: impl Fn(&mut Flow)) -> Result<()> {
         for table in [&self.maps.pod_flows, &self.maps.outside_flows] {
             for (id, mut flow) in table.entries()? {
                 change(&mut flow);

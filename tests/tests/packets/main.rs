@@ -11,16 +11,16 @@ mod translation;
 
 /// What the test modules have in common.
 mod prelude {
-    pub use std::net::SocketAddr;
+    pub(crate) use std::net::SocketAddr;
 
-    pub use anyhow::Result;
-    pub use lb_common::Counter;
-    pub use lb_tests::{
+    pub(crate) use anyhow::Result;
+    pub(crate) use lb_common::Counter;
+    pub(crate) use lb_tests::{
         host::{FAMILIES, Family},
         packet::{Body, ETHERNET, Packet, chunks, flags::*},
     };
 
-    pub use crate::datapath::*;
+    pub(crate) use crate::datapath::*;
 }
 
 use crate::datapath::Datapath;

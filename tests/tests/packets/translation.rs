@@ -5,7 +5,7 @@ use lb_common::SettingsFlags;
 use crate::prelude::*;
 
 /// For each protocol, a packet that opens a flow and its answer.
-pub const OPENINGS: [(Body, Body); 3] = [
+pub(crate) const OPENINGS: [(Body, Body); 3] = [
     (Body::Tcp(SYN, 100, 0), Body::Tcp(SYN | ACK, 500, 101)),
     (Body::Udp, Body::Udp),
     (Body::Sctp(chunks::INIT), Body::Sctp(chunks::INIT_ACK)),

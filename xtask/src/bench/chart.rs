@@ -12,7 +12,7 @@ const BARS: f64 = 380.0;
 const ROW: f64 = 24.0;
 const TOP: f64 = 40.0;
 
-pub fn svg(report: &Report) -> Result<String> {
+pub(super) fn svg(report: &Report) -> Result<String> {
     let rows = report
         .comparisons
         .iter()

@@ -31,7 +31,7 @@ fn count(number: u64) -> Result<f64> {
     Ok(u32::try_from(number)?.into())
 }
 
-pub fn measure(cluster: &Cluster, report: &mut Report, length: Duration) -> Result<()> {
+pub(super) fn measure(cluster: &Cluster, report: &mut Report, length: Duration) -> Result<()> {
     let (node, far) = (node(cluster, ZONELB)?, node(cluster, FAR)?);
     let web = cluster.service(&json!({}), &[(&far.servers[0]).into()])?;
     // The flood leaves the node, as a flow must to get all of its index entries, and ends there.

@@ -50,7 +50,7 @@ fn create_on_paper(api: &Api, name: &str) -> Result<()> {
         .map(drop)
 }
 
-pub struct Load<'a> {
+pub(super) struct Load<'a> {
     cluster: &'a Cluster,
     /// The one with a real backend. Its name sorts last, so zonelb programs it last.
     probe: Service,
@@ -60,7 +60,7 @@ pub struct Load<'a> {
 
 impl<'a> Load<'a> {
     /// Measures a change while there are few Services, and then stops every proxy.
-    pub fn begin(cluster: &'a Cluster, report: &mut Report) -> Result<Self> {
+    pub(super) fn begin(cluster: &'a Cluster, report: &mut Report) -> Result<Self> {
         let probe = Service::named(&cluster.api, "zzz-probe", &json!({ "ports": http(80) }))?;
         probe.set_slices(
             "main",
@@ -76,7 +76,7 @@ impl<'a> Load<'a> {
         Ok(load)
     }
 
-    pub fn grow_to(&mut self, count: usize) -> Result<()> {
+    pub(super) fn grow_to(&mut self, count: usize) -> Result<()> {
         eprintln!("... writing {count} Services with {ENDPOINTS} endpoints each");
         let api = &self.cluster.api;
         let slice = |index: usize| {
@@ -173,7 +173,7 @@ impl<'a> Load<'a> {
     }
 
     /// Measures changes while other objects are being created, and across a restart after that.
-    pub fn beside(
+    pub(super) fn beside(
         &mut self,
         report: &mut Report,
         what: &str,
@@ -210,7 +210,7 @@ impl<'a> Load<'a> {
         Ok(())
     }
 
-    pub fn compare(&mut self, report: &mut Report, rounds: usize) -> Result<()> {
+    pub(super) fn compare(&mut self, report: &mut Report, rounds: usize) -> Result<()> {
         let (mut changes, mut memory) = (Samples::default(), Samples::default());
         // One at a time: they would take the CPUs from each other.
         let starts = Samples::interleaved(&[ZONELB, NFTABLES, IPTABLES], rounds, |name| {
@@ -241,7 +241,7 @@ impl<'a> Load<'a> {
         Ok(())
     }
 
-    pub fn zonelb_alone(&mut self, report: &mut Report) -> Result<()> {
+    pub(super) fn zonelb_alone(&mut self, report: &mut Report) -> Result<()> {
         let (node, size) = (node(self.cluster, ZONELB)?, format!("{} Services", self.count));
         report.figure(&format!("{size}: process start to first packet"), self.start(node)?, "ms");
         node.await_proxy()?;

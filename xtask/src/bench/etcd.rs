@@ -35,7 +35,7 @@ fn free_addresses() -> Result<impl Iterator<Item = Ipv4Addr>> {
 }
 
 /// Each copy of the Service `model` and of its slice has the name and the endpoints given.
-pub fn copy(
+pub(super) fn copy(
     api: &Api,
     model: &str,
     copies: impl Iterator<Item = Result<(String, Value)>>,
@@ -73,7 +73,7 @@ pub fn copy(
 
 /// Waits until the API server's watch cache has the Service and the slice with this name, and so all
 /// that was written before them.
-pub fn await_cached(api: &Api, name: &str) -> Result<()> {
+pub(super) fn await_cached(api: &Api, name: &str) -> Result<()> {
     [SERVICES, SLICES].into_iter().try_for_each(|collection| {
         let path = format!("{collection}/{name}?resourceVersion=0");
         lb_tests::within(GIVE_UP, "the API server has them all", || api.get(&path)).map(drop)
@@ -81,7 +81,7 @@ pub fn await_cached(api: &Api, name: &str) -> Result<()> {
 }
 
 /// Deletes the Services and slices whose names begin with `prefix`.
-pub fn delete_services(prefix: &str) -> Result<()> {
+pub(super) fn delete_services(prefix: &str) -> Result<()> {
     [SERVICE_KEYS, SLICE_KEYS].into_iter().try_for_each(|keys| {
         let [first, end] =
             ["", "z"].map(|it| BASE64_STANDARD.encode(format!("{keys}{prefix}{it}")));

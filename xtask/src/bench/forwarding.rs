@@ -149,7 +149,7 @@ fn packet_socket(device: &str) -> Result<Socket> {
     Ok(socket)
 }
 
-pub fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<()> {
+pub(super) fn compare(cluster: &Cluster, report: &mut Report, rounds: usize) -> Result<()> {
     let contenders = [ZONELB, XDP, NFTABLES, IPTABLES, LIMIT];
     let service = Service::create(&cluster.api, &json!({ "type": "NodePort" }))?;
     service.set_slices("main", &ports(DISCARD), &[(&node(cluster, FAR)?.servers[0]).into()])?;

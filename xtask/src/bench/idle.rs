@@ -38,7 +38,7 @@ fn load(node: &Node, length: Duration, step: impl Fn(u32) -> Result<()>) -> Resu
     Ok(100.0 * used()?.saturating_sub(before).div_duration_f64(start.elapsed()))
 }
 
-pub fn measure(cluster: &Cluster, report: &mut Report, length: Duration) -> Result<()> {
+pub(super) fn measure(cluster: &Cluster, report: &mut Report, length: Duration) -> Result<()> {
     let (node, pods) = (node(cluster, ZONELB)?, Host::create("crowd", pod_ips(250, 1))?);
     for (way, flags) in [("TCX", &[][..]), ("clsact", &["--tc=clsact"])] {
         node.wipe_proxy()?;

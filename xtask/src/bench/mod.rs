@@ -28,7 +28,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// Which parts to run [default: all]
     parts: Vec<Part>,
     /// Few rounds and a tenth of the Services: a check that it all runs, not a measurement
@@ -88,7 +88,7 @@ fn results_dir() -> Result<PathBuf> {
 }
 
 /// Builds everything, and runs the part that needs cargo and no cluster.
-pub fn prepare(options: &Options) -> Result<()> {
+pub(crate) fn prepare(options: &Options) -> Result<()> {
     fs::create_dir_all(results_dir()?)?;
     cargo::build()?;
     let mut command =
@@ -103,7 +103,7 @@ fn versions() -> Result<Vec<String>> {
     report::versions(&["kube-proxy --version", "nft --version", "iptables --version", "netperf -V"])
 }
 
-pub fn measure(options: &Options) -> Result<()> {
+pub(crate) fn measure(options: &Options) -> Result<()> {
     let mut report = Report::new(versions()?);
     for line in fs::read_to_string(results_dir()?.join("programs.tsv"))?.lines() {
         if let [what, value, unit] = line.split('\t').collect::<Vec<_>>()[..] {

@@ -54,7 +54,7 @@ struct Path {
     ports: [u16; 2],
 }
 
-pub struct Netperf<'a> {
+pub(super) struct Netperf<'a> {
     cluster: &'a Cluster,
     paths: HashMap<(&'static str, Way), Path>,
     services: Vec<Service>,
@@ -87,7 +87,7 @@ impl<'a> Netperf<'a> {
         Ok(ip)
     }
 
-    pub fn start(cluster: &'a Cluster) -> Result<Self> {
+    pub(super) fn start(cluster: &'a Cluster) -> Result<Self> {
         let mut this = Self {
             cluster,
             paths: HashMap::new(),
@@ -144,7 +144,7 @@ impl<'a> Netperf<'a> {
     }
 
     /// Measures the rows that have `filter` in their name.
-    pub fn compare(&self, report: &mut Report, rounds: usize, filter: &str) -> Result<()> {
+    pub(super) fn compare(&self, report: &mut Report, rounds: usize, filter: &str) -> Result<()> {
         for (way, title, tests) in ROWS {
             let contenders: Vec<_> = CONTENDERS
                 .iter()
@@ -165,7 +165,7 @@ impl<'a> Netperf<'a> {
     }
 
     /// The second zonelb node's agent was stopped before the load came, so its tables are small.
-    pub fn compare_set_up(
+    pub(super) fn compare_set_up(
         &self,
         report: &mut Report,
         rounds: usize,

@@ -15,14 +15,14 @@ use nix::net::if_::if_nametoindex;
 
 const TUNNEL: &str = "vx";
 
-pub fn mac_of(host: &Host, device: &str) -> Result<[u8; 6]> {
+pub(super) fn mac_of(host: &Host, device: &str) -> Result<[u8; 6]> {
     let link = host.run(&format!("ip -brief link show {device}"))?;
     let mac = link.split_whitespace().nth(2).context("no MAC address")?.split(':');
     Ok(mac.map(|byte| u8::from_str_radix(byte, 16)).collect::<Result<Vec<_>, _>>()?[..]
         .try_into()?)
 }
 
-pub struct Pair<'a> {
+pub(super) struct Pair<'a> {
     pub nodes: [&'a Node; 2],
     /// A pod on each, whose traffic to the other goes through VXLAN.
     pub tunnelled: [Host; 2],
@@ -30,7 +30,7 @@ pub struct Pair<'a> {
 }
 
 impl<'a> Pair<'a> {
-    pub fn new(nodes: [&'a Node; 2]) -> Result<Self> {
+    pub(super) fn new(nodes: [&'a Node; 2]) -> Result<Self> {
         let tunnelled = [nodes[0].add_pod()?, nodes[1].add_pod()?];
         for (own, other) in [(0, 1), (1, 0)] {
             let ([local, remote], peer) = (
@@ -53,7 +53,7 @@ impl<'a> Pair<'a> {
     }
 
     /// Has both nodes redirect their pods' packets past the stack.
-    pub fn attach_limit(&mut self) -> Result<()> {
+    pub(super) fn attach_limit(&mut self) -> Result<()> {
         for (own, other) in [(0, 1), (1, 0)] {
             let (node, peer) = (&self.nodes[own].host, &self.nodes[other].host);
             let mut programs = Ebpf::load_file(

@@ -44,7 +44,7 @@ fn create(api: &Api, shape: &Shape, count: usize) -> Result<()> {
     etcd::await_cached(api, &name(count - 1))
 }
 
-pub fn measure(load: &mut Load, api: &Api, report: &mut Report, scale: u16) -> Result<()> {
+pub(super) fn measure(load: &mut Load, api: &Api, report: &mut Report, scale: u16) -> Result<()> {
     for (what, shape, count) in shapes(scale) {
         load.beside(report, &what, || create(api, &shape, count))?;
         etcd::delete_services(PREFIX)?;

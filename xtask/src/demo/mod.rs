@@ -27,7 +27,7 @@ struct Demo<'a> {
     servers: Vec<&'a Host>,
 }
 
-pub fn run(keep: bool) -> Result<()> {
+pub(crate) fn run(keep: bool) -> Result<()> {
     let cluster = Cluster::start(Network::KIND, &three_zones(Proxy::Zonelb(&[])), |step| {
         eprintln!("... {step}");
     })?;

@@ -23,7 +23,7 @@ const LARGEST_IMAGE: u64 = 15_000_000;
 const LICENCES: [&str; 2] = ["LICENSE-MIT", "LICENSE-APACHE"];
 
 #[derive(Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// For which architectures
     #[arg(default_values = ARCHITECTURES, value_parser = ARCHITECTURES)]
     architectures: Vec<String>,
@@ -81,7 +81,7 @@ fn write_sboms(out: &Path) -> Result<()> {
     Ok(())
 }
 
-pub fn build(options: &Options) -> Result<()> {
+pub(crate) fn build(options: &Options) -> Result<()> {
     let out = sandbox::target_dir()?.join("dist");
     if out.exists() {
         fs::remove_dir_all(&out)?;

@@ -8,10 +8,16 @@ use serde_json::{Value, json};
 
 use super::{VERSION, pack};
 
-pub const NAME: &str = "kubectl-zonelb";
+pub(super) const NAME: &str = "kubectl-zonelb";
 
 /// Packs the plugin in `binaries`, and returns its entry for [`krew_manifest`].
-pub fn archive(out: &Path, os: &str, arch: &str, binaries: &Path, url: &str) -> Result<Value> {
+pub(super) fn archive(
+    out: &Path,
+    os: &str,
+    arch: &str,
+    binaries: &Path,
+    url: &str,
+) -> Result<Value> {
     let name = format!("{NAME}-{VERSION}-{os}-{}", go_arch(arch));
     let archive = pack(out, &name, &[], &[binaries.join(NAME)])?;
     Ok(json!({
@@ -23,7 +29,7 @@ pub fn archive(out: &Path, os: &str, arch: &str, binaries: &Path, url: &str) -> 
     }))
 }
 
-pub fn krew_manifest(platforms: &[Value]) -> Value {
+pub(super) fn krew_manifest(platforms: &[Value]) -> Value {
     json!({
         "apiVersion": "krew.googlecontainertools.github.com/v1alpha2",
         "kind": "Plugin",

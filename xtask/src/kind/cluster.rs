@@ -15,9 +15,9 @@ use serde_json::Value;
 use crate::cargo::{ROOT, run};
 
 /// The name that `manifests/kind.yaml` gives it.
-pub const NAME: &str = "zonelb";
+pub(super) const NAME: &str = "zonelb";
 
-pub struct Cluster {
+pub(super) struct Cluster {
     /// Holds the kubeconfig and the images.
     pub dir: PathBuf,
     /// The container engine, if kind is not to choose one.
@@ -26,23 +26,23 @@ pub struct Cluster {
 
 impl Cluster {
     /// kind refuses if a cluster has the name already, and deletes the nodes itself if it fails.
-    pub fn create(dir: &Path, image: &str, engine: Option<&'static str>) -> Result<Self> {
+    pub(super) fn create(dir: &Path, image: &str, engine: Option<&'static str>) -> Result<Self> {
         let this = Self { dir: dir.into(), engine };
         run(this.command("kind create cluster --config manifests/kind.yaml --image")?.arg(image))
             .context("cannot create the cluster")?;
         Ok(this)
     }
 
-    pub fn delete(&self) -> Result<()> {
+    pub(super) fn delete(&self) -> Result<()> {
         run(&mut self.command(&format!("kind delete cluster --name {NAME}"))?)
     }
 
-    pub fn kubeconfig(&self) -> PathBuf {
+    pub(super) fn kubeconfig(&self) -> PathBuf {
         self.dir.join("kubeconfig")
     }
 
     /// A command that knows this cluster, and none of the user's own.
-    pub fn command(&self, line: &str) -> Result<Command> {
+    pub(super) fn command(&self, line: &str) -> Result<Command> {
         let mut words = line.split_whitespace();
         let mut command = Command::new(words.next().context("an empty command")?);
         command.args(words).current_dir(ROOT).env("PATH", search_path()?);
@@ -51,22 +51,22 @@ impl Cluster {
         Ok(command)
     }
 
-    pub fn kubectl(&self, line: &str) -> Result<String> {
+    pub(super) fn kubectl(&self, line: &str) -> Result<String> {
         output(&mut self.command(&format!("kubectl {line}"))?)
     }
 
     /// The objects that `kubectl get` lists.
-    pub fn list(&self, what: &str) -> Result<Vec<Value>> {
+    pub(super) fn list(&self, what: &str) -> Result<Vec<Value>> {
         let mut list: Value = serde_json::from_str(&self.kubectl(&format!("get {what} -o json"))?)?;
         Ok(serde_json::from_value(list["items"].take())?)
     }
 
-    pub fn apply(&self, object: &Value) -> Result<()> {
+    pub(super) fn apply(&self, object: &Value) -> Result<()> {
         feed(&mut self.command("kubectl apply -f -")?, &object.to_string()).map(drop)
     }
 
     /// Adds what would be lost with the cluster to an error.
-    pub fn with_state(&self, error: &anyhow::Error) -> anyhow::Error {
+    pub(super) fn with_state(&self, error: &anyhow::Error) -> anyhow::Error {
         let seen = [
             "get pods -A -o wide",
             "get events -A --field-selector=type=Warning",

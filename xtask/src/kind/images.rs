@@ -14,21 +14,21 @@ use lb_tests::{process::output, sandbox};
 use super::cluster::{Cluster, NAME};
 use crate::setup;
 
-pub const NETPERF: &str = "localhost/netperf:kind";
+pub(super) const NETPERF: &str = "localhost/netperf:kind";
 
-pub fn program(name: &str) -> Result<PathBuf> {
+pub(super) fn program(name: &str) -> Result<PathBuf> {
     setup::find(name).with_context(|| format!("cannot find {name} (try `cargo xtask setup`)"))
 }
 
 /// Writes a file of an image, and the folders above it.
-pub fn put(root: &Path, path: &str, content: impl AsRef<[u8]>) -> Result<()> {
+pub(super) fn put(root: &Path, path: &str, content: impl AsRef<[u8]>) -> Result<()> {
     let file = root.join(path);
     fs::create_dir_all(file.parent().context("not a file")?)?;
     Ok(fs::write(file, content)?)
 }
 
 /// Copies a program's shared libraries to where its loader looks by default.
-pub fn add_libraries(root: &Path, program: &Path) -> Result<()> {
+pub(super) fn add_libraries(root: &Path, program: &Path) -> Result<()> {
     // ldd fails for a static program, and then lists nothing.
     let listed = Command::new("ldd").arg(program).output().context("cannot run ldd")?.stdout;
     for line in String::from_utf8(listed)?.lines() {
@@ -46,7 +46,7 @@ pub fn add_libraries(root: &Path, program: &Path) -> Result<()> {
 }
 
 /// Writes an image of these programs, their libraries, and what `fill` adds.
-pub fn write(
+pub(super) fn write(
     (name, archive): (&str, &Path),
     programs: &[&str],
     entrypoint: &[&str],
@@ -63,7 +63,7 @@ pub fn write(
 }
 
 /// Puts the images of zonelb and netperf on every node.
-pub fn load(cluster: &Cluster) -> Result<()> {
+pub(super) fn load(cluster: &Cluster) -> Result<()> {
     let [zonelb, netperf] = ["zonelb.tar", "netperf.tar"].map(|name| cluster.dir.join(name));
     lb_image::write_zonelb(&sandbox::binaries_dir()?, ARCH, &zonelb)?;
     let programs = ["netperf", "netserver", "timeout"];

@@ -9,14 +9,14 @@ use super::cluster::Cluster;
 const AGENTS: &str = "-n kube-system pods --selector=app.kubernetes.io/name=zonelb";
 
 /// Each agent's pod and node.
-pub fn agents(cluster: &Cluster) -> Result<Vec<(String, String)>> {
+pub(super) fn agents(cluster: &Cluster) -> Result<Vec<(String, String)>> {
     let names = |pod: &serde_json::Value| {
         Some((pod["metadata"]["name"].as_str()?.into(), pod["spec"]["nodeName"].as_str()?.into()))
     };
     cluster.list(AGENTS)?.iter().map(names).collect::<Option<_>>().context("an agent has no node")
 }
 
-pub fn run(cluster: &Cluster) -> Result<()> {
+pub(super) fn run(cluster: &Cluster) -> Result<()> {
     output(&mut cluster.command(
         "helm install zonelb manifests/chart -n kube-system --set kubeProxyConfigMap=kube-proxy \
          --set mountBpffs=true --set nodeSelector.zonelb=on",
@@ -58,7 +58,7 @@ pub fn run(cluster: &Cluster) -> Result<()> {
 }
 
 /// Runs `lbctl check` on every node that has an agent, and prints its warnings.
-pub fn check(cluster: &Cluster) -> Result<()> {
+pub(super) fn check(cluster: &Cluster) -> Result<()> {
     for (pod, node) in agents(cluster)? {
         let report =
             cluster.kubectl(&format!("-n kube-system exec {pod} -c agent -- lbctl check"))?;

@@ -20,7 +20,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// Use this node image, such as kindest/node:v1.34.3, on the machine's own Docker or Podman
     /// [default: put one together from packages, and run it in a sandbox with no route out]
     #[arg(long)]
@@ -34,7 +34,7 @@ pub struct Options {
 }
 
 /// Fetches and builds everything.
-pub fn prepare(options: &Options) -> Result<()> {
+pub(crate) fn prepare(options: &Options) -> Result<()> {
     setup::cluster()?;
     setup::helm()?;
     setup::kind()?;
@@ -60,7 +60,7 @@ fn compare(cluster: &Cluster, options: &Options) -> Result<()> {
     migration::check(cluster)
 }
 
-pub fn run_on_own_engine(options: &Options, image: &str) -> Result<()> {
+pub(crate) fn run_on_own_engine(options: &Options, image: &str) -> Result<()> {
     let dir = sandbox::target_dir()?.join("kind");
     fs::create_dir_all(&dir)?;
     let cluster = Cluster::create(&dir, image, None)?;
@@ -76,7 +76,7 @@ pub fn run_on_own_engine(options: &Options, image: &str) -> Result<()> {
     outcome.and(cluster.delete())
 }
 
-pub fn run_in_sandbox(options: &Options) -> Result<()> {
+pub(crate) fn run_in_sandbox(options: &Options) -> Result<()> {
     let dir = Path::new(sandbox::RUN).join("kind");
     offline::start_podman(&dir)?;
     eprintln!("... putting a node image together");

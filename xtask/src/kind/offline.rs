@@ -23,7 +23,7 @@ const NODE_PROGRAMS: &str =
 const POD_SUBNET: &str = "10.244.0.0/16";
 
 /// Lays the unpacked Podman over `/usr` and `/etc`, for this sandbox alone.
-pub fn start_podman(dir: &Path) -> Result<()> {
+pub(super) fn start_podman(dir: &Path) -> Result<()> {
     kubelet::isolate()?;
     // Podman keeps its locks there.
     mount_fresh("tmpfs", "/dev/shm".as_ref())?;
@@ -96,7 +96,7 @@ fn fill_node(root: &Path) -> Result<()> {
 }
 
 /// Returns its name. It has no systemd: `node.sh` starts containerd and the kubelet.
-pub fn load_node_image(dir: &Path) -> Result<&'static str> {
+pub(super) fn load_node_image(dir: &Path) -> Result<&'static str> {
     let (archive, programs) = (dir.join("node.tar"), NODE_PROGRAMS.split(' ').collect::<Vec<_>>());
     images::write((NODE_IMAGE, &archive), &programs, &["sh", "/kind/node.sh"], fill_node)?;
     output(Command::new("podman").args(["load", "--input"]).arg(&archive))?;
@@ -105,7 +105,7 @@ pub fn load_node_image(dir: &Path) -> Result<&'static str> {
 }
 
 /// Does what kindnet does: routed veths, a route to each other node's pods, and masquerading.
-pub fn connect_pods(cluster: &Cluster) -> Result<()> {
+pub(super) fn connect_pods(cluster: &Cluster) -> Result<()> {
     cluster.kubectl("-n kube-system delete deployment coredns")?;
     cluster.kubectl("wait --for=jsonpath={.spec.podCIDR} nodes --all --timeout=2m")?;
     let columns =

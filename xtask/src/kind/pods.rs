@@ -32,7 +32,7 @@ fn node_of(proxy: &str, place: Place) -> &'static str {
     NODES[2 * usize::from(proxy == ZONELB) + place as usize]
 }
 
-pub struct Pods<'a> {
+pub(super) struct Pods<'a> {
     cluster: &'a Cluster,
     /// The ClusterIP of each node's server.
     servers: HashMap<&'static str, IpAddr>,
@@ -71,7 +71,7 @@ impl<'a> Pods<'a> {
         Ok(self.cluster.kubectl(&address)?.parse()?)
     }
 
-    pub fn start(cluster: &'a Cluster) -> Result<Self> {
+    pub(super) fn start(cluster: &'a Cluster) -> Result<Self> {
         let mut this = Self { cluster, servers: HashMap::new() };
         for node in NODES {
             this.run_pod("server", node)?;
@@ -92,7 +92,7 @@ impl<'a> Pods<'a> {
         })
     }
 
-    pub fn compare(&self, report: &mut Report, rounds: usize) -> Result<()> {
+    pub(super) fn compare(&self, report: &mut Report, rounds: usize) -> Result<()> {
         let proxies = [ZONELB, KUBE_PROXY];
         for (place, title) in [
             (Place::OtherZone, "ClusterIP on another node"),
@@ -112,7 +112,7 @@ impl<'a> Pods<'a> {
     }
 
     /// What zonelb makes of a `PreferSameZone` Service, on its client's node.
-    pub fn show_zones(&self) -> Result<String> {
+    pub(super) fn show_zones(&self) -> Result<String> {
         let node = format!("{NAME}-{}", node_of(ZONELB, Place::SameNode));
         let agent = migration::agents(self.cluster)?.into_iter().find(|(_, it)| *it == node);
         let (pod, dump) = (agent.context("no agent")?.0, "lbctl dump --service same-zone");

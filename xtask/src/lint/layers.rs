@@ -99,7 +99,7 @@ fn home<'a>(path: &'a [String], all: &'a BTreeMap<Name, Vec<Name>>) -> &'a [Stri
     all[module].iter().find(is_source).map_or(module, |source| home(source, all))
 }
 
-pub fn check() -> Result<()> {
+pub(super) fn check() -> Result<()> {
     let mut circles = Vec::new();
     for (root, order) in CRATES {
         let mut all = BTreeMap::new();

@@ -30,12 +30,12 @@ fn clippy(arguments: &str) -> Result<Command> {
 
 /// Compiles the plugin for macOS. The little C in its dependencies would need Apple's compiler, and
 /// is left out.
-pub fn plugin_for_mac() -> Result<()> {
+pub(crate) fn plugin_for_mac() -> Result<()> {
     let mut check = aside(&format!("check --locked -p lb-plugin -Zbuild-std --target {MAC}"))?;
     run(check.envs([("RUSTC_BOOTSTRAP", "1"), ("TARGET_CC", "true"), ("TARGET_AR", "true")]))
 }
 
-pub fn run_all() -> Result<()> {
+pub(crate) fn run_all() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     layers::check()?;
     let (actionlint, deny) = setup::linters()?;

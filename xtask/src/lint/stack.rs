@@ -92,7 +92,7 @@ fn deepest<'a>(all: &'a BTreeMap<Place, Function>, from: &'a Function) -> Vec<&'
 }
 
 /// Prints the deepest chain of calls in an object, and fails if it would not load.
-pub fn check(object: &Path) -> Result<()> {
+pub(super) fn check(object: &Path) -> Result<()> {
     let bytes = fs::read(object).with_context(|| format!("cannot read {}", object.display()))?;
     let all = functions(&File::parse(&*bytes)?)?;
     let chains = all.values().map(|function| deepest(&all, function));

@@ -41,7 +41,7 @@ fn sources() -> Result<Vec<Source>> {
 }
 
 /// The release whose kernels and tools the guests run.
-pub const GUEST_SUITE: &str = "bookworm";
+pub(crate) const GUEST_SUITE: &str = "bookworm";
 
 /// The `deb` lines of a Debian release, with its backports, on the machine's own mirrors.
 fn debian_sources(release: Option<&str>) -> Result<Vec<String>> {
@@ -58,18 +58,18 @@ fn debian_sources(release: Option<&str>) -> Result<Vec<String>> {
     Ok(lines)
 }
 
-pub fn guest_sources() -> Result<Vec<String>> {
+pub(crate) fn guest_sources() -> Result<Vec<String>> {
     debian_sources(Some(GUEST_SUITE))
 }
 
-pub struct Apt {
+pub(crate) struct Apt {
     dir: PathBuf,
     arch: Option<&'static str>,
 }
 
 impl Apt {
     /// Fetches the package lists of these `deb` lines.
-    pub fn new(name: &str, arch: Option<&'static str>, lines: &[String]) -> Result<Self> {
+    pub(crate) fn new(name: &str, arch: Option<&'static str>, lines: &[String]) -> Result<Self> {
         let apt = Self { dir: tools_dir()?.join("apt").join(name), arch };
         fs::create_dir_all(apt.dir.join("lists/partial"))?;
         fs::write(apt.dir.join("sources.list"), lines.join("\n"))?;
@@ -77,7 +77,7 @@ impl Apt {
         apt.run("apt-get", &["update"]).map(|_| apt)
     }
 
-    pub fn run(&self, program: &str, arguments: &[&str]) -> Result<String> {
+    pub(crate) fn run(&self, program: &str, arguments: &[&str]) -> Result<String> {
         let mut command = Command::new(program);
         for (option, value) in [
             ("Etc::SourceList", "sources.list"),
@@ -95,7 +95,7 @@ impl Apt {
     }
 
     /// The folder `into` appears only when it is whole.
-    pub fn unpack(&self, packages: &[&str], into: &Path) -> Result<()> {
+    pub(crate) fn unpack(&self, packages: &[&str], into: &Path) -> Result<()> {
         eprintln!("Unpacking into {}: {}", into.display(), packages.join(" "));
         let partial = into.with_added_extension("partial");
         fs::create_dir_all(&partial)?;
@@ -138,7 +138,7 @@ fn own_release() -> Result<Apt> {
 }
 
 /// Unpacks packages of the machine's own release, and returns the folder.
-pub fn unpack_own(name: &str, packages: &[&str]) -> Result<PathBuf> {
+pub(crate) fn unpack_own(name: &str, packages: &[&str]) -> Result<PathBuf> {
     let into = tools_dir()?.join(name);
     if !into.exists() {
         own_release()?.unpack(packages, &into)?;
@@ -147,14 +147,14 @@ pub fn unpack_own(name: &str, packages: &[&str]) -> Result<PathBuf> {
 }
 
 /// The same, with all that they need and the machine lacks.
-pub fn unpack_own_whole(name: &str, packages: &[&str]) -> Result<()> {
+pub(crate) fn unpack_own_whole(name: &str, packages: &[&str]) -> Result<()> {
     let into = tools_dir()?.join(name);
     if into.exists() { Ok(()) } else { own_release()?.unpack_whole(packages, &into) }
 }
 
 /// Unpacks the newest build of a package for the machine's own release, with all that it needs and
 /// the machine lacks. Installing it would upgrade the machine's other packages.
-pub fn unpack_backport(name: &str, package: &str) -> Result<()> {
+pub(crate) fn unpack_backport(name: &str, package: &str) -> Result<()> {
     Apt::new("backports", None, &debian_sources(None)?)?
         .unpack_whole(&["--target-release", "/-backports$/", package], &tools_dir()?.join(name))
 }

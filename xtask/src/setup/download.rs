@@ -17,7 +17,7 @@ use lb_tests::{
 use super::{bin_dir, system_packages};
 use crate::cargo::run;
 
-pub fn actionlint(version: &str) -> Result<()> {
+pub(super) fn actionlint(version: &str) -> Result<()> {
     system_packages(&[("curl", "curl")])?;
     eprintln!("Downloading the release of actionlint {version} into {}", bin_dir()?.display());
     let release = format!("https://github.com/rhysd/actionlint/releases/download/v{version}");
@@ -29,7 +29,7 @@ pub fn actionlint(version: &str) -> Result<()> {
 }
 
 /// Fetches the file `name` of a release whose checksums are listed in the file `sums`.
-pub fn from_release(release: &str, name: &str, sums: &str) -> Result<PathBuf> {
+pub(super) fn from_release(release: &str, name: &str, sums: &str) -> Result<PathBuf> {
     let sums = curl(&format!("{release}/{sums}"), &[])?;
     let sum = sums.lines().find_map(|line| line.strip_suffix(name));
     download(
@@ -39,7 +39,7 @@ pub fn from_release(release: &str, name: &str, sums: &str) -> Result<PathBuf> {
 }
 
 /// Takes one program out of an archive, and deletes that.
-pub fn extract(archive: &Path, member: &str) -> Result<()> {
+pub(super) fn extract(archive: &Path, member: &str) -> Result<()> {
     let mut tar = Command::new("tar");
     run(tar
         .arg("-xzf")
@@ -50,7 +50,7 @@ pub fn extract(archive: &Path, member: &str) -> Result<()> {
     Ok(fs::remove_file(archive)?)
 }
 
-pub fn curl(url: &str, more: &[&str]) -> Result<String> {
+pub(super) fn curl(url: &str, more: &[&str]) -> Result<String> {
     output(
         Command::new("curl")
             .args(["--fail", "--silent", "--show-error", "--location", "--retry", "3", url])
@@ -59,7 +59,7 @@ pub fn curl(url: &str, more: &[&str]) -> Result<String> {
 }
 
 /// Fetches a file to a place that is not on the search path, and checks it.
-pub fn download(url: &str, sha256: &str) -> Result<PathBuf> {
+pub(super) fn download(url: &str, sha256: &str) -> Result<PathBuf> {
     let file = tools_dir()?.join("download");
     curl(url, &["--output", &file.to_string_lossy()])?;
     feed(Command::new("sha256sum").arg("--check"), &format!("{sha256}  {}\n", file.display()))

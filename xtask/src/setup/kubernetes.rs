@@ -43,7 +43,7 @@ fn has_kubernetes() -> bool {
         && minor().is_some_and(|minor| minor >= OLDEST_KUBERNETES_MINOR)
 }
 
-pub fn control_plane() -> Result<()> {
+pub(super) fn control_plane() -> Result<()> {
     if has_kubernetes() {
         return Ok(());
     }
@@ -81,7 +81,7 @@ fn download_kubernetes() -> Result<()> {
     extract(&archive, &format!("{name}/etcd"))
 }
 
-pub fn helm() -> Result<PathBuf> {
+pub(crate) fn helm() -> Result<PathBuf> {
     if find("helm").is_none() && find("micromamba").is_some() {
         link(&conda("helm", &["kubernetes-helm"])?.join("bin/helm"), "helm")?;
     } else if find("helm").is_none() {
@@ -95,7 +95,7 @@ pub fn helm() -> Result<PathBuf> {
     find("helm").context("cannot install helm")
 }
 
-pub fn kind() -> Result<()> {
+pub(crate) fn kind() -> Result<()> {
     if find("kind").is_some() {
         return Ok(());
     }

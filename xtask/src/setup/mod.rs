@@ -1,6 +1,6 @@
 //! Installs what is missing, and says so first. Only the system's package manager is run as root.
 
-pub mod debian;
+pub(crate) mod debian;
 mod download;
 mod kubernetes;
 
@@ -20,7 +20,7 @@ use lb_tests::{
 };
 use nix::unistd::Uid;
 
-pub use self::kubernetes::{helm, kind};
+pub(crate) use self::kubernetes::{helm, kind};
 use crate::cargo::{cargo, run};
 
 const ACTIONLINT: &str = "1.7.7";
@@ -41,7 +41,7 @@ const SYSTEM: [(&str, &str); 10] = [
     ("conntrack", "conntrack"),
 ];
 
-pub fn find(program: &str) -> Option<PathBuf> {
+pub(crate) fn find(program: &str) -> Option<PathBuf> {
     which::which_in(program, search_path().ok(), "/").ok()
 }
 
@@ -60,7 +60,7 @@ fn link(target: &Path, name: &str) -> Result<()> {
 }
 
 /// What the demo, the tests and the benchmarks all need.
-pub fn cluster() -> Result<()> {
+pub(crate) fn cluster() -> Result<()> {
     system_packages(&SYSTEM)?;
     compilers()?;
     kubernetes::control_plane()
@@ -105,7 +105,7 @@ fn conda(name: &str, packages: &[&str]) -> Result<PathBuf> {
 }
 
 /// What building the eBPF programs takes.
-pub fn compilers() -> Result<()> {
+pub(crate) fn compilers() -> Result<()> {
     let sysroot = PathBuf::from(output(Command::new("rustc").args(["--print", "sysroot"]))?.trim());
     let source = sysroot.join("lib/rustlib/src");
     if !source.join("rust/library").exists() {
@@ -126,7 +126,7 @@ pub fn compilers() -> Result<()> {
 }
 
 /// What only the benchmarks need.
-pub fn benchmarks() -> Result<()> {
+pub(crate) fn benchmarks() -> Result<()> {
     // With thousands of Services, kube-proxy's iptables mode is fastest on the legacy tools.
     let legacy = find("xtables-legacy-multi").context("the legacy iptables tools are missing")?;
     for name in ["iptables", "ip6tables"] {
@@ -137,7 +137,7 @@ pub fn benchmarks() -> Result<()> {
     netperf()
 }
 
-pub fn netperf() -> Result<()> {
+pub(crate) fn netperf() -> Result<()> {
     if find("netperf").is_none() || find("netserver").is_none() {
         // Installing the package would start a server on this machine.
         let failed = "cannot fetch netperf: install it with your package manager";
@@ -150,7 +150,7 @@ pub fn netperf() -> Result<()> {
 }
 
 /// What the kubelet test needs. It is unpacked and not installed, which would start containerd.
-pub fn containers() -> Result<()> {
+pub(crate) fn containers() -> Result<()> {
     let cni = tools_dir()?.join("cni");
     if cni.exists() {
         return Ok(());
@@ -169,12 +169,12 @@ pub fn containers() -> Result<()> {
 }
 
 /// The container engine for kind in the sandbox. Installing it would start its services.
-pub fn podman() -> Result<()> {
+pub(crate) fn podman() -> Result<()> {
     debian::unpack_own_whole("podman", &["podman", "runc", "netavark", "aardvark-dns"])
 }
 
 /// What the tests of the alerts and the dashboard need. Installing it would start a server.
-pub fn prometheus() -> Result<()> {
+pub(crate) fn prometheus() -> Result<()> {
     // Older distributions have both programs in the first package.
     for program in ["prometheus", "promtool"] {
         if find(program).is_none() {
@@ -188,7 +188,7 @@ pub fn prometheus() -> Result<()> {
 }
 
 /// actionlint and cargo-deny.
-pub fn linters() -> Result<(PathBuf, PathBuf)> {
+pub(crate) fn linters() -> Result<(PathBuf, PathBuf)> {
     let fetch = |name: &str, version: &str, otherwise: &dyn Fn() -> Result<()>| {
         if find(name).is_none() && find("micromamba").is_some() {
             link(&conda(name, &[&format!("{name}={version}")])?.join("bin").join(name), name)?;
@@ -206,7 +206,7 @@ pub fn linters() -> Result<(PathBuf, PathBuf)> {
 }
 
 /// What writes a release's SBOM.
-pub fn cyclonedx() -> Result<PathBuf> {
+pub(crate) fn cyclonedx() -> Result<PathBuf> {
     const NAME: &str = "cargo-cyclonedx";
     if find(NAME).is_none() {
         eprintln!("Installing with cargo, into {}: {NAME} {CARGO_CYCLONEDX}", bin_dir()?.display());
@@ -218,7 +218,7 @@ pub fn cyclonedx() -> Result<PathBuf> {
 }
 
 /// What building for an architecture takes.
-pub fn target(arch: &str) -> Result<()> {
+pub(crate) fn target(arch: &str) -> Result<()> {
     compilers()?;
     if arch == ARCH {
         return Ok(());
@@ -230,7 +230,7 @@ pub fn target(arch: &str) -> Result<()> {
 }
 
 /// What running a machine of an architecture takes.
-pub fn emulator(arch: &str) -> Result<()> {
+pub(crate) fn emulator(arch: &str) -> Result<()> {
     system_packages(&[("cpio", "cpio"), ("xz", "xz-utils")])?;
     if arch == "aarch64" {
         return system_packages(&[("qemu-system-aarch64", "qemu-system-arm")]);
@@ -247,7 +247,7 @@ pub fn emulator(arch: &str) -> Result<()> {
 }
 
 /// The QEMU that has been unpacked, or else the machine's own.
-pub fn x86_emulator() -> Result<Command> {
+pub(crate) fn x86_emulator() -> Result<Command> {
     let dir = tools_dir()?.join("qemu");
     if !dir.exists() {
         return Ok(Command::new("qemu-system-x86_64"));

@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-pub const PASSED: &str = "every test has passed";
+pub(super) const PASSED: &str = "every test has passed";
 
 /// BusyBox, and the libraries of `ip` and `tc`.
 const TOOLS: &str =
@@ -29,7 +29,7 @@ const MODULES: &str =
     "veth sch_ingress cls_bpf virtio_net virtio_pci nf_conntrack_netlink crc32c_generic udp_diag";
 
 /// An architecture, and what its machines run.
-pub struct Platform {
+pub(super) struct Platform {
     pub arch: &'static str,
     debian: &'static str,
     pub name: &'static str,
@@ -43,7 +43,7 @@ pub struct Platform {
     tests: &'static str,
 }
 
-pub const ARM: Platform = Platform {
+pub(super) const ARM: Platform = Platform {
     arch: "aarch64",
     debian: "arm64",
     name: "arm64",
@@ -57,7 +57,7 @@ pub const ARM: Platform = Platform {
 };
 
 /// On an x86_64 host, it runs the programs that `cargo xtask test` has built.
-pub const X86: Platform = Platform {
+pub(super) const X86: Platform = Platform {
     arch: "x86_64",
     debian: "amd64",
     name: "amd64",
@@ -65,7 +65,7 @@ pub const X86: Platform = Platform {
     ..ARM
 };
 
-pub const NICS: Platform = Platform {
+pub(super) const NICS: Platform = Platform {
     arch: "x86_64",
     debian: "amd64",
     name: "nics",
@@ -101,12 +101,12 @@ poweroff -f
         Ok(sandbox::tools_dir()?.join("vm").join(self.name))
     }
 
-    pub fn kernel_dir(&self, kernel: &str) -> Result<PathBuf> {
+    pub(super) fn kernel_dir(&self, kernel: &str) -> Result<PathBuf> {
         Ok(self.dir()?.join(format!("linux-{kernel}")))
     }
 
     /// Fetches and builds all that its machines with these kernels need.
-    pub fn prepare(&self, kernels: &[&str]) -> Result<()> {
+    pub(super) fn prepare(&self, kernels: &[&str]) -> Result<()> {
         setup::emulator(self.arch)?;
         setup::target(self.arch)?;
         let (root, programs) = (self.dir()?.join("root"), self.dir()?.join("root/zonelb"));

@@ -12,7 +12,7 @@ const KERNELS: [&str; 2] = ["6.1", "6.12"];
 /// By our names for them, and QEMU's.
 const NICS: [(&str, &str); 2] = [("virtio", "virtio-net-pci"), ("igb", "igb")];
 
-pub struct Machine {
+pub(super) struct Machine {
     pub platform: &'static Platform,
     pub kernel: &'static str,
     /// The kind of NIC that it is a node on, besides the one that leads to the API server.
@@ -21,7 +21,7 @@ pub struct Machine {
 
 impl Machine {
     /// The slowest come first.
-    pub fn all() -> Vec<Self> {
+    pub(super) fn all() -> Vec<Self> {
         let with_nic =
             |kernel| NICS.map(|nic| Self { platform: &guest::NICS, kernel, nic: Some(nic) });
         let arm = KERNELS.map(|kernel| Self { platform: &ARM, kernel, nic: None });
@@ -30,17 +30,17 @@ impl Machine {
     }
 
     /// It has the strictest verifier, and needs no build of its own.
-    pub fn is_quick(&self) -> bool {
+    pub(super) fn is_quick(&self) -> bool {
         self.platform.name == X86.name
     }
 
-    pub fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         let on = self.nic.map_or(self.platform.name, |(nic, _)| nic);
         format!("linux-{}-{on}", self.kernel.replace('.', "-"))
     }
 
     /// Starts it. Each machine that runs at the same time needs a `number` of its own.
-    pub fn boot(&self, number: u8, switch: &Host) -> Result<Daemon> {
+    pub(super) fn boot(&self, number: u8, switch: &Host) -> Result<Daemon> {
         let (dir, name) = (self.platform.kernel_dir(self.kernel)?, self.name());
         let mut variables = format!("ZONELB_VM={name} ZONELB_KERNEL={}", self.kernel);
         let mut qemu = if self.platform.arch == X86.arch {

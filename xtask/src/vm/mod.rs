@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_mins(15);
 
 /// Which machines to run.
 #[derive(clap::Args)]
-pub struct Options {
+pub(crate) struct Options {
     /// Run only the packet tests and the smoke test on x86_64 with Linux 6.1, as CI does
     #[arg(long)]
     quick: bool,
@@ -40,7 +40,7 @@ impl Options {
 }
 
 /// Fetches and builds all that the machines need.
-pub fn prepare(options: &Options) -> Result<()> {
+pub(crate) fn prepare(options: &Options) -> Result<()> {
     let machines = options.machines()?;
     for platform in [&guest::X86, &guest::NICS, &guest::ARM] {
         let mut kernels: Vec<_> = machines
@@ -69,7 +69,7 @@ fn passes(machine: &Machine, number: u8, switch: &Host) -> Result<bool> {
 }
 
 /// What the sandbox's first process does.
-pub fn run(options: &Options) -> Result<()> {
+pub(crate) fn run(options: &Options) -> Result<()> {
     let switch = Network::switch()?;
     let mut control_plane = ControlPlane::start()?;
     control_plane.wait(&Api::default())?;

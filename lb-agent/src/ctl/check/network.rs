@@ -105,7 +105,7 @@ impl LinkCache {
     }
 }
 
-pub fn hooks(pin_dir: &Path, netns_dir: &Path, settings: &Settings) -> Result<Outcome> {
+pub(super) fn hooks(pin_dir: &Path, netns_dir: &Path, settings: &Settings) -> Result<Outcome> {
     if settings.netns_cookie != sockets::netns_cookie()? {
         return Outcome::warning(
             "this is not the agent's network namespace, so its devices cannot be seen",
@@ -146,7 +146,7 @@ pub fn hooks(pin_dir: &Path, netns_dir: &Path, settings: &Settings) -> Result<Ou
     }
 }
 
-pub fn devices() -> Result<Outcome> {
+pub(super) fn devices() -> Result<Outcome> {
     as_root(|| {
         let unsupported: Vec<_> =
             unsupported::of_links(&links::scan()?.links).chain(unsupported::of_ipsec()?).collect();
@@ -157,7 +157,7 @@ pub fn devices() -> Result<Outcome> {
     })
 }
 
-pub fn firewall(is_observing: bool) -> Result<Outcome> {
+pub(super) fn firewall(is_observing: bool) -> Result<Outcome> {
     as_root(|| {
         let chains = [firewall::bypassed_in_nftables()?, firewall::bypassed_in_legacy()?].concat();
         if chains.is_empty() {
@@ -175,7 +175,7 @@ pub fn firewall(is_observing: bool) -> Result<Outcome> {
     })
 }
 
-pub fn socket_hooks(cgroup: &Path) -> Result<Outcome> {
+pub(super) fn socket_hooks(cgroup: &Path) -> Result<Outcome> {
     as_root(|| match &cgroup::foreign_hooks(cgroup)?[..] {
         [] => Outcome::ok("no other owner has cgroup socket hooks"),
         hooks => Outcome::warning(
@@ -185,7 +185,7 @@ pub fn socket_hooks(cgroup: &Path) -> Result<Outcome> {
     })
 }
 
-pub fn kube_proxy(maps: Option<&Maps>, is_observing: bool) -> Result<Outcome> {
+pub(super) fn kube_proxy(maps: Option<&Maps>, is_observing: bool) -> Result<Outcome> {
     as_root(|| {
         let places = kube_proxy::places()?.join(" and ");
         if places.is_empty() && is_observing {

@@ -12,7 +12,7 @@ use crate::kernel::datapath::{self, Maps, drops::Drops};
 /// A drop fails the check for this long, and is then a warning until the second time has passed.
 const RECENT: [Duration; 2] = [Duration::from_secs(30), Duration::from_mins(10)];
 
-pub fn services(maps: &Maps) -> Result<Outcome> {
+pub(super) fn services(maps: &Maps) -> Result<Outcome> {
     let left_out = maps.statuses(StatusKind::LEFT_OUT)?;
     let Some(first) = left_out.first() else { return Outcome::ok("all fit in the tables") };
     let more = match (first.among as usize).saturating_sub(left_out.len()) {
@@ -31,7 +31,7 @@ pub fn services(maps: &Maps) -> Result<Outcome> {
     )
 }
 
-pub fn sizes(maps: &Maps) -> Result<Option<Outcome>> {
+pub(super) fn sizes(maps: &Maps) -> Result<Option<Outcome>> {
     let reasons = maps.statuses(StatusKind::SIZE)?;
     let detail = list(reasons.iter().map(StatusLine::text), "; ");
     (!reasons.is_empty())
@@ -39,7 +39,7 @@ pub fn sizes(maps: &Maps) -> Result<Option<Outcome>> {
         .transpose()
 }
 
-pub fn counting(maps: &Maps) -> Result<Option<Outcome>> {
+pub(super) fn counting(maps: &Maps) -> Result<Option<Outcome>> {
     let causes = maps.statuses(StatusKind::COUNTING)?;
     let detail =
         format!("some traffic is not counted: {}", list(causes.iter().map(StatusLine::text), "; "));
@@ -47,7 +47,7 @@ pub fn counting(maps: &Maps) -> Result<Option<Outcome>> {
 }
 
 /// Only established flows count, as all others make way.
-pub fn flows(maps: &Maps) -> Result<Outcome> {
+pub(super) fn flows(maps: &Maps) -> Result<Outcome> {
     let (now, sizes) = (datapath::now()?, maps.sizes());
     let (mut shares, mut pods, mut outside) = (Shares::zeroed(), HashMap::new(), 0);
     maps.for_each_flow(|flow| match flow.worth(now) {
@@ -88,7 +88,7 @@ pub fn flows(maps: &Maps) -> Result<Outcome> {
     Outcome::failed(format!("{}; {established}", faults.join("; ")), &remedy)
 }
 
-pub fn drops(maps: &Maps) -> Result<Outcome> {
+pub(super) fn drops(maps: &Maps) -> Result<Outcome> {
     let mut drops = Drops::read(maps)?;
     drops.retain(|it| it.age < RECENT[1]);
     if drops.is_empty() {

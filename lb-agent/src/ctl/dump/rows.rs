@@ -18,13 +18,13 @@ use crate::kernel::datapath::{
 };
 
 /// The names of the Service ports that were asked for.
-pub struct Names {
+pub(super) struct Names {
     ports: HashMap<PortId, PortInfo>,
     is_filtered: bool,
 }
 
 impl Names {
-    pub fn read(maps: &Maps, filter: Option<&str>) -> Result<Self> {
+    pub(super) fn read(maps: &Maps, filter: Option<&str>) -> Result<Self> {
         let is_wanted = |info: &PortInfo| {
             filter.is_none_or(|name| name == info.service.as_str() || name == full_name(info))
         };
@@ -38,7 +38,7 @@ fn full_name(info: &PortInfo) -> String {
 }
 
 #[derive(Serialize)]
-pub struct FrontendRow {
+pub(super) struct FrontendRow {
     pub service: String,
     pub port_name: String,
     pub frontend: SocketAddr,
@@ -56,7 +56,7 @@ pub struct FrontendRow {
 }
 
 #[derive(Serialize)]
-pub struct BackendRow {
+pub(super) struct BackendRow {
     pub address: SocketAddr,
     pub locality: &'static str,
     pub terminating: bool,
@@ -66,14 +66,14 @@ pub struct BackendRow {
 }
 
 #[derive(Serialize)]
-pub struct SkipRow {
+pub(super) struct SkipRow {
     /// None stands for every client.
     pub client: Option<traffic_stats::Client>,
     pub since: String,
     pub for_seconds: u64,
 }
 
-pub fn frontends(maps: &Maps, names: &Names) -> Result<Vec<FrontendRow>> {
+pub(super) fn frontends(maps: &Maps, names: &Names) -> Result<Vec<FrontendRow>> {
     let mut ranges = HashMap::<PortId, Vec<String>>::new();
     maps.ranges.for_each(|key, _| {
         let (addr, bits) = key.prefix();
@@ -149,7 +149,7 @@ fn read_set(
 }
 
 #[derive(Serialize)]
-pub struct TrafficRow {
+pub(super) struct TrafficRow {
     pub service: String,
     pub locality: &'static str,
     pub connections: u64,
@@ -157,7 +157,7 @@ pub struct TrafficRow {
     pub reply_bytes: u64,
 }
 
-pub fn traffic(maps: &Maps, filter: Option<&str>) -> Result<Vec<TrafficRow>> {
+pub(super) fn traffic(maps: &Maps, filter: Option<&str>) -> Result<Vec<TrafficRow>> {
     let is_wanted =
         |name: &ObjectName| filter.is_none_or(|it| it == &*name.name || it == name.to_string());
     let mut rows = Vec::new();
@@ -178,7 +178,7 @@ pub fn traffic(maps: &Maps, filter: Option<&str>) -> Result<Vec<TrafficRow>> {
 }
 
 #[derive(Serialize)]
-pub struct FlowRow {
+pub(super) struct FlowRow {
     /// None once the Service is gone, and for other traffic whose port had to change.
     pub service: Option<String>,
     pub protocol: &'static str,
@@ -196,7 +196,7 @@ pub struct FlowRow {
     pub bytes: Option<u64>,
 }
 
-pub fn flows(maps: &Maps, names: &Names) -> Result<Vec<FlowRow>> {
+pub(super) fn flows(maps: &Maps, names: &Names) -> Result<Vec<FlowRow>> {
     let (now, mut rows) = (datapath::now()?, Vec::new());
     maps.for_each_flow(|flow| {
         let info = names.ports.get(&flow.port);

@@ -16,7 +16,7 @@ use crate::kernel::{
     node::sockets::{self, Connected},
 };
 
-pub enum Stray {
+pub(super) enum Stray {
     Flow(Box<Flow>),
     /// A connected socket of the node.
     Socket(Connected),
@@ -56,7 +56,7 @@ impl Choices<'_> {
 }
 
 /// TCP counts only if it has been silent for `idle`.
-pub fn find(maps: &Maps, service: ServiceId, idle: Duration) -> Result<Vec<Stray>> {
+pub(super) fn find(maps: &Maps, service: ServiceId, idle: Duration) -> Result<Vec<Stray>> {
     let (now, settings, mut strays) = (datapath::now()?, maps.read_settings()?, Vec::new());
     let mut choices = Choices { maps, sets: HashMap::new() };
     let is_idle =

@@ -22,7 +22,7 @@ const NAMED: usize = 10;
 /// A lone UDP exchange, such as a DNS query, is over once it has been silent for this long.
 const EXCHANGE: u64 = 5 * SECOND;
 
-pub fn flows(count: usize) -> String {
+pub(super) fn flows(count: usize) -> String {
     format!("{count} flow{}", if count == 1 { "" } else { "s" })
 }
 
@@ -36,13 +36,13 @@ fn is_open(flow: &Flow, now: u64) -> bool {
 }
 
 #[derive(Default)]
-pub struct Open {
+pub(super) struct Open {
     pub count: usize,
     some: Vec<Flow>,
 }
 
 /// Counts the flows that are open, and keeps so many of them.
-pub fn open_flows(maps: &Maps, kept: usize) -> Result<Open> {
+pub(super) fn open_flows(maps: &Maps, kept: usize) -> Result<Open> {
     let (now, mut open) = (datapath::now()?, Open::default());
     maps.for_each_flow(|flow| {
         if is_open(flow, now) {
@@ -53,7 +53,7 @@ pub fn open_flows(maps: &Maps, kept: usize) -> Result<Open> {
     Ok(open)
 }
 
-pub fn begin(maps: &Maps) -> Result<()> {
+pub(super) fn begin(maps: &Maps) -> Result<()> {
     let mut settings = maps.read_settings()?;
     // With no agent to keep conntrack's picture true, it has to see every packet.
     settings.flags.remove(
@@ -78,7 +78,12 @@ pub fn begin(maps: &Maps) -> Result<()> {
 }
 
 /// Returns the lock on the pin directory. It is left free meanwhile, so that an agent can start.
-pub fn wait(pin_dir: &Path, maps: &Maps, limit: Duration, out: &mut impl Write) -> Result<File> {
+pub(super) fn wait(
+    pin_dir: &Path,
+    maps: &Maps,
+    limit: Duration,
+    out: &mut impl Write,
+) -> Result<File> {
     let (start, mut said) = (Instant::now(), None::<Instant>);
     loop {
         out.flush()?;

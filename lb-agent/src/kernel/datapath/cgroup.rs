@@ -32,7 +32,7 @@ fn collect(dir: &Path, flags: u32, ids: &mut BTreeSet<u32>) -> Result<()> {
 
 /// Other owners' programs that can change the addresses of sockets in or below a cgroup, each by
 /// its name and id. Agents of other network namespaces leave this node's sockets alone.
-pub fn foreign_hooks(dir: &Path) -> Result<Vec<String>> {
+pub(crate) fn foreign_hooks(dir: &Path) -> Result<Vec<String>> {
     let mut ids = BTreeSet::new();
     collect(dir, EFFECTIVE, &mut ids)
         .with_context(|| format!("cannot list the socket hooks of {}", dir.display()))?;
@@ -46,7 +46,7 @@ pub fn foreign_hooks(dir: &Path) -> Result<Vec<String>> {
 }
 
 /// What such hooks mean.
-pub fn warning(hooks: &[String]) -> String {
+pub(crate) fn warning(hooks: &[String]) -> String {
     format!(
         "another owner has cgroup socket hooks, as Cilium leaves behind, which can translate or \
          refuse a connection to a Service before zonelb sees it: {}",

@@ -15,7 +15,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 use crate::kernel::netlink::{Netlink, Raw, errno};
 
 /// A message about a qdisc or a filter.
-pub type TcRaw = Raw<20>;
+pub(crate) type TcRaw = Raw<20>;
 
 const EVERY_PROTOCOL: u16 = 3_u16.to_be();
 /// Filters of different kinds cannot share a priority, so we take the first that will have us.
@@ -25,11 +25,11 @@ const PROGRAM_ID: u16 = 11;
 
 /// Tells our filters from other owners'. The next handle is for a stand-in, while one is moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Handle(u32);
+pub(crate) struct Handle(u32);
 
 impl Handle {
-    pub const NODE: Self = Self(0x7a6c_6200);
-    pub const INSIDE: Self = Self(0x7a6c_6202);
+    pub(crate) const NODE: Self = Self(0x7a6c_6200);
+    pub(crate) const INSIDE: Self = Self(0x7a6c_6202);
 
     const fn stand_in(self) -> Self {
         Self(self.0 + 1)
@@ -38,7 +38,7 @@ impl Handle {
 
 /// A filter on one side of a device.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Filter {
+pub(crate) struct Filter {
     pub handle: Handle,
     /// Its priority, and below that its protocol.
     info: u32,
@@ -48,17 +48,17 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub fn is_under(&self, ours: Handle) -> bool {
+    pub(crate) fn is_under(&self, ours: Handle) -> bool {
         [ours, ours.stand_in()].contains(&self.handle)
     }
 
     /// Whether its kind can remember connections.
-    pub fn may_keep_state(&self) -> bool {
+    pub(crate) fn may_keep_state(&self) -> bool {
         matches!(self.kind.as_str(), "bpf" | "flower")
     }
 
     /// Whether it leaves no place before it. At one priority, the latest filter runs first.
-    pub fn is_unbeatable(&self) -> bool {
+    pub(crate) fn is_unbeatable(&self) -> bool {
         self.info >> 16 == 1 && (self.kind != "bpf" || self.info != info(1))
     }
 }
@@ -83,7 +83,7 @@ fn qdisc(index: u32) -> TcMessage {
 }
 
 /// The filters that a packet meets, in order.
-pub fn filters(index: u32, side: Side) -> Result<Vec<Filter>> {
+pub(crate) fn filters(index: u32, side: Side) -> Result<Vec<Filter>> {
     let all: Vec<TcRaw> = Netlink::open(NETLINK_ROUTE)?
         .dump_as(&Message::GetTrafficFilter(on_side(index, side)))
         .context("cannot list TC filters")?;
@@ -104,13 +104,13 @@ pub fn filters(index: u32, side: Side) -> Result<Vec<Filter>> {
 }
 
 /// The qdiscs of every device.
-pub fn qdiscs() -> Result<Vec<TcRaw>> {
+pub(crate) fn qdiscs() -> Result<Vec<TcRaw>> {
     let request = TcRaw::new(libc::RTM_GETQDISC, &[]);
     Netlink::open(NETLINK_ROUTE)?.dump(&request).context("cannot list the qdiscs")
 }
 
 /// Gives the device a clsact qdisc. Returns false if it had one.
-pub fn add_qdisc(index: u32) -> Result<bool> {
+pub(crate) fn add_qdisc(index: u32) -> Result<bool> {
     let netlink = Netlink::open(NETLINK_ROUTE)?;
     match netlink.change(Message::NewQueueDiscipline(qdisc(index)), NLM_F_CREATE | NLM_F_EXCL) {
         Ok(()) => return Ok(true),
@@ -132,7 +132,12 @@ pub fn add_qdisc(index: u32) -> Result<bool> {
 }
 
 /// Adds our filter or replaces its program, and puts it before any other that it can be before.
-pub fn attach(index: u32, side: Side, handle: Handle, program: BorrowedFd<'_>) -> Result<()> {
+pub(crate) fn attach(
+    index: u32,
+    side: Side,
+    handle: Handle,
+    program: BorrowedFd<'_>,
+) -> Result<()> {
     let held = filters(index, side)?;
     let find = |handle| held.iter().find(|it| it.handle == handle).map(|it| it.info);
     let is_in_place = held.first().is_some_and(|it| it.handle == handle || it.is_unbeatable());
@@ -188,13 +193,13 @@ fn delete(index: u32, side: Side, handle: Handle, info: u32) -> Result<()> {
 }
 
 /// Removes our filters from one side, if the device is still there.
-pub fn detach(index: u32, side: Side, handle: Handle) -> Result<()> {
+pub(crate) fn detach(index: u32, side: Side, handle: Handle) -> Result<()> {
     let ours = filters(index, side)?.into_iter().filter(|it| it.is_under(handle));
     ours.into_iter().try_for_each(|it| delete(index, side, it.handle, it.info))
 }
 
 /// Removes the qdisc that we added, unless someone else has come to use it.
-pub fn remove_qdisc(index: u32) -> Result<()> {
+pub(crate) fn remove_qdisc(index: u32) -> Result<()> {
     for side in SIDES {
         if !filters(index, side)?.is_empty() {
             return Ok(());

@@ -12,7 +12,7 @@ use super::{Maps, maps::LAST_DROPS};
 const CALM: Duration = Duration::from_secs(5);
 
 /// The drops for one reason.
-pub struct Drops {
+pub(crate) struct Drops {
     pub reason: Counter,
     /// Since the datapath was installed.
     pub count: u64,
@@ -23,7 +23,7 @@ pub struct Drops {
 
 impl Drops {
     /// Those of the [`Counter::FAULTS`] that have happened.
-    pub fn read(maps: &Maps) -> Result<Vec<Self>> {
+    pub(crate) fn read(maps: &Maps) -> Result<Vec<Self>> {
         let Some(table) = maps.if_pinned::<u32, LastDrop>(LAST_DROPS)? else {
             return Ok(Vec::new());
         };
@@ -64,7 +64,7 @@ impl Drops {
         }
     }
 
-    pub const fn remedy(&self) -> &'static str {
+    pub(crate) const fn remedy(&self) -> &'static str {
         self.words().1
     }
 }
@@ -85,10 +85,10 @@ impl fmt::Display for Drops {
 
 /// Logs when drops begin and when they end.
 #[derive(Default)]
-pub struct DropLogger(Vec<Counter>);
+pub(crate) struct DropLogger(Vec<Counter>);
 
 impl DropLogger {
-    pub fn look(&mut self, maps: &Maps) -> Result<()> {
+    pub(crate) fn look(&mut self, maps: &Maps) -> Result<()> {
         for drops in Drops::read(maps)? {
             match (self.0.contains(&drops.reason), drops.age < CALM) {
                 (false, true) => {

@@ -22,7 +22,7 @@ pub(super) fn pins() -> impl Iterator<Item = MapName> {
     RINGS.into_iter().chain([TRACERS, LOST])
 }
 
-pub struct Listener {
+pub(crate) struct Listener {
     tracers: Table<u32, Tracer>,
     lost: Table<u32, u32>,
     lost_before: u32,
@@ -60,7 +60,7 @@ impl Listener {
     }
 
     /// The events that have come, after waiting at most so long for the first.
-    pub fn read(&mut self, wait: Duration) -> Result<Vec<Event>> {
+    pub(crate) fn read(&mut self, wait: Duration) -> Result<Vec<Event>> {
         ensure!(self.is_own()?, "this trace was held up, and another has taken its place");
         self.wish.until = now()? + LEASE;
         self.tracers.put(&self.place, &self.wish)?;
@@ -76,7 +76,7 @@ impl Listener {
     }
 
     /// How many have found the ring full since the last call.
-    pub fn take_lost(&mut self) -> Result<u32> {
+    pub(crate) fn take_lost(&mut self) -> Result<u32> {
         let now = self.lost.get(&self.place)?.unwrap_or_default();
         Ok(now.wrapping_sub(std::mem::replace(&mut self.lost_before, now)))
     }

@@ -60,13 +60,13 @@ pub(super) struct Growth {
 }
 
 impl Growth {
-    pub fn of(dir: &Path, name: MapName) -> Option<Self> {
+    pub(super) fn of(dir: &Path, name: MapName) -> Option<Self> {
         let (place, kind) = (0..).zip(TABLES).find(|(_, kind)| kind.name == name)?;
         Some(Self { dir: dir.into(), place, kind })
     }
 
     /// None if a release that made its tables at their full size has pinned this one.
-    pub fn limit(&self) -> Result<Option<u32>> {
+    pub(super) fn limit(&self) -> Result<Option<u32>> {
         if !self.dir.join(LIMITS).exists() {
             return Ok(None);
         }
@@ -74,17 +74,17 @@ impl Growth {
         Ok(limit.filter(|limit| *limit != 0))
     }
 
-    pub fn set_limit(&self, limit: u32) -> Result<()> {
+    pub(super) fn set_limit(&self, limit: u32) -> Result<()> {
         self.word(sys::UPDATE, LIMITS, self.place, limit).map(drop)
     }
 
     /// The size for a table of so many entries, with room for a third more.
-    pub fn size_for(&self, entries: usize, limit: u32) -> u32 {
+    pub(super) fn size_for(&self, entries: usize, limit: u32) -> u32 {
         let mut sizes = std::iter::successors(Some(self.kind.least), |size| size.checked_mul(STEP));
         sizes.find(|size| *size as usize / 4 * 3 >= entries).map_or(limit, |size| size.min(limit))
     }
 
-    pub fn create<K, V>(&self, size: u32) -> Result<MapData> {
+    pub(super) fn create<K, V>(&self, size: u32) -> Result<MapData> {
         let (name, key, value) = (self.kind.name, size_of::<K>(), size_of::<V>());
         let map = sys::create_hash(name.0, key.try_into()?, value.try_into()?, size)
             .with_context(|| format!("cannot create a {name} map of {size} entries"))?;
@@ -93,7 +93,7 @@ impl Growth {
 
     /// Puts `map` in the place of the table, whose entries it has. An agent that is killed half way
     /// leaves two that are alike, and the next goes on with the one that is pinned.
-    pub fn install(&self, map: &MapData) -> Result<()> {
+    pub(super) fn install(&self, map: &MapData) -> Result<()> {
         let next = self.dir.join(self.kind.next);
         let install = || {
             if next.exists() {
@@ -122,7 +122,7 @@ impl Growth {
     }
 
     /// Pins the pointer, for the programs to be loaded over.
-    pub fn pin_pointer<K, V>(&self) -> Result<()> {
+    pub(super) fn pin_pointer<K, V>(&self) -> Result<()> {
         let Some(name) = self.kind.pointer.filter(|it| !self.dir.join(it).exists()) else {
             return Ok(());
         };
@@ -134,7 +134,7 @@ impl Growth {
     }
 
     /// Sees to it that the table exists and has a limit, and that the programs read it.
-    pub fn prepare<K, V>(&self, limit: u32) -> Result<()> {
+    pub(super) fn prepare<K, V>(&self, limit: u32) -> Result<()> {
         let path = self.dir.join(self.kind.name);
         if !path.exists() {
             self.set_limit(limit)?;

@@ -28,7 +28,7 @@ const XDP: u32 = 37;
 
 /// Where the XDP program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum XdpAttachment {
+pub(crate) enum XdpAttachment {
     Native,
     Generic,
 }
@@ -59,7 +59,7 @@ struct Loading {
     is_twin: bool,
 }
 
-pub struct Hooks {
+pub(crate) struct Hooks {
     programs: Programs,
     /// Each is loaded when it is first needed.
     copies: HashMap<Loading, Programs>,
@@ -73,7 +73,7 @@ pub struct Hooks {
 
 impl Hooks {
     /// Verifies the programs before any running one is touched.
-    pub fn new(mut programs: Programs, pin_dir: &Path, preferred: Way) -> Result<Self> {
+    pub(crate) fn new(mut programs: Programs, pin_dir: &Path, preferred: Way) -> Result<Self> {
         programs.verify()?;
         let pins = Pins::under(pin_dir);
         fs::create_dir_all(pins.dir())
@@ -84,17 +84,17 @@ impl Hooks {
         Ok(Self { programs, copies: HashMap::new(), pins, has_tcx, way, current: HashSet::new() })
     }
 
-    pub const fn pins(&self) -> &Pins {
+    pub(crate) const fn pins(&self) -> &Pins {
         &self.pins
     }
 
     /// A device keeps the way that it was first attached in: both at once would translate twice.
-    pub fn way(&self, hook_state: &HookState) -> Way {
+    pub(crate) fn way(&self, hook_state: &HookState) -> Way {
         hook_state.way.unwrap_or(self.way)
     }
 
     /// The pins are named for their cgroup, so that hooks on an earlier one are not kept.
-    pub fn attach_sockets(&mut self, cgroup: &File) -> Result<()> {
+    pub(crate) fn attach_sockets(&mut self, cgroup: &File) -> Result<()> {
         let id = cgroup.metadata()?.ino();
         for (name, hook) in SOCKET_HOOKS.into_iter().zip(cgroup::ATTACH_TYPES) {
             let (pin, program) = (Pin::Socket(name, id), self.programs.get(name)?.fd()?.as_fd());
@@ -114,7 +114,7 @@ impl Hooks {
     }
 
     /// Verifies the programs for pods' own ends, so that the first such pod need not wait for that.
-    pub fn prepare_inside(&mut self) -> Result<()> {
+    pub(crate) fn prepare_inside(&mut self) -> Result<()> {
         let inside = Loading { is_inside: true, is_twin: false };
         SIDES.into_iter().try_for_each(|side| self.tc(inside, side, Framing::Ethernet).map(drop))
     }
@@ -133,12 +133,12 @@ impl Hooks {
         Ok((id, program.fd()?.try_clone()?))
     }
 
-    pub fn hook_state(&self, site: Site, filters: &Filters) -> Result<HookState> {
+    pub(crate) fn hook_state(&self, site: Site, filters: &Filters) -> Result<HookState> {
         site.hook_state(&self.pins, filters, self.has_tcx, |id| self.current.contains(&id))
     }
 
     /// Whether a site has, or may have, TC programs of an earlier loading.
-    pub fn is_outdated(&self, site: Site) -> bool {
+    pub(crate) fn is_outdated(&self, site: Site) -> bool {
         let hook_state =
             Filters::read(site.index).and_then(|filters| self.hook_state(site, &filters));
         !hook_state.is_ok_and(|it| it.ours.iter().flatten().all(|id| self.current.contains(id)))
@@ -146,7 +146,7 @@ impl Hooks {
 
     /// Sees to it that a site has these programs, and that they run first: one before ours could end
     /// the chain. Returns how it is then.
-    pub fn attach_tc(
+    pub(crate) fn attach_tc(
         &mut self,
         site: Site,
         framing: Framing,
@@ -182,7 +182,7 @@ impl Hooks {
     }
 
     /// How the XDP program of this or an earlier agent is attached to a device.
-    pub fn xdp(&self, index: u32) -> Result<Option<XdpAttachment>> {
+    pub(crate) fn xdp(&self, index: u32) -> Result<Option<XdpAttachment>> {
         for how in XdpAttachment::ALL {
             if self.pins.is_live(how.pin(index))? {
                 return Ok(Some(how));
@@ -192,7 +192,7 @@ impl Hooks {
     }
 
     /// Attaches the XDP program in the way given, or detaches it. Swapping one resets no link.
-    pub fn set_xdp(&mut self, index: u32, wanted: Option<XdpAttachment>) -> Result<()> {
+    pub(crate) fn set_xdp(&mut self, index: u32, wanted: Option<XdpAttachment>) -> Result<()> {
         for other in XdpAttachment::ALL.into_iter().filter(|it| Some(*it) != wanted) {
             self.pins.remove(other.pin(index))?;
         }

@@ -3,16 +3,16 @@
 use std::{fmt, path::Path};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MapName(pub &'static str);
+pub(crate) struct MapName(pub &'static str);
 
 impl MapName {
-    pub const POD_FLOWS: Self = Self("pod_flows");
-    pub const OUTSIDE_FLOWS: Self = Self("outside_flows");
-    pub const FLOW_INDEX: Self = Self("flow_index");
-    pub const AFFINITY: Self = Self("affinity");
+    pub(crate) const POD_FLOWS: Self = Self("pod_flows");
+    pub(crate) const OUTSIDE_FLOWS: Self = Self("outside_flows");
+    pub(crate) const FLOW_INDEX: Self = Self("flow_index");
+    pub(crate) const AFFINITY: Self = Self("affinity");
 
     /// The maps that the programs add flows to.
-    pub const FLOWS: [Self; 3] = [Self::POD_FLOWS, Self::OUTSIDE_FLOWS, Self::FLOW_INDEX];
+    pub(crate) const FLOWS: [Self; 3] = [Self::POD_FLOWS, Self::OUTSIDE_FLOWS, Self::FLOW_INDEX];
 }
 
 impl AsRef<Path> for MapName {

@@ -12,17 +12,17 @@ use lb_core::{
 
 use super::{Maps, now, outliers::Ejections};
 
-pub fn service_name(info: &PortInfo) -> ObjectName {
+pub(crate) fn service_name(info: &PortInfo) -> ObjectName {
     ObjectName::new(info.namespace.as_str(), info.service.as_str())
 }
 
-pub struct Named {
+pub(crate) struct Named {
     pub name: ObjectName,
     pub is_headless: bool,
 }
 
 /// The names of those Services that are wanted.
-pub fn services(
+pub(crate) fn services(
     maps: &Maps,
     is_wanted: impl Fn(ServiceId) -> bool,
 ) -> Result<HashMap<ServiceId, Named>> {
@@ -41,7 +41,7 @@ pub fn services(
 }
 
 /// The Service that a user means.
-pub fn find(maps: &Maps, wanted: &str) -> Result<ServiceId> {
+pub(crate) fn find(maps: &Maps, wanted: &str) -> Result<ServiceId> {
     let mut services = services(maps, |_| true)?;
     services.retain(|_, it| *wanted == *it.name.name || wanted == it.name.to_string());
     match services.keys().collect::<Vec<_>>()[..] {
@@ -76,14 +76,14 @@ fn outdated<'a>(maps: &Maps, targets: impl Iterator<Item = &'a Target>) -> Resul
 }
 
 /// The traffic of each Service that has had a connection.
-pub fn traffic(maps: &Maps) -> Result<BTreeMap<ObjectName, Traffic>> {
+pub(crate) fn traffic(maps: &Maps) -> Result<BTreeMap<ObjectName, Traffic>> {
     let counted = maps.traffic()?.read()?;
     let names = services(maps, |id| counted.contains_key(&id))?;
     Ok(names.into_iter().map(|(id, it)| (it.name, counted[&id])).collect())
 }
 
 /// All that has been counted. The clients take longest to read, and can be left out.
-pub fn traffic_stats(maps: &Maps, with_clients: bool) -> Result<TrafficStats> {
+pub(crate) fn traffic_stats(maps: &Maps, with_clients: bool) -> Result<TrafficStats> {
     let traffic = maps.traffic()?;
     let (seconds, totals, by_zone) = (
         std::time::Duration::from_nanos(now()?).as_secs_f64(),

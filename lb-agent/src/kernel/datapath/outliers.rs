@@ -10,15 +10,15 @@ use super::{Maps, now};
 
 /// One client, or every client, skips a backend.
 #[derive(Clone, Copy)]
-pub struct Ejection {
+pub(crate) struct Ejection {
     pub client: Option<Client>,
     pub age: Duration,
 }
 
-pub struct Ejections(HashMap<Endpoint, Vec<Ejection>>);
+pub(crate) struct Ejections(HashMap<Endpoint, Vec<Ejection>>);
 
 impl Ejections {
-    pub fn read(maps: &Maps) -> Result<Self> {
+    pub(crate) fn read(maps: &Maps) -> Result<Self> {
         let (now, mut all) = (now()?, HashMap::<_, Vec<_>>::new());
         let mut add = |backend, client, since| {
             if since != 0 {
@@ -49,12 +49,12 @@ impl Ejections {
         Ok(Self(all))
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     /// The one for every client comes first.
-    pub fn of(&self, backend: Endpoint, protocol: Protocol) -> &[Ejection] {
+    pub(crate) fn of(&self, backend: Endpoint, protocol: Protocol) -> &[Ejection] {
         let port = if protocol == Protocol::TCP { backend.port } else { Port(0) };
         self.0
             .get(&Endpoint::new(backend.addr, port))

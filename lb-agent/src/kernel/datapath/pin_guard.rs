@@ -85,7 +85,7 @@ impl Folder {
 
 /// Whether the pins are in place.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum PinState {
+pub(crate) enum PinState {
     #[default]
     Whole,
     /// Some have just gone, and whoever removes them may not have finished.
@@ -94,7 +94,7 @@ pub enum PinState {
     Lost,
 }
 
-pub struct PinGuard {
+pub(crate) struct PinGuard {
     dir: PathBuf,
     /// The directory that is locked against other agents.
     lock: &'static File,
@@ -104,7 +104,7 @@ pub struct PinGuard {
 
 impl PinGuard {
     /// Creates the pin directory, and holds it against other agents until the process ends.
-    pub fn claim(dir: &Path) -> Result<Self> {
+    pub(crate) fn claim(dir: &Path) -> Result<Self> {
         let lock = lock(dir)?;
         // A layout that is not ours is refused later, with the other faults of an upgrade.
         let folders = [(Maps::own_folder(dir), false), (Pins::under(dir).dir().into(), true)];
@@ -114,7 +114,7 @@ impl PinGuard {
     }
 
     /// Looks at the pins. What is missing is put back at the second look, if that is a `poll`.
-    pub fn check(&mut self, is_poll: bool) -> PinState {
+    pub(crate) fn check(&mut self, is_poll: bool) -> PinState {
         if is_poll || self.state == PinState::Whole {
             self.state = self.mend().unwrap_or_else(|error| {
                 if self.state != PinState::Lost {

@@ -13,7 +13,7 @@ use super::{programs::SOCKET_HOOKS, sys::Link};
 
 /// What a device has of ours, in the order in which it is removed: first what opens flows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Hook {
+pub(crate) enum Hook {
     NativeXdp,
     GenericXdp,
     Ingress,
@@ -25,7 +25,7 @@ pub enum Hook {
 }
 
 impl Hook {
-    pub const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 6] = [
         Self::NativeXdp,
         Self::GenericXdp,
         Self::Ingress,
@@ -48,7 +48,7 @@ impl Hook {
 
 /// One entry of the folder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Pin {
+pub(crate) enum Pin {
     /// A socket hook, on the cgroup with this id.
     Socket(&'static str, u64),
     /// On the device with this index, or inside a pod under a [`Device::inside_key`].
@@ -74,12 +74,12 @@ impl Pin {
         Some(Self::Device(Hook::ALL.into_iter().find(|it| it.name() == name)?, index.parse().ok()?))
     }
 
-    pub const fn is_inside(self) -> bool {
+    pub(crate) const fn is_inside(self) -> bool {
         matches!(self, Self::Device(_, key) if Device::is_inside_key(key))
     }
 
     /// Whether it stands for something that only the device's own network namespace can reach.
-    pub const fn is_mark(self) -> bool {
+    pub(crate) const fn is_mark(self) -> bool {
         matches!(self, Self::Device(Hook::Filters | Hook::Qdisc, _))
     }
 }
@@ -87,18 +87,18 @@ impl Pin {
 /// A link is pinned under its name with this ending, until it takes the old one's place.
 const NEXT: &str = "-next";
 
-pub struct Pins(PathBuf);
+pub(crate) struct Pins(PathBuf);
 
 impl Pins {
-    pub fn under(pin_dir: &Path) -> Self {
+    pub(crate) fn under(pin_dir: &Path) -> Self {
         Self(pin_dir.join("links"))
     }
 
-    pub fn dir(&self) -> &Path {
+    pub(crate) fn dir(&self) -> &Path {
         &self.0
     }
 
-    pub fn path(&self, pin: Pin) -> PathBuf {
+    pub(crate) fn path(&self, pin: Pin) -> PathBuf {
         self.0.join(pin.to_string())
     }
 
@@ -114,25 +114,25 @@ impl Pins {
     }
 
     /// All of them, in the order in which to remove them.
-    pub fn list(&self) -> Result<Vec<Pin>> {
+    pub(crate) fn list(&self) -> Result<Vec<Pin>> {
         let mut pins: Vec<_> = self.names()?.iter().filter_map(|it| Pin::parse(it)).collect();
         pins.sort();
         Ok(pins)
     }
 
-    pub fn mark(&self, pin: Pin) -> Result<()> {
+    pub(crate) fn mark(&self, pin: Pin) -> Result<()> {
         let path = self.path(pin);
         fs::create_dir_all(&path).with_context(|| format!("cannot create {}", path.display()))
     }
 
     /// The id of the link's program, if it is pinned and what it was attached to is still there.
-    pub fn program(&self, pin: Pin) -> Result<Option<u32>> {
+    pub(crate) fn program(&self, pin: Pin) -> Result<Option<u32>> {
         let path = self.path(pin);
         let program = Link::open(&path).and_then(|link| link.map_or(Ok(None), |it| it.program()));
         program.with_context(|| format!("cannot inspect {}", path.display()))
     }
 
-    pub fn is_live(&self, pin: Pin) -> Result<bool> {
+    pub(crate) fn is_live(&self, pin: Pin) -> Result<bool> {
         Ok(self.program(pin)?.is_some())
     }
 
@@ -142,7 +142,7 @@ impl Pins {
 
     /// Pins a link in place of any other, which is detached last. One of the two is pinned at every
     /// moment, so a kill never leaves the hook empty.
-    pub fn replace(&self, pin: Pin, link: &Link) -> Result<()> {
+    pub(crate) fn replace(&self, pin: Pin, link: &Link) -> Result<()> {
         let next = self.next_path(pin);
         let replaced = link.pin(&next).and_then(|()| self.promote(pin));
         if replaced.is_err() {
@@ -158,7 +158,7 @@ impl Pins {
     }
 
     /// Finishes any [`Self::replace`] that an agent was killed in. For whoever has the lock.
-    pub fn finish_replacing(&self) -> Result<()> {
+    pub(crate) fn finish_replacing(&self) -> Result<()> {
         for pin in self.names()?.iter().filter_map(|it| Pin::parse(it.strip_suffix(NEXT)?)) {
             self.promote(pin)
                 .with_context(|| format!("cannot pin {}", self.path(pin).display()))?;
@@ -167,7 +167,7 @@ impl Pins {
     }
 
     /// Removes a mark, or detaches a link at once: one that is only unpinned lingers for a while.
-    pub fn remove(&self, pin: Pin) -> Result<()> {
+    pub(crate) fn remove(&self, pin: Pin) -> Result<()> {
         let path = self.path(pin);
         let remove = || {
             if pin.is_mark() {

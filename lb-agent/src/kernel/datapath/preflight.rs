@@ -35,7 +35,7 @@ const HELPERS: [(ProgramType, BpfHelper, &str); 7] = {
 /// `lbctl check` and a drain hold the lock for an instant, to see whether an agent has it.
 const LOCK_PATIENCE: Duration = Duration::from_millis(200);
 
-pub fn check_capabilities() -> Result<()> {
+pub(crate) fn check_capabilities() -> Result<()> {
     let held = Process::myself().and_then(|me| me.status()).context("cannot read /proc")?.capeff;
     // CAP_SYS_ADMIN includes CAP_BPF and CAP_PERFMON, and is needed to see others' programs.
     let missing: Vec<_> = [(CAP_NET_ADMIN, "CAP_NET_ADMIN"), (CAP_SYS_ADMIN, "CAP_SYS_ADMIN")]
@@ -51,7 +51,7 @@ pub fn check_capabilities() -> Result<()> {
 }
 
 /// Names what the kernel lacks. Its version says little, as enterprise kernels backport features.
-pub fn check_kernel() -> Result<()> {
+pub(crate) fn check_kernel() -> Result<()> {
     let mut missing = Vec::new();
     for (kind, name) in [
         (ProgramType::SchedClassifier, "TC programs (CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_ACT)"),
@@ -77,7 +77,7 @@ pub fn check_kernel() -> Result<()> {
 }
 
 /// Checks that `dir` is, or could be created, on a BPF filesystem.
-pub fn check_bpffs(dir: &Path) -> Result<()> {
+pub(crate) fn check_bpffs(dir: &Path) -> Result<()> {
     let failed = || format!("cannot pin maps in {}", dir.display());
     let absolute = std::path::absolute(dir).with_context(failed)?;
     let nearest = absolute.ancestors().find_map(|path| statfs(path).ok());
@@ -90,7 +90,7 @@ pub fn check_bpffs(dir: &Path) -> Result<()> {
 }
 
 /// Holds the pin directory for as long as the file is open. Returns `None` if someone else does.
-pub fn lock(dir: &Path) -> Result<Option<File>> {
+pub(crate) fn lock(dir: &Path) -> Result<Option<File>> {
     let failed = || format!("cannot lock {}", dir.display());
     let (file, start) = (File::open(dir).with_context(failed)?, Instant::now());
     loop {
@@ -104,7 +104,7 @@ pub fn lock(dir: &Path) -> Result<Option<File>> {
 }
 
 /// Creates the pin directory, and holds it against other agents.
-pub fn claim_pin_dir(dir: &Path) -> Result<File> {
+pub(crate) fn claim_pin_dir(dir: &Path) -> Result<File> {
     let failed = || format!("cannot pin maps in {}", dir.display());
     check_bpffs(dir)?;
     fs::create_dir_all(dir).with_context(failed)?;
@@ -118,7 +118,7 @@ pub fn claim_pin_dir(dir: &Path) -> Result<File> {
 }
 
 /// The cgroup for the socket hooks: the one given, or else the root of the cgroup v2 mount.
-pub fn cgroup_root(given: Option<&Path>) -> Result<PathBuf> {
+pub(crate) fn cgroup_root(given: Option<&Path>) -> Result<PathBuf> {
     const REMEDY: &str = "mount one with `mount -t cgroup2 none DIR`, and pass --cgroup-root DIR";
     let dir = if let Some(dir) = given {
         dir.to_owned()

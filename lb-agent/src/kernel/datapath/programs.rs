@@ -19,7 +19,7 @@ use super::{Maps, Sizes, name::MapName, trace};
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/lb-ebpf.o"));
 
 /// Those that clean up and translate back come first, so that no socket is ever shown a backend.
-pub const SOCKET_HOOKS: [&str; 9] = [
+pub(crate) const SOCKET_HOOKS: [&str; 9] = [
     "sock_release",
     "sock_recvmsg4",
     "sock_recvmsg6",

@@ -23,14 +23,15 @@ use log::{info, warn};
 use super::{Maps, Programs, Sizes, growth::Growth, name::MapName};
 
 /// The folders, in the order of the stages.
-pub const STAGES: [&str; 4] = ["resize-draft", "resize-reading", "resize-filling", "resize-filled"];
+pub(crate) const STAGES: [&str; 4] =
+    ["resize-draft", "resize-reading", "resize-filling", "resize-filled"];
 
 /// The maps that the programs add to all the while.
 const LIVE: [MapName; 4] =
     [MapName::POD_FLOWS, MapName::OUTSIDE_FLOWS, MapName::FLOW_INDEX, MapName::AFFINITY];
 
 /// Whether [`resize`] has anything to do.
-pub fn needs_resize(pin_dir: &Path, wanted: Sizes) -> Result<bool> {
+pub(crate) fn needs_resize(pin_dir: &Path, wanted: Sizes) -> Result<bool> {
     let pinned = Maps::inspect(&Maps::folder(pin_dir)?, wanted)?;
     Ok(STAGES.iter().any(|stage| pin_dir.join(stage).exists())
         || pinned.iter().any(|(_, wanted, held)| *held != Some(*wanted)))
@@ -39,7 +40,7 @@ pub fn needs_resize(pin_dir: &Path, wanted: Sizes) -> Result<bool> {
 /// Finishes any resize that was interrupted, and then gives the pinned maps the `wanted` sizes.
 /// All of them must exist. `attach` puts programs on every hook.
 /// Returns why any table has another size.
-pub fn resize(
+pub(crate) fn resize(
     pin_dir: &Path,
     wanted: Sizes,
     mut attach: impl FnMut(Programs) -> Result<Attached>,
@@ -59,7 +60,7 @@ pub fn resize(
 }
 
 /// How far the programs got.
-pub struct Attached {
+pub(crate) struct Attached {
     /// The devices that still have earlier ones. One that has none at all is in nobody's way.
     pub outdated: Vec<String>,
 }

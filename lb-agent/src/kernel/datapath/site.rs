@@ -11,23 +11,23 @@ use super::{
 
 /// The programs' sides. Egress comes first, so that no flow opens whose replies would go
 /// untranslated.
-pub const SIDES: [Side; 2] = [Side::EGRESS, Side::INGRESS];
+pub(crate) const SIDES: [Side; 2] = [Side::EGRESS, Side::INGRESS];
 
 const LOOPBACK: u32 = 1;
 
 /// What comes before the IP header on a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Framing {
+pub(crate) enum Framing {
     Ethernet,
     Ip,
 }
 
 /// The classic filters on a device's ingress and egress.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Filters([Vec<Filter>; 2]);
+pub(crate) struct Filters([Vec<Filter>; 2]);
 
 impl Filters {
-    pub fn read(index: u32) -> Result<Self> {
+    pub(crate) fn read(index: u32) -> Result<Self> {
         Ok(Self([clsact::filters(index, Side::INGRESS)?, clsact::filters(index, Side::EGRESS)?]))
     }
 
@@ -36,23 +36,23 @@ impl Filters {
     }
 
     /// Whether a filter of ours could not run first.
-    pub fn leave_no_first_place(&self) -> bool {
+    pub(crate) fn leave_no_first_place(&self) -> bool {
         self.0.iter().flatten().any(Filter::is_unbeatable)
     }
 }
 
 /// Whether the kernel has TCX, which came with Linux 6.6.
-pub fn has_tcx() -> bool {
+pub(crate) fn has_tcx() -> bool {
     sys::attached(LOOPBACK, tcx(Side::INGRESS), 0).is_ok()
 }
 
 /// Tells whether anybody has made a BPF link, as nearly all who attach by TCX do.
 #[derive(Default)]
-pub struct NewLinks(u32);
+pub(crate) struct NewLinks(u32);
 
 impl NewLinks {
     /// Since the last call. It takes one system call if there are none.
-    pub fn are_there(&mut self) -> bool {
+    pub(crate) fn are_there(&mut self) -> bool {
         sys::newest_link(self.0).map_or(true, |newest| newest.inspect(|it| self.0 = *it).is_some())
     }
 }
@@ -64,14 +64,14 @@ pub(super) fn tcx(side: Side) -> u32 {
 
 /// How our programs are attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Way {
+pub(crate) enum Way {
     Tcx,
     Clsact,
 }
 
 /// What else runs on a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Company {
+pub(crate) enum Company {
     #[default]
     Nobody,
     /// Filters that judge each packet by itself.
@@ -82,7 +82,7 @@ pub enum Company {
 
 /// How it is with a site.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct HookState {
+pub(crate) struct HookState {
     /// The id of our program for each of [`SIDES`].
     pub ours: [Option<u32>; 2],
     pub way: Option<Way>,
@@ -94,7 +94,7 @@ pub struct HookState {
 }
 
 impl HookState {
-    pub fn is_hooked(&self) -> bool {
+    pub(crate) fn is_hooked(&self) -> bool {
         self.ours.iter().all(Option::is_some)
     }
 }
@@ -102,18 +102,18 @@ impl HookState {
 /// One of the node's devices, or a pod's own end of its link. Its methods are for a thread that is
 /// in the device's network namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Site {
+pub(crate) struct Site {
     /// What its pins are named for.
     pub key: u32,
     pub index: u32,
 }
 
 impl Site {
-    pub const fn on_node(index: u32) -> Self {
+    pub(crate) const fn on_node(index: u32) -> Self {
         Self { key: index, index }
     }
 
-    pub const fn is_inside(self) -> bool {
+    pub(crate) const fn is_inside(self) -> bool {
         Device::is_inside_key(self.key)
     }
 
@@ -132,7 +132,7 @@ impl Site {
 
     /// TCX programs run before all filters. `is_known` spares a look at the pins for ids that are
     /// known to be ours.
-    pub fn hook_state(
+    pub(crate) fn hook_state(
         self,
         pins: &Pins,
         filters: &Filters,
@@ -175,7 +175,7 @@ impl Site {
     }
 
     /// Removes all that is ours, and first what opens flows.
-    pub fn detach(self, pins: &Pins) -> Result<()> {
+    pub(crate) fn detach(self, pins: &Pins) -> Result<()> {
         for hook in Hook::ALL {
             let pin = Pin::Device(hook, self.key);
             if !pins.path(pin).exists() {

@@ -13,9 +13,9 @@ use std::{
 use aya::maps::{MapData, MapType};
 
 const MAP_CREATE: i32 = 0;
-pub const LOOKUP: i32 = 1;
-pub const UPDATE: i32 = 2;
-pub const DELETE: i32 = 3;
+pub(super) const LOOKUP: i32 = 1;
+pub(super) const UPDATE: i32 = 2;
+pub(super) const DELETE: i32 = 3;
 const OBJ_PIN: i32 = 6;
 const OBJ_GET: i32 = 7;
 const OBJ_GET_INFO: i32 = 15;
@@ -29,7 +29,7 @@ const LINK_DETACH: i32 = 34;
 ///
 /// # Safety
 /// `attr` is the attribute block of `command`, and its pointers are to buffers of the right sizes.
-pub unsafe fn bpf<T>(command: i32, attr: &mut T) -> io::Result<Option<i32>> {
+pub(super) unsafe fn bpf<T>(command: i32, attr: &mut T) -> io::Result<Option<i32>> {
     // SAFETY: as the caller promises.
     let result = unsafe { libc::syscall(libc::SYS_bpf, command, &raw mut *attr, size_of::<T>()) };
     if let Ok(result @ 0..) = i32::try_from(result) {
@@ -40,19 +40,19 @@ pub unsafe fn bpf<T>(command: i32, attr: &mut T) -> io::Result<Option<i32>> {
 }
 
 /// An address for the kernel to read from.
-pub fn readable<T: ?Sized>(value: &T) -> u64 {
+pub(super) fn readable<T: ?Sized>(value: &T) -> u64 {
     std::ptr::from_ref(value).expose_provenance() as u64
 }
 
 /// An address for the kernel to write to.
-pub fn writable<T: ?Sized>(value: &mut T) -> u64 {
+pub(super) fn writable<T: ?Sized>(value: &mut T) -> u64 {
     std::ptr::from_mut(value).expose_provenance() as u64
 }
 
 /// `bpf_attr` for the commands on one entry.
 #[repr(C)]
 #[derive(Default)]
-pub struct EntryAttr {
+pub(super) struct EntryAttr {
     pub fd: u32,
     pub pad: u32,
     pub key: u64,
@@ -60,12 +60,17 @@ pub struct EntryAttr {
     pub flags: u64,
 }
 
-pub fn fd(map: &MapData) -> u32 {
+pub(super) fn fd(map: &MapData) -> u32 {
     map.fd().as_fd().as_raw_fd().cast_unsigned()
 }
 
 /// Runs [`LOOKUP`] or [`UPDATE`] on a map whose keys and values are single words.
-pub fn word(command: i32, map: &MapData, key: u32, mut value: u32) -> io::Result<Option<u32>> {
+pub(super) fn word(
+    command: i32,
+    map: &MapData,
+    key: u32,
+    mut value: u32,
+) -> io::Result<Option<u32>> {
     let info = map.info().map_err(io::Error::other)?;
     let is_array =
         info.map_type().is_ok_and(|it| matches!(it, MapType::Array | MapType::ArrayOfMaps));
@@ -92,24 +97,29 @@ fn create(name: &str, definition: [u32; 6]) -> io::Result<OwnedFd> {
 }
 
 /// A hash map that takes memory for an entry only while it holds it. aya's would have no name.
-pub fn create_hash(name: &str, key: u32, value: u32, entries: u32) -> io::Result<OwnedFd> {
+pub(super) fn create_hash(name: &str, key: u32, value: u32, entries: u32) -> io::Result<OwnedFd> {
     const NO_PREALLOC: u32 = 1;
     create(name, [MapType::Hash as u32, key, value, entries, NO_PREALLOC, 0])
 }
 
 /// An array of one map like `template`. aya's template would have type information, and Linux 6.1
 /// then takes no map without it.
-pub fn create_pointer(name: &str, template: &MapData) -> io::Result<OwnedFd> {
+pub(super) fn create_pointer(name: &str, template: &MapData) -> io::Result<OwnedFd> {
     create(name, [MapType::ArrayOfMaps as u32, 4, 4, 1, 0, fd(template)])
 }
 
 /// An attachment of a program, which lasts while it is open or pinned.
-pub struct Link(OwnedFd);
+pub(crate) struct Link(OwnedFd);
 
 impl Link {
     /// Attaches to a device by its index, or to a cgroup by its descriptor. aya would go by the
     /// kernel's version number, and by names that need not be text.
-    pub fn create(program: BorrowedFd<'_>, target: u32, hook: u32, flags: u32) -> io::Result<Self> {
+    pub(crate) fn create(
+        program: BorrowedFd<'_>,
+        target: u32,
+        hook: u32,
+        flags: u32,
+    ) -> io::Result<Self> {
         let mut attr = [program.as_raw_fd().cast_unsigned(), target, hook, flags];
         // SAFETY: the block is a descriptor, a target, an attach type and flags.
         let fd = unsafe { bpf(LINK_CREATE, &mut attr) }?.ok_or(io::ErrorKind::NotFound)?;
@@ -117,16 +127,16 @@ impl Link {
         Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }
 
-    pub fn open(pin: &Path) -> io::Result<Option<Self>> {
+    pub(crate) fn open(pin: &Path) -> io::Result<Option<Self>> {
         Ok(open_pin(pin)?.map(Self))
     }
 
-    pub fn pin(&self, at: &Path) -> io::Result<()> {
+    pub(crate) fn pin(&self, at: &Path) -> io::Result<()> {
         pin(self.0.as_fd(), at)
     }
 
     /// The id of its program, if it is a TCX, XDP or cgroup link that still has its target.
-    pub fn program(&self) -> io::Result<Option<u32>> {
+    pub(crate) fn program(&self) -> io::Result<Option<u32>> {
         #[repr(C)]
         struct Attr(i32, u32, u64);
         // For all three kinds, `bpf_link_info` names the target in its fifth word.
@@ -137,14 +147,14 @@ impl Link {
     }
 
     /// Takes its program off the hook.
-    pub fn detach(&self) -> io::Result<()> {
+    pub(crate) fn detach(&self) -> io::Result<()> {
         // SAFETY: the block is a descriptor.
         unsafe { bpf(LINK_DETACH, &mut self.0.as_raw_fd()) }.map(drop)
     }
 }
 
 /// The map or link that is pinned there, if any is.
-pub fn open_pin(at: &Path) -> io::Result<Option<OwnedFd>> {
+pub(super) fn open_pin(at: &Path) -> io::Result<Option<OwnedFd>> {
     let path = CString::new(at.as_os_str().as_bytes())?;
     // SAFETY: the block is a path and no flags.
     let fd = unsafe { bpf(OBJ_GET, &mut [readable(path.as_c_str()), 0]) }?;
@@ -153,7 +163,7 @@ pub fn open_pin(at: &Path) -> io::Result<Option<OwnedFd>> {
 }
 
 /// Pins a map or a link.
-pub fn pin(object: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
+pub(super) fn pin(object: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
     #[repr(C)]
     struct Attr(u64, i32, u32);
     let path = CString::new(at.as_os_str().as_bytes())?;
@@ -163,7 +173,7 @@ pub fn pin(object: BorrowedFd<'_>, at: &Path) -> io::Result<()> {
 }
 
 /// The ids of the programs on a hook of a device or a cgroup, in the order in which they run.
-pub fn attached(target: u32, hook: u32, flags: u32) -> io::Result<Vec<u32>> {
+pub(super) fn attached(target: u32, hook: u32, flags: u32) -> io::Result<Vec<u32>> {
     /// The kernel allows no more on a TCX hook.
     const MOST: u32 = 64;
     #[repr(C)]
@@ -192,7 +202,7 @@ pub fn attached(target: u32, hook: u32, flags: u32) -> io::Result<Vec<u32>> {
 
 /// Replaces the program of a pinned link in one step. Returns false if there is no such link, or if
 /// what it was attached to has gone.
-pub fn swap_program(pin: &Path, program: BorrowedFd<'_>) -> io::Result<bool> {
+pub(super) fn swap_program(pin: &Path, program: BorrowedFd<'_>) -> io::Result<bool> {
     let Some(Link(link)) = Link::open(pin)? else { return Ok(false) };
     // SAFETY: the block is two descriptors and no flags.
     match unsafe { bpf(LINK_UPDATE, &mut [link.as_raw_fd(), program.as_raw_fd(), 0, 0]) } {
@@ -202,7 +212,7 @@ pub fn swap_program(pin: &Path, program: BorrowedFd<'_>) -> io::Result<bool> {
 }
 
 /// The id of the newest BPF link of any owner, if there is one that is newer than `after`.
-pub fn newest_link(after: u32) -> io::Result<Option<u32>> {
+pub(super) fn newest_link(after: u32) -> io::Result<Option<u32>> {
     let mut ids = [after, 0, 0];
     // SAFETY: the block is an id, room for the next, and flags.
     while unsafe { bpf(LINK_NEXT_ID, &mut ids) }?.is_some() {

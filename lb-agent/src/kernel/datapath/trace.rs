@@ -43,7 +43,7 @@ fn in_words(line: &str) -> Option<String> {
     ))
 }
 
-pub fn start(ebpf: &mut Ebpf) -> Result<()> {
+pub(super) fn start(ebpf: &mut Ebpf) -> Result<()> {
     let mut logger = EbpfLogger::init_with_logger(ebpf, Words).context("cannot start the trace")?;
     std::thread::Builder::new().name("trace".into()).spawn(move || {
         loop {

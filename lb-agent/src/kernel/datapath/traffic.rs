@@ -14,7 +14,7 @@ pub(super) const BY_ZONE: MapName = MapName("zone_traffic");
 pub(super) const BY_CLIENT: MapName = MapName("client_traffic");
 
 /// A map whose keys and values are so many words, which are types that aya knows.
-pub struct Counts<K, V, const KEY: usize, const VALUE: usize> {
+pub(crate) struct Counts<K, V, const KEY: usize, const VALUE: usize> {
     /// None if an earlier release has pinned the maps.
     map: Option<PerCpuHashMap<MapData, [u64; KEY], [u64; VALUE]>>,
     layout: PhantomData<(K, V)>,
@@ -37,7 +37,7 @@ impl<K: Pod + Eq + Hash, V: Pod, const KEY: usize, const VALUE: usize> Counts<K,
     }
 
     /// Each entry, summed over the CPUs.
-    pub fn read(&self) -> Result<HashMap<K, V>> {
+    pub(crate) fn read(&self) -> Result<HashMap<K, V>> {
         let mut all = HashMap::new();
         for entry in self.map.iter().flatten() {
             let (key, per_cpu) = entry.context("cannot read the traffic's counts")?;
@@ -50,7 +50,7 @@ impl<K: Pod + Eq + Hash, V: Pod, const KEY: usize, const VALUE: usize> Counts<K,
     }
 
     /// Returns whether it was there.
-    pub fn delete(&mut self, key: K) -> Result<bool> {
+    pub(crate) fn delete(&mut self, key: K) -> Result<bool> {
         match self.map.as_mut().map(|map| map.remove(&bytemuck::cast(key))) {
             Some(Err(error)) if !is_absent(&error) => {
                 Err(error).context("cannot delete a count of traffic")

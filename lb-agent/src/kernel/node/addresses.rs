@@ -9,12 +9,12 @@ use lb_core::model::Family;
 use super::{links::Network, node_ports::NodePorts};
 
 /// The key of a range in one of the node's lists.
-pub fn in_list(list: u32, range: IpNet) -> RangeKey {
+pub(crate) fn in_list(list: u32, range: IpNet) -> RangeKey {
     let host_bits = range.max_prefix_len() - range.prefix_len();
     RangeKey::in_list(list, range.network().into(), (128 - host_bits).into())
 }
 
-pub const fn is_link_local(ip: IpAddr) -> bool {
+pub(crate) const fn is_link_local(ip: IpAddr) -> bool {
     match ip {
         IpAddr::V4(ip) => ip.is_link_local(),
         IpAddr::V6(ip) => ip.is_unicast_link_local(),
@@ -41,7 +41,7 @@ fn flags(range: IpNet, ports: &NodePorts, primary: &[IpAddr]) -> AddressFlags {
 }
 
 /// The node's single addresses, and which of them have NodePorts.
-pub fn singles(
+pub(crate) fn singles(
     network: &Network,
     ports: &NodePorts,
     primary: &[IpAddr],
@@ -53,7 +53,7 @@ pub fn singles(
 }
 
 /// The ranges that are local as a whole, and the clients that may reach NodePorts.
-pub fn ranges(
+pub(crate) fn ranges(
     network: &Network,
     ports: &NodePorts,
     primary: &[IpAddr],
@@ -81,7 +81,7 @@ pub fn ranges(
 }
 
 /// Where health check ports listen. The unspecified address stands for all of its family.
-pub fn listening(
+pub(crate) fn listening(
     singles: &BTreeMap<Addr, AddressFlags>,
     ports: &NodePorts,
     primary: &[IpAddr],

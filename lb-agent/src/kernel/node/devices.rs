@@ -17,14 +17,14 @@ use crate::kernel::datapath::site::{Filters, Framing};
 
 /// What is known of the pods' network beforehand.
 #[derive(Clone, Debug, Default)]
-pub struct PodNetwork {
+pub(crate) struct PodNetwork {
     pub ranges: Vec<IpNet>,
     /// The device that pods' traffic is told by, if not by its source.
     pub device: Option<PodDevice>,
 }
 
 #[derive(Clone, Debug)]
-pub enum PodDevice {
+pub(crate) enum PodDevice {
     Named(String),
     Prefixed(String),
 }
@@ -39,11 +39,11 @@ impl PodDevice {
 }
 
 /// The devices to attach to, by index.
-pub type Devices = BTreeMap<u32, (Device, Framing)>;
+pub(crate) type Devices = BTreeMap<u32, (Device, Framing)>;
 
 /// Each packet must cross exactly one of them on its way in, and one on its way out. `primary` is
 /// the Node's primary addresses.
-pub fn devices(network: &Network, pods: &PodNetwork, primary: &[IpAddr]) -> Devices {
+pub(crate) fn devices(network: &Network, pods: &PodNetwork, primary: &[IpAddr]) -> Devices {
     let links = &network.links;
     let (sources, carriers) = (Sources::new(links, primary), parents(links, Kind::Stacked));
     let device = |(index, link): (&u32, &Link)| {
@@ -82,7 +82,7 @@ pub fn devices(network: &Network, pods: &PodNetwork, primary: &[IpAddr]) -> Devi
 }
 
 /// The links that have one of this kind on top of them, in this namespace.
-pub fn parents(links: &Links, kind: Kind) -> HashSet<u32> {
+pub(crate) fn parents(links: &Links, kind: Kind) -> HashSet<u32> {
     let here = links.values().filter(|it| it.kind == kind && it.parent_netns.is_none());
     here.filter_map(|it| it.parent).collect()
 }

@@ -26,7 +26,7 @@ const REBIND: Duration = Duration::from_secs(7);
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum NextProxy {
+pub(crate) enum NextProxy {
     KubeProxy,
     /// Its rules are there, and follow no change.
     Leftovers,
@@ -37,7 +37,7 @@ pub enum NextProxy {
 
 impl NextProxy {
     /// Looks on the usual ports and on `port`, and perhaps waits for kube-proxy to take them.
-    pub fn find(is_on_node: bool, port: Option<u16>, waits: bool) -> Result<Self> {
+    pub(crate) fn find(is_on_node: bool, port: Option<u16>, waits: bool) -> Result<Self> {
         if !is_on_node {
             return Ok(Self::Unknown);
         }
@@ -57,7 +57,7 @@ impl NextProxy {
     }
 
     /// Why it is not kube-proxy.
-    pub const fn lack(self) -> &'static str {
+    pub(crate) const fn lack(self) -> &'static str {
         match self {
             Self::Leftovers => {
                 "no running kube-proxy answers on this node, though it has left rules"
@@ -70,7 +70,7 @@ impl NextProxy {
     }
 
     /// What becomes of new connections.
-    pub fn outlook(self, is_dry_run: bool) -> String {
+    pub(crate) fn outlook(self, is_dry_run: bool) -> String {
         let (are, will) = if is_dry_run { ("would be", "would") } else { ("are", "will") };
         let fate = match self {
             Self::KubeProxy => return format!("New flows {are} left to kube-proxy."),

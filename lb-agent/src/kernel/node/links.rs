@@ -32,7 +32,7 @@ const VXLAN_EXTERNAL: u16 = 25;
 const GENEVE_EXTERNAL: u16 = 6;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Kind {
+pub(crate) enum Kind {
     /// Real or emulated hardware.
     #[default]
     Nic,
@@ -52,7 +52,7 @@ pub enum Kind {
 
 /// One of a link's addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Address {
+pub(crate) struct Address {
     pub ip: IpAddr,
     /// What it reaches directly: on a point-to-point link, the other end.
     pub subnet: IpNet,
@@ -63,7 +63,7 @@ pub struct Address {
 
 #[derive(Clone, Debug, Default)]
 #[expect(clippy::struct_excessive_bools, reason = "each is a fact of its own")]
-pub struct Link {
+pub(crate) struct Link {
     pub name: String,
     pub kind: Kind,
     /// The kernel's name for its kind, which hardware does not have.
@@ -97,16 +97,16 @@ pub struct Link {
     pub filters: Filters,
 }
 
-pub type Links = BTreeMap<u32, Link>;
+pub(crate) type Links = BTreeMap<u32, Link>;
 
 /// The node's links, and what its routes say beyond them.
 #[derive(Clone, Debug, Default)]
-pub struct Network {
+pub(crate) struct Network {
     pub links: Links,
     pub routing: Routing,
 }
 
-pub fn scan() -> Result<Network> {
+pub(crate) fn scan() -> Result<Network> {
     let netlink = Netlink::open(NETLINK_ROUTE)?;
     let mut links = list(&netlink)?;
     let addresses = netlink.dump(&AddressRaw::new(libc::RTM_GETADDR, &[]));
@@ -137,7 +137,7 @@ pub fn scan() -> Result<Network> {
 }
 
 /// The links of the socket's namespace, without their addresses, routes and qdiscs.
-pub fn list(netlink: &Netlink) -> Result<Links> {
+pub(crate) fn list(netlink: &Netlink) -> Result<Links> {
     // Only with a mask does the kernel make room for its largest link, however many names that has.
     let mask = attribute(libc::IFLA_EXT_MASK, &SKIP_STATISTICS.to_ne_bytes());
     let all = netlink.dump(&LinkRaw::new(libc::RTM_GETLINK, &[mask]));
@@ -145,13 +145,13 @@ pub fn list(netlink: &Netlink) -> Result<Links> {
 }
 
 /// Whether something has failed because its link is being deleted. The name outlasts the hooks.
-pub fn has_gone(index: u32, error: &anyhow::Error) -> bool {
+pub(crate) fn has_gone(index: u32, error: &anyhow::Error) -> bool {
     let code = error.root_cause().downcast_ref().and_then(std::io::Error::raw_os_error);
     code == Some(libc::ENODEV) || nix::net::if_::if_indextoname(index).is_err()
 }
 
 /// What the kernel has announced.
-pub enum Announcement {
+pub(crate) enum Announcement {
     /// A link that may lead to a pod.
     PodLink(u32, Box<Link>),
     /// Any other change to the links, or news that was lost.
@@ -164,7 +164,7 @@ pub enum Announcement {
     Other,
 }
 
-pub fn announced(bytes: &[u8]) -> Announcement {
+pub(crate) fn announced(bytes: &[u8]) -> Announcement {
     if let Some((is_new, routing)) = routes::announced(bytes) {
         return Announcement::Route { is_new, routing };
     }

@@ -1,21 +1,21 @@
 //! The node's own network: its devices, addresses, firewall, settings and sockets.
 
-pub mod addresses;
-pub mod conntrack;
-pub mod devices;
-pub mod firewall;
-pub mod handover;
-pub mod links;
+pub(crate) mod addresses;
+pub(crate) mod conntrack;
+pub(crate) mod devices;
+pub(crate) mod firewall;
+pub(crate) mod handover;
+pub(crate) mod links;
 mod name;
-pub mod node_ports;
-pub mod pods;
-pub mod reset;
+pub(crate) mod node_ports;
+pub(crate) mod pods;
+pub(crate) mod reset;
 mod routes;
-pub mod sockets;
-pub mod sources;
+pub(crate) mod sockets;
+pub(crate) mod sources;
 mod sysctl;
-pub mod unsupported;
-pub mod xdp_features;
+pub(crate) mod unsupported;
+pub(crate) mod xdp_features;
 
-pub use name::node_name;
-pub use sysctl::{PortRange, Sysctls};
+pub(crate) use name::node_name;
+pub(crate) use sysctl::{PortRange, Sysctls};

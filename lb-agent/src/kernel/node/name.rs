@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 
 /// The name given, or else the host's, normalised as kube-proxy does it.
-pub fn node_name(given: Option<&str>) -> Result<String> {
+pub(crate) fn node_name(given: Option<&str>) -> Result<String> {
     let name = match given.map(str::trim) {
         Some(name) if !name.is_empty() => name.to_lowercase(),
         _ => nix::unistd::gethostname()?.to_string_lossy().trim().to_lowercase(),

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use lb_core::model::Family;
 
 #[derive(Clone, Debug)]
-pub struct NodePorts {
+pub(crate) struct NodePorts {
     pub addresses: NodePortAddresses,
     /// Whether 127.0.0.1 may have them.
     pub on_loopback: bool,

@@ -48,7 +48,7 @@ pub struct Namespaces {
 
 /// A pod's own end of its link.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct End {
+pub(crate) struct End {
     pub site: Site,
     /// For people.
     pub name: String,
@@ -60,12 +60,12 @@ pub struct End {
 }
 
 /// The key of the other end of the node's link with this index.
-pub const fn peer_key(index: u32) -> u32 {
+pub(crate) const fn peer_key(index: u32) -> u32 {
     Device::inside_key(index)
 }
 
 /// Whether a key is that of an ipvlan or macvlan pod, of which the node has no link.
-pub const fn is_guest(key: u32) -> bool {
+pub(crate) const fn is_guest(key: u32) -> bool {
     Device::is_inside_key(key) && key & GUEST != 0
 }
 
@@ -87,7 +87,7 @@ fn enter<T: Send>(netns: &File, work: impl FnOnce() -> Result<T> + Send) -> Resu
 }
 
 /// Which ends to look for.
-pub struct Search<'a> {
+pub(crate) struct Search<'a> {
     /// The folder of namespace files.
     pub dir: &'a Path,
     pub links: &'a Links,
@@ -100,7 +100,7 @@ pub struct Search<'a> {
 impl Search<'_> {
     /// Shows each end to `visit`, which runs in its namespace. What cannot be entered is left out:
     /// the folder may be missing, and a namespace may be coming or going.
-    pub fn run(&self, mut visit: impl FnMut(End) + Send) -> Result<()> {
+    pub(crate) fn run(&self, mut visit: impl FnMut(End) + Send) -> Result<()> {
         let own =
             File::open("/proc/thread-self/ns/net").context("cannot open our own namespace")?;
         let (own_inode, netlink) = (own.metadata()?.ino(), Netlink::open(NETLINK_ROUTE)?);

@@ -9,7 +9,7 @@ use socket2::{Domain, Protocol, Socket, Type};
 
 const TTL: u8 = 64;
 
-pub fn send(from: SocketAddr, to: SocketAddr, sequence: u32) -> Result<()> {
+pub(crate) fn send(from: SocketAddr, to: SocketAddr, sequence: u32) -> Result<()> {
     let socket =
         Socket::new(Domain::for_address(to), Type::RAW, Some(Protocol::from(libc::IPPROTO_RAW)));
     let socket = socket.context("cannot open a raw socket, which takes the capability NET_RAW")?;

@@ -19,7 +19,7 @@ const RULE_MARK_MASK: u16 = 16;
 const NEXT_HOP: usize = 8;
 
 #[derive(Clone, Debug, Default)]
-pub struct Routing {
+pub(crate) struct Routing {
     /// What the kernel delivers to itself. Cloud agents put balancers' addresses here, on no link.
     pub local: Vec<IpNet>,
     /// Whether a rule goes by firewall marks.
@@ -28,7 +28,7 @@ pub struct Routing {
     pub through: HashMap<u32, bool>,
 }
 
-pub fn read(netlink: &Netlink) -> Result<Routing> {
+pub(super) fn read(netlink: &Netlink) -> Result<Routing> {
     let mut routing = Routing::default();
     let routes = netlink.dump(&RouteRaw::new(libc::RTM_GETROUTE, &[]));
     for route in routes.context("cannot list the routes")? {
@@ -42,7 +42,7 @@ pub fn read(netlink: &Netlink) -> Result<Routing> {
 }
 
 /// Whether the kernel has announced a new route and not a deleted one, and what that alone would say.
-pub fn announced(bytes: &[u8]) -> Option<(bool, Routing)> {
+pub(super) fn announced(bytes: &[u8]) -> Option<(bool, Routing)> {
     let NetlinkPayload::InnerMessage(route) =
         NetlinkMessage::<RouteRaw>::deserialize(bytes).ok()?.payload
     else {
@@ -90,7 +90,7 @@ fn add_hop(routing: &mut Routing, device: Option<u32>, hop: Attributes<'_>) {
 
 /// The IPv4 source that the kernel chooses for a device. A broadcast needs no route, and so no
 /// route's preferred source comes into it.
-pub fn source_v4(netlink: &Netlink, device: u32) -> Option<IpAddr> {
+pub(super) fn source_v4(netlink: &Netlink, device: u32) -> Option<IpAddr> {
     let question =
         [attribute(libc::RTA_DST, &[u8::MAX; 4]), attribute(libc::RTA_OIF, &device.to_ne_bytes())];
     let mut request = RouteRaw::new(libc::RTM_GETROUTE, &question).of_family(INET);

@@ -25,7 +25,7 @@ use crate::kernel::{
 };
 
 /// The number by which the socket hooks know this network namespace.
-pub fn netns_cookie() -> Result<u64> {
+pub(crate) fn netns_cookie() -> Result<u64> {
     const SO_NETNS_COOKIE: i32 = 71;
     let socket = UdpSocket::bind("0.0.0.0:0").context("cannot open a socket")?;
     let (mut cookie, mut len) = (0_u64, 8);
@@ -38,7 +38,7 @@ pub fn netns_cookie() -> Result<u64> {
 }
 
 /// A connected socket of the node.
-pub struct Connected {
+pub(crate) struct Connected {
     pub protocol: Protocol,
     pub own: Endpoint,
     pub peer: Endpoint,
@@ -56,7 +56,7 @@ fn request(family: u8, protocol: Protocol, socket_id: SocketId) -> SockDiagMessa
     })
 }
 
-pub fn connected(protocol: Protocol) -> Result<Vec<Connected>> {
+pub(crate) fn connected(protocol: Protocol) -> Result<Vec<Connected>> {
     let (netlink, mut all) = (Netlink::open(NETLINK_SOCK_DIAG)?, Vec::new());
     for (family, any) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
         for reply in netlink
@@ -75,12 +75,12 @@ pub fn connected(protocol: Protocol) -> Result<Vec<Connected>> {
 }
 
 impl Connected {
-    pub const fn tuple(&self) -> Tuple {
+    pub(crate) const fn tuple(&self) -> Tuple {
         Tuple::new(&self.own, &self.peer, self.protocol, Side::EGRESS)
     }
 
     /// The frontend that a UDP socket connected to, if its peer is a backend of that.
-    pub fn named(&self, maps: &Maps) -> Result<Option<Endpoint>> {
+    pub(crate) fn named(&self, maps: &Maps) -> Result<Option<Endpoint>> {
         // An earlier release has noted its connected sockets only among all the others.
         let key =
             SocketKey::new(u64::from_le_bytes(self.id.cookie), self.peer, SocketView::REVERSE);
@@ -91,7 +91,7 @@ impl Connected {
     }
 
     /// Its owner gets an error, and a TCP peer a reset.
-    pub fn abort(&self) -> Result<()> {
+    pub(crate) fn abort(&self) -> Result<()> {
         match Netlink::open(NETLINK_SOCK_DIAG)?.request(SockDiagDestroy::new(request(
             self.family,
             self.protocol,
@@ -108,7 +108,7 @@ impl Connected {
 /// Aborts the connected UDP sockets whose backend has gone, and those that are connected straight
 /// to one of the frontends just `written`, which now has backends for them, unless
 /// kube-proxy is serving them.
-pub fn abort_stale(
+pub(crate) fn abort_stale(
     maps: &Maps,
     written: &HashSet<FrontendKey>,
     inherited: &Inherited,

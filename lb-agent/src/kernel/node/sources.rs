@@ -27,7 +27,7 @@ fn own(link: &Link, family: Family) -> impl Iterator<Item = Address> {
     link.addresses.iter().copied().filter(move |it| it.is_source && Family::of(it.ip) == family)
 }
 
-pub struct Sources<'a> {
+pub(crate) struct Sources<'a> {
     links: &'a Links,
     primary: &'a [IpAddr],
     /// The IPv6 addresses that a device without any chooses among.
@@ -35,7 +35,7 @@ pub struct Sources<'a> {
 }
 
 impl<'a> Sources<'a> {
-    pub fn new(links: &'a Links, primary: &'a [IpAddr]) -> Self {
+    pub(crate) fn new(links: &'a Links, primary: &'a [IpAddr]) -> Self {
         let mut seen = BTreeSet::new();
         let all = links.values().flat_map(|link| own(link, Family::V6));
         let mut borrowed_v6: Vec<_> = all.filter(|it| seen.insert(it.ip)).collect();
@@ -46,7 +46,7 @@ impl<'a> Sources<'a> {
     }
 
     /// The fields of a device that routes know as `link`.
-    pub fn device(&self, index: u32, link: &Link) -> Device {
+    pub(crate) fn device(&self, index: u32, link: &Link) -> Device {
         let first = |family| own(link, family).next().map(|it| it.ip);
         let last_resort = |family: Family| {
             let any = || self.links.values().find_map(|it| own(it, family).next()).map(|it| it.ip);
@@ -66,7 +66,7 @@ impl<'a> Sources<'a> {
     }
 
     /// The table for these devices.
-    pub fn table(&self, devices: impl Iterator<Item = Device>) -> BTreeMap<RangeKey, Addr> {
+    pub(crate) fn table(&self, devices: impl Iterator<Item = Device>) -> BTreeMap<RangeKey, Addr> {
         let mut lists = BTreeSet::new();
         for device in devices {
             lists.extend(

@@ -32,7 +32,7 @@ const FEWEST_SNAT_PORTS: u32 = 4096;
 
 /// The node's `/proc/sys/net`, wherever that is mounted.
 #[derive(Clone)]
-pub struct Sysctls(pub PathBuf);
+pub(crate) struct Sysctls(pub PathBuf);
 
 impl Sysctls {
     fn get(&self, name: &str) -> Result<String> {
@@ -41,12 +41,12 @@ impl Sysctls {
         Ok(text.with_context(|| format!("cannot read {}", path.display()))?.trim().to_owned())
     }
 
-    pub fn number(&self, name: &str) -> Result<u64> {
+    pub(crate) fn number(&self, name: &str) -> Result<u64> {
         self.get(name)?.parse().with_context(|| format!("cannot make sense of {name}"))
     }
 
     /// Succeeds where the setting is read-only, if it already has that value.
-    pub fn set(&self, name: &str, value: u64) -> Result<()> {
+    pub(crate) fn set(&self, name: &str, value: u64) -> Result<()> {
         if self.number(name)? == value {
             return Ok(());
         }
@@ -56,7 +56,7 @@ impl Sysctls {
     }
 
     /// The source ports that are least likely to be wanted by anything else on the node.
-    pub fn free_ports(&self) -> Result<PortRange> {
+    pub(crate) fn free_ports(&self) -> Result<PortRange> {
         let text = self.get(EPHEMERAL_PORTS)?;
         let mut ends = text.split_whitespace().filter_map(|port| port.parse().ok());
         let ephemeral = ends.next().zip(ends.next());

@@ -19,7 +19,7 @@ const UNREADABLE: [&str; 6] = ["gre", "ip6gre", "xfrm", "vti", "vti6", "InfiniBa
 const FALLBACKS: [&str; 4] = ["gre0", "ip6gre0", "ip_vti0", "ip6_vti0"];
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Cause {
+pub(crate) enum Cause {
     /// The programs cannot read the packets of this kind of device.
     Kind(String),
     OpenVswitch,
@@ -32,7 +32,7 @@ pub enum Cause {
 
 impl Cause {
     /// For scripts.
-    pub const fn code(&self) -> &'static str {
+    pub(crate) const fn code(&self) -> &'static str {
         match self {
             Self::Kind(_) => "kind",
             Self::OpenVswitch => "open_vswitch",
@@ -42,7 +42,7 @@ impl Cause {
         }
     }
 
-    pub const fn remedy(&self) -> &'static str {
+    pub(crate) const fn remedy(&self) -> &'static str {
         match self {
             Self::Kind(_) | Self::OpenVswitch | Self::PolicyIpsec => {
                 "keep kube-proxy on this node if Service traffic goes that way"
@@ -56,13 +56,13 @@ impl Cause {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct UnsupportedDevice {
+pub(crate) struct UnsupportedDevice {
     pub device: String,
     pub cause: Cause,
 }
 
 impl UnsupportedDevice {
-    pub fn new(device: &str, cause: Cause) -> Self {
+    pub(crate) fn new(device: &str, cause: Cause) -> Self {
         Self { device: printable(device), cause }
     }
 }
@@ -117,14 +117,14 @@ fn cause(index: u32, link: &Link, links: &Links) -> Option<Cause> {
 }
 
 /// The links that are up and of a kind that is not served.
-pub fn of_links(links: &Links) -> impl Iterator<Item = UnsupportedDevice> {
+pub(crate) fn of_links(links: &Links) -> impl Iterator<Item = UnsupportedDevice> {
     links.iter().filter_map(|(index, link)| {
         Some(UnsupportedDevice::new(&link.name, cause(*index, link, links)?))
     })
 }
 
 /// Whether a policy encrypts packets with no device of their own.
-pub fn of_ipsec() -> Result<Option<UnsupportedDevice>> {
+pub(crate) fn of_ipsec() -> Result<Option<UnsupportedDevice>> {
     const GET_POLICY: u16 = 0x15;
     const TEMPLATES: u16 = 5;
     const INTERFACE_ID: u16 = 31;

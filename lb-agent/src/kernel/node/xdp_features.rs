@@ -19,7 +19,7 @@ const XDP_FEATURES: u16 = 3;
 const CAN_TRANSMIT: u64 = 1 << 2;
 
 /// The indexes of the devices that can.
-pub fn transmitters() -> Result<HashSet<u32>> {
+pub(crate) fn transmitters() -> Result<HashSet<u32>> {
     let netlink = Netlink::open(NETLINK_GENERIC)?;
     let message = |kind, command, attributes| Raw { kind, header: [command, 1, 0, 0], attributes };
     let replies =

@@ -12,7 +12,7 @@ use crate::{
     tasks::metrics::{Counted, counters, gauge, gauges, level},
 };
 
-pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
+pub(super) fn read(maps: &Maps, to: &Registry) -> Result<()> {
     read_counters(maps, to)?;
     read_dropping(maps, to)?;
 

@@ -65,7 +65,7 @@ fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
 
 /// Answers `/metrics`, `/traffic` and `/proxyMode`, and never returns. A scrape of many Services takes a while,
 /// so this wants a thread of its own.
-pub fn serve_metrics(
+pub(crate) fn serve_metrics(
     address: SocketAddr,
     metrics: Arc<Metrics>,
     servers: Arc<Servers>,

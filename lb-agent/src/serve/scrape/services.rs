@@ -21,7 +21,7 @@ use crate::{
     tasks::metrics::{counters, gauges},
 };
 
-pub fn read(maps: &Maps, to: &Registry) -> Result<()> {
+pub(super) fn read(maps: &Maps, to: &Registry) -> Result<()> {
     read_traffic(maps, to)?;
     read_zones(maps, to)?;
     read_skips(maps, to)?;

@@ -37,7 +37,7 @@ const REVIEW: Duration = Duration::from_secs(10);
 
 /// How it is with the node's devices.
 #[derive(Default)]
-pub struct Attachments {
+pub(crate) struct Attachments {
     /// What the programs are to be told.
     pub table: BTreeMap<u32, Device>,
     pub unattached: usize,
@@ -52,7 +52,7 @@ struct Failure {
     is_outdated: bool,
 }
 
-pub struct Attacher {
+pub(crate) struct Attacher {
     pub hooks: Hooks,
     maps: Arc<Maps>,
     netns_dir: PathBuf,
@@ -78,7 +78,7 @@ fn inside_entry(end: &End, devices: &Devices, links: &Links, sources: &Sources<'
 }
 
 impl Attacher {
-    pub fn new(mut hooks: Hooks, maps: Arc<Maps>, netns_dir: PathBuf) -> Result<Self> {
+    pub(crate) fn new(mut hooks: Hooks, maps: Arc<Maps>, netns_dir: PathBuf) -> Result<Self> {
         if hooks.way(&HookState::default()) == Way::Clsact {
             hooks.prepare_inside()?;
         }
@@ -114,7 +114,7 @@ impl Attacher {
     }
 
     /// Hooks a pod's link at once. On a full node a scan takes milliseconds, and the pod is waiting.
-    pub fn greet(
+    pub(crate) fn greet(
         &mut self,
         index: u32,
         links: &Links,
@@ -193,19 +193,19 @@ impl Attacher {
     }
 
     /// The sites whose earlier programs cannot be replaced, and why not.
-    pub fn outdated(&self) -> Vec<String> {
+    pub(crate) fn outdated(&self) -> Vec<String> {
         let outdated = self.failures.values().filter(|it| it.is_outdated);
         outdated.map(|it| format!("{} ({})", it.what, it.error)).collect()
     }
 
     /// Whether a pod that the node has no link to has been hooked.
-    pub fn has_guests(&self) -> bool {
+    pub(crate) fn has_guests(&self) -> bool {
         self.inside.keys().any(|key| pods::is_guest(*key))
     }
 
     /// Brings every device's hooks up to date. With `search`, pods are looked for even if nothing
     /// on the node calls for it.
-    pub fn place(
+    pub(crate) fn place(
         &mut self,
         links: &Links,
         devices: &Devices,
@@ -336,7 +336,7 @@ impl Attacher {
     }
 
     /// Detaches from the node's devices that are no longer to have hooks.
-    pub fn retain(&self, devices: &Devices) -> Result<()> {
+    pub(crate) fn retain(&self, devices: &Devices) -> Result<()> {
         let keys = device_keys(self.hooks.pins())?.into_iter();
         let mut stale =
             keys.filter(|key| !Device::is_inside_key(*key) && !devices.contains_key(key));
@@ -351,7 +351,7 @@ fn device_keys(pins: &Pins) -> Result<BTreeSet<u32>> {
 }
 
 /// Removes every hook that is pinned or marked, and first those of the sockets.
-pub fn detach_all(pins: &Pins, netns_dir: &Path) -> Result<()> {
+pub(crate) fn detach_all(pins: &Pins, netns_dir: &Path) -> Result<()> {
     pins.finish_replacing()?;
     let all = pins.list()?;
     all.iter()

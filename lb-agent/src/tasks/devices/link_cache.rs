@@ -16,7 +16,7 @@ use crate::kernel::{
     },
 };
 
-pub struct LinkCache {
+pub(super) struct LinkCache {
     pods: PodNetwork,
     node_ports: NodePorts,
     /// The Node's primary addresses.
@@ -27,7 +27,7 @@ pub struct LinkCache {
 }
 
 /// What the announcement of a veth comes to.
-pub enum LinkEvent {
+pub(super) enum LinkEvent {
     /// It is new, or has joined a bridge. These are the devices with it.
     Joined(Devices),
     OfPod,
@@ -35,17 +35,17 @@ pub enum LinkEvent {
 }
 
 impl LinkCache {
-    pub fn new(pods: PodNetwork, node_ports: NodePorts, primary: Vec<IpAddr>) -> Self {
+    pub(super) fn new(pods: PodNetwork, node_ports: NodePorts, primary: Vec<IpAddr>) -> Self {
         let (network, devices, node_port_addresses) = Default::default();
         Self { pods, node_ports, primary, network, devices, node_port_addresses }
     }
 
-    pub fn sources(&self) -> Sources<'_> {
+    pub(super) fn sources(&self) -> Sources<'_> {
         Sources::new(&self.network.links, &self.primary)
     }
 
     /// Takes in a link from the kernel's announcement, ahead of the next scan.
-    pub fn note(&mut self, index: u32, link: Link) -> LinkEvent {
+    pub(super) fn note(&mut self, index: u32, link: Link) -> LinkEvent {
         let links = &mut self.network.links;
         match links.get_mut(&index).filter(|known| known.parent_netns.is_some()) {
             Some(known) if link.master.is_none() || link.master == known.master => {
@@ -59,7 +59,7 @@ impl LinkCache {
         LinkEvent::Joined(devices::devices(&self.network, &self.pods, &self.primary))
     }
 
-    pub fn scan(&mut self, maps: &Maps) -> Result<()> {
+    pub(super) fn scan(&mut self, maps: &Maps) -> Result<()> {
         let (network, ports, primary) = (links::scan()?, &self.node_ports, &self.primary[..]);
         let singles = addresses::singles(&network, ports, primary);
         maps.addresses.replace_all(&singles)?;

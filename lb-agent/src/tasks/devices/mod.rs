@@ -1,6 +1,6 @@
 //! Keeps the hooks, and the tables of devices and addresses, in step with the node's links.
 
-pub mod attachment;
+pub(crate) mod attachment;
 mod link_cache;
 mod reconciler;
 mod wakes;
@@ -16,7 +16,7 @@ use log::warn;
 use nix::time::{ClockId, clock_gettime};
 
 use self::wakes::Urgency;
-pub use self::{
+pub(crate) use self::{
     reconciler::{DeviceReconciler, DeviceState, Options},
     wakes::{Wake, subscribe},
     xdp::XdpChoice,
@@ -42,7 +42,7 @@ fn cpu_time() -> Duration {
 }
 
 /// Looks whenever there is a reason to, and reports each change.
-pub fn follow(
+pub(crate) fn follow(
     mut reconciler: DeviceReconciler,
     mut pins: PinGuard,
     wakes: &Receiver<Wake>,

@@ -21,7 +21,7 @@ use crate::kernel::{
 };
 
 #[derive(Clone, Debug)]
-pub struct Options {
+pub(crate) struct Options {
     pub netns_dir: PathBuf,
     pub xdp: XdpChoice,
     pub pods: PodNetwork,
@@ -30,7 +30,7 @@ pub struct Options {
 
 /// The result of a look.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct DeviceState {
+pub(crate) struct DeviceState {
     /// The primary addresses that it went by.
     pub primary: Vec<IpAddr>,
     /// Where health check ports listen. The unspecified address stands for all of its family.
@@ -43,7 +43,7 @@ pub struct DeviceState {
     pub pins: PinState,
 }
 
-pub struct DeviceReconciler {
+pub(crate) struct DeviceReconciler {
     attacher: Attacher,
     xdp: Xdp,
     maps: Arc<Maps>,
@@ -54,7 +54,7 @@ pub struct DeviceReconciler {
 }
 
 impl DeviceReconciler {
-    pub fn new(hooks: Hooks, maps: Arc<Maps>, options: Options) -> Result<Self> {
+    pub(crate) fn new(hooks: Hooks, maps: Arc<Maps>, options: Options) -> Result<Self> {
         let primary = maps.primary_addresses()?;
         Ok(Self {
             attacher: Attacher::new(hooks, Arc::clone(&maps), options.netns_dir)?,
@@ -66,7 +66,7 @@ impl DeviceReconciler {
     }
 
     /// Puts the programs on every device that there is now.
-    pub fn attach_all(mut self) -> Result<Attached> {
+    pub(crate) fn attach_all(mut self) -> Result<Attached> {
         self.look(true, true)?;
         Ok(Attached { outdated: self.attacher.outdated() })
     }

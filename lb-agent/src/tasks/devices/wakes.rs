@@ -7,7 +7,7 @@ use netlink_sys::{Socket, protocols::NETLINK_ROUTE};
 
 use crate::kernel::node::links::{self, Announcement};
 
-pub enum Wake {
+pub(crate) enum Wake {
     Kernel(Announcement),
     /// The Node has these primary addresses.
     Primary(Vec<IpAddr>),
@@ -15,7 +15,7 @@ pub enum Wake {
 
 /// When the links have to be scanned again.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Urgency {
+pub(super) enum Urgency {
     Never,
     /// With the next look.
     Later,
@@ -24,7 +24,7 @@ pub enum Urgency {
 
 /// Subscribes to the kernel's announcements, and returns the loop that passes them on. An overflow
 /// leads to a scan, so it only costs time.
-pub fn subscribe(wake: Sender<Wake>) -> Result<impl FnOnce() -> Result<()>> {
+pub(crate) fn subscribe(wake: Sender<Wake>) -> Result<impl FnOnce() -> Result<()>> {
     let mut socket = Socket::new(NETLINK_ROUTE).context("cannot open a netlink socket")?;
     socket.bind_auto()?;
     for group in [

@@ -33,7 +33,7 @@ pub enum XdpChoice {
 const COST: &str = "it speeds up traffic that the node only forwards, but a driver may reset the link \
                     for it, limit the MTU, and give up its receive offloads for all traffic";
 
-pub struct Xdp {
+pub(super) struct Xdp {
     choice: XdpChoice,
     knows_transmitters: bool,
     /// What each uplink has, or why it has nothing.
@@ -43,7 +43,7 @@ pub struct Xdp {
 }
 
 impl Xdp {
-    pub fn new(choice: XdpChoice) -> Self {
+    pub(super) fn new(choice: XdpChoice) -> Self {
         let knows_transmitters = xdp_features::transmitters().is_ok();
         Self { choice, knows_transmitters, held: HashMap::new(), refused: HashSet::new() }
     }
@@ -76,7 +76,12 @@ impl Xdp {
     }
 
     /// Attaches and detaches as the flags ask.
-    pub fn apply(&mut self, hooks: &mut Hooks, links: &Links, table: &BTreeMap<u32, Device>) {
+    pub(super) fn apply(
+        &mut self,
+        hooks: &mut Hooks,
+        links: &Links,
+        table: &BTreeMap<u32, Device>,
+    ) {
         let parents = &parents(links, Kind::Vlan) | &parents(links, Kind::Stacked);
         self.refused.retain(|index| table.contains_key(index));
         let before = std::mem::take(&mut self.held);
@@ -115,7 +120,7 @@ impl Xdp {
     }
 
     /// Flags the devices that XDP can transmit on. The kernel does not announce a change to that.
-    pub fn flag(&self, table: &mut BTreeMap<u32, Device>) {
+    pub(super) fn flag(&self, table: &mut BTreeMap<u32, Device>) {
         let mut transmitters = None;
         for (index, device) in table {
             let can_transmit = match self.held.get(index) {

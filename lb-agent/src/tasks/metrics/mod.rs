@@ -10,7 +10,7 @@ use anyhow::Result;
 use hyper::StatusCode;
 use prometheus::{IntGauge, IntGaugeVec, Registry};
 
-pub use self::{
+pub(crate) use self::{
     proxy::ProxyMetrics,
     register::{counters, gauge, gauges, level},
     warnings::Warnings,
@@ -19,7 +19,7 @@ use crate::kernel::datapath::{Maps, now_seconds};
 
 /// A table whose use is reported.
 #[derive(Clone, Copy)]
-pub enum Counted {
+pub(crate) enum Counted {
     Frontends,
     Backends,
     Flows,
@@ -28,7 +28,7 @@ pub enum Counted {
 }
 
 impl Counted {
-    pub const fn label(self) -> &'static str {
+    pub(crate) const fn label(self) -> &'static str {
         match self {
             Self::Frontends => "frontends",
             Self::Backends => "backends",
@@ -40,7 +40,7 @@ impl Counted {
 }
 
 /// What the agent's threads report. What the maps hold is read from them at each scrape.
-pub struct Metrics {
+pub(crate) struct Metrics {
     pub node: String,
     pub registry: Registry,
     pub proxy: ProxyMetrics,
@@ -55,7 +55,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new(node: &str) -> Result<Self> {
+    pub(crate) fn new(node: &str) -> Result<Self> {
         let registry = Registry::new();
         let to = &registry;
         gauges(to, "zonelb_build_info", "The agent's version", &["version"])?
@@ -82,11 +82,11 @@ impl Metrics {
         })
     }
 
-    pub fn set_entries(&self, table: Counted, count: usize) {
+    pub(crate) fn set_entries(&self, table: Counted, count: usize) {
         self.entries.with_label_values(&[table.label()]).set(level(count));
     }
 
-    pub fn count_probe(&self, path: &str, status: StatusCode) {
+    pub(crate) fn count_probe(&self, path: &str, status: StatusCode) {
         let probes = match path {
             "/healthz" => &self.proxy.healthz,
             "/livez" => &self.proxy.livez,

@@ -33,7 +33,7 @@ impl Changes {
     }
 }
 
-pub struct ProxyMetrics {
+pub(crate) struct ProxyMetrics {
     any_sync: HistogramVec,
     full_sync: HistogramVec,
     partial_sync: HistogramVec,
@@ -100,7 +100,11 @@ impl ProxyMetrics {
 
     /// Counts an update that `cluster` has yet to take in. Returns when its cause happened, if it
     /// tells of a new one.
-    pub fn arrived(&self, update: &Update, cluster: &Cluster) -> Option<(Family, Timestamp)> {
+    pub(crate) fn arrived(
+        &self,
+        update: &Update,
+        cluster: &Cluster,
+    ) -> Option<(Family, Timestamp)> {
         let changes = match update {
             Update::Service(Change::Set(..)) => &self.services,
             Update::Slice(Change::Set(..)) => &self.endpoints,
@@ -115,7 +119,7 @@ impl ProxyMetrics {
     }
 
     /// One sync covers both families, so it counts for each.
-    pub fn synced(&self, took: Duration, is_full: bool) {
+    pub(crate) fn synced(&self, took: Duration, is_full: bool) {
         let of_kind = if is_full { &self.full_sync } else { &self.partial_sync };
         for family in Family::ALL {
             for histograms in [&self.any_sync, of_kind] {
@@ -125,7 +129,7 @@ impl ProxyMetrics {
     }
 
     /// All that has arrived is in the tables, these `causes` among it.
-    pub fn caught_up(&self, causes: impl Iterator<Item = (Family, Timestamp)>) {
+    pub(crate) fn caught_up(&self, causes: impl Iterator<Item = (Family, Timestamp)>) {
         for (family, at) in causes {
             let delay = Timestamp::now().duration_since(at).as_secs_f64().max(0.0);
             self.programming.with_label_values(&[family.name()]).observe(delay);

@@ -3,24 +3,34 @@
 use anyhow::Result;
 use prometheus::{IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, core::Collector};
 
-pub fn registered<T: Collector + Clone + 'static>(to: &Registry, metric: T) -> Result<T> {
+pub(super) fn registered<T: Collector + Clone + 'static>(to: &Registry, metric: T) -> Result<T> {
     to.register(Box::new(metric.clone()))?;
     Ok(metric)
 }
 
-pub fn gauges(to: &Registry, name: &str, help: &str, labels: &[&str]) -> Result<IntGaugeVec> {
+pub(crate) fn gauges(
+    to: &Registry,
+    name: &str,
+    help: &str,
+    labels: &[&str],
+) -> Result<IntGaugeVec> {
     registered(to, IntGaugeVec::new(Opts::new(name, help), labels)?)
 }
 
-pub fn counters(to: &Registry, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
+pub(crate) fn counters(
+    to: &Registry,
+    name: &str,
+    help: &str,
+    labels: &[&str],
+) -> Result<IntCounterVec> {
     registered(to, IntCounterVec::new(Opts::new(name, help), labels)?)
 }
 
-pub fn gauge(to: &Registry, name: &str, help: &str) -> Result<IntGauge> {
+pub(crate) fn gauge(to: &Registry, name: &str, help: &str) -> Result<IntGauge> {
     registered(to, IntGauge::new(name, help)?)
 }
 
 /// A count as a gauge holds it.
-pub fn level(count: usize) -> i64 {
+pub(crate) fn level(count: usize) -> i64 {
     count.try_into().unwrap_or(i64::MAX)
 }

@@ -17,7 +17,7 @@ use crate::kernel::node::{firewall::Bypassed, unsupported::UnsupportedDevice};
 const MOST_SERIES: usize = 100;
 
 #[derive(Default)]
-pub struct Warnings {
+pub(crate) struct Warnings {
     unsupported: Mutex<BTreeSet<UnsupportedDevice>>,
     bypassed: Mutex<BTreeSet<Bypassed>>,
 }
@@ -39,14 +39,14 @@ fn replace<T: Ord>(
 }
 
 impl Warnings {
-    pub fn set_unsupported(&self, unsupported: BTreeSet<UnsupportedDevice>) {
+    pub(crate) fn set_unsupported(&self, unsupported: BTreeSet<UnsupportedDevice>) {
         let came = |device: &UnsupportedDevice| warn!("{device} ({})", device.cause.remedy());
         replace(&self.unsupported, unsupported, came, |device| {
             info!("the warning about {} no longer holds", device.device);
         });
     }
 
-    pub fn set_bypassed(&self, chains: BTreeSet<Bypassed>) {
+    pub(crate) fn set_bypassed(&self, chains: BTreeSet<Bypassed>) {
         let came = |chain: &Bypassed| {
             warn!("the firewall is bypassed: {chain} {} ({})", Bypassed::MEANING, Bypassed::REMEDY);
         };
@@ -55,7 +55,7 @@ impl Warnings {
         });
     }
 
-    pub fn read(&self, to: &Registry) -> Result<()> {
+    pub(crate) fn read(&self, to: &Registry) -> Result<()> {
         let help = "1 for each device whose traffic is not served as kube-proxy would serve it";
         let devices = gauges(to, "zonelb_device_unsupported", help, &["device", "reason"])?;
         for UnsupportedDevice { device, cause } in lock(&self.unsupported).iter().take(MOST_SERIES)

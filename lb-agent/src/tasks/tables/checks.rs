@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// At the first sync, checks that an earlier agent left may be for Services that have gone.
-pub fn update(
+pub(super) fn update(
     health: &watch::Sender<Health>,
     cluster: &Cluster,
     tables: &Tables<MapStore>,
@@ -53,7 +53,7 @@ fn save(maps: &Maps, checks: &BTreeMap<ObjectName, Check>) -> Result<()> {
     maps.checks.replace_all(&checks.iter().map(entry).collect())
 }
 
-pub fn load(maps: &Maps) -> Result<BTreeMap<ObjectName, Check>> {
+pub(super) fn load(maps: &Maps) -> Result<BTreeMap<ObjectName, Check>> {
     let entry = |(port, saved): (u32, HealthCheck)| {
         let counts = Family::ALL.into_iter().zip(saved.local_endpoints);
         let counts = counts.filter_map(|(family, count)| Some((family, count.try_into().ok()?)));

@@ -26,7 +26,7 @@ use lb_core::{
 use lb_kube::Reading;
 use log::{info, warn};
 
-pub use self::{
+pub(crate) use self::{
     reporter::Reporter,
     settings::{FAST_PATH, Options, PodSources},
 };
@@ -41,7 +41,7 @@ use crate::kernel::datapath::{MapStore, Maps, now_seconds};
 
 const RETRY: Duration = Duration::from_secs(1);
 
-pub enum Input {
+pub(crate) enum Input {
     Api(Update),
     /// Of the ConfigMap with this name.
     Config(&'static str, Reading),
@@ -53,7 +53,7 @@ pub enum Input {
     Handover,
 }
 
-pub struct Reconciler {
+pub(crate) struct Reconciler {
     maps: Arc<Maps>,
     attribution: Sender<attribution::Changes>,
     mode: Mode,
@@ -72,7 +72,7 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(
+    pub(crate) fn new(
         options: Options,
         node_name: &str,
         maps: Arc<Maps>,
@@ -107,7 +107,7 @@ impl Reconciler {
     }
 
     /// Whatever arrives during one sync is dealt with by the next, so there is no timer to wait for.
-    pub fn run(mut self, inputs: &Receiver<Input>) -> Result<()> {
+    pub(crate) fn run(mut self, inputs: &Receiver<Input>) -> Result<()> {
         let mut due: Option<Instant> = None;
         loop {
             let wait = due

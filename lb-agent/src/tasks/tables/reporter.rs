@@ -26,7 +26,7 @@ use crate::{
     },
 };
 
-pub struct Reporter {
+pub(crate) struct Reporter {
     pub health: watch::Sender<Health>,
     near_servers: watch::Sender<Vec<IpNet>>,
     metrics: Arc<Metrics>,
@@ -37,7 +37,7 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub const fn new(
+    pub(crate) const fn new(
         health: watch::Sender<Health>,
         near_servers: watch::Sender<Vec<IpNet>>,
         metrics: Arc<Metrics>,
@@ -61,23 +61,23 @@ impl Reporter {
     }
 
     /// `cluster` has not had the update yet.
-    pub fn arrived(&mut self, update: &Update, cluster: &Cluster) {
+    pub(crate) fn arrived(&mut self, update: &Update, cluster: &Cluster) {
         self.causes.extend(self.metrics.proxy.arrived(update, cluster));
     }
 
     /// Says where the API servers are that the agent is to prefer.
-    pub fn prefer(&self, ranges: Vec<IpNet>) {
+    pub(crate) fn prefer(&self, ranges: Vec<IpNet>) {
         if *self.near_servers.borrow() != ranges {
             self.near_servers.send_replace(ranges);
         }
     }
 
-    pub fn sync_begins(&self) {
+    pub(crate) fn sync_begins(&self) {
         self.quietly(|health| _ = health.waiting_since.get_or_insert_with(Instant::now));
     }
 
     /// `took` is none for a sync that had nothing to do.
-    pub fn sync_ends(
+    pub(crate) fn sync_ends(
         &mut self,
         tables: &Tables<impl Store>,
         took: Option<Duration>,
@@ -96,14 +96,14 @@ impl Reporter {
         self.metrics.left_out.set(level(tables.left_out().len()));
     }
 
-    pub fn node_changed(&mut self, node_state: NodeState, mode: Mode) {
+    pub(crate) fn node_changed(&mut self, node_state: NodeState, mode: Mode) {
         let bypassed = node_state.bypassed.into_iter().filter(|_| mode != Mode::Observer);
         self.metrics.warnings.set_bypassed(bypassed.collect());
         self.ipsec = node_state.ipsec;
         self.publish_unsupported();
     }
 
-    pub fn devices_changed(&mut self, device_state: &DeviceState) {
+    pub(crate) fn devices_changed(&mut self, device_state: &DeviceState) {
         self.metrics.unattached.set(level(device_state.unattached));
         self.unsupported_links.clone_from(&device_state.unsupported);
         self.publish_unsupported();
@@ -115,7 +115,7 @@ impl Reporter {
             .set_unsupported(self.unsupported_links.iter().chain(&self.ipsec).cloned().collect());
     }
 
-    pub fn publish(&self, settings: &Settings, device_state: Option<&DeviceState>) {
+    pub(crate) fn publish(&self, settings: &Settings, device_state: Option<&DeviceState>) {
         let is_complete = settings.flags.contains(SettingsFlags::COMPLETE);
         if is_complete {
             self.metrics.fresh_at.store(settings.fresh_at, Ordering::Relaxed);

@@ -21,12 +21,12 @@ use crate::kernel::{
     },
 };
 
-pub const FAST_PATH: SettingsFlags = SettingsFlags::SHORTCUT_TCP
+pub(crate) const FAST_PATH: SettingsFlags = SettingsFlags::SHORTCUT_TCP
     .union(SettingsFlags::SHORTCUT_UDP)
     .union(SettingsFlags::SHORTCUT_ALL);
 
 #[derive(Clone)]
-pub struct Options {
+pub(crate) struct Options {
     pub sysctls: Sysctls,
     pub conntrack: Tuning,
     /// None stands for those that the node has least use for.
@@ -43,14 +43,14 @@ pub struct Options {
 
 /// How pods' traffic is told from the rest.
 #[derive(Clone)]
-pub enum PodSources {
+pub(crate) enum PodSources {
     Within(Vec<IpNet>),
     /// By the Node's own ranges.
     OfNode,
     ByDevice,
 }
 
-pub struct Writer {
+pub(super) struct Writer {
     pub options: Options,
     maps: Arc<Maps>,
     /// What [`Self::write`] writes.
@@ -62,7 +62,7 @@ pub struct Writer {
 impl Writer {
     /// Writes the settings that come from flags. Those that come from the API stay as the last
     /// agent left them, until the API has answered.
-    pub fn new(options: Options, maps: Arc<Maps>, is_observer: bool) -> Result<Self> {
+    pub(super) fn new(options: Options, maps: Arc<Maps>, is_observer: bool) -> Result<Self> {
         let sysctls = &options.sysctls;
         if !is_observer {
             conntrack::tune(sysctls, &options.conntrack);
@@ -91,12 +91,12 @@ impl Writer {
     }
 
     /// Leaves new connections to another proxy, whose conntrack has to see every packet of ours.
-    pub fn observe(&mut self) {
+    pub(super) fn observe(&mut self) {
         let unwanted = FAST_PATH | SettingsFlags::FAILOVER | SettingsFlags::SOLE_PROXY;
         self.wanted.flags = (self.wanted.flags - unwanted) | SettingsFlags::OBSERVING;
     }
 
-    pub fn write(&self) -> Result<()> {
+    pub(super) fn write(&self) -> Result<()> {
         if self.maps.read_settings()? == self.wanted {
             return Ok(());
         }
@@ -104,12 +104,12 @@ impl Writer {
     }
 
     /// Has the next [`Self::follow_node`] write everything.
-    pub fn unsettle(&mut self) {
+    pub(super) fn unsettle(&mut self) {
         self.settled = None;
     }
 
     /// Returns whether the Node has changed.
-    pub fn follow_node(&mut self, cluster: &Cluster) -> Result<bool> {
+    pub(super) fn follow_node(&mut self, cluster: &Cluster) -> Result<bool> {
         let mut node = cluster.node().cloned().unwrap_or_default();
         node.eligible &= !cluster
             .zone_config()

@@ -12,17 +12,17 @@ use crate::kernel::{
 };
 
 #[derive(Default)]
-pub struct StaleUdp(Inherited);
+pub(super) struct StaleUdp(Inherited);
 
 impl StaleUdp {
     /// Has the programs leave the flows alone that kube-proxy has open now.
-    pub fn inherit(&mut self, maps: &Maps) {
+    pub(super) fn inherit(&mut self, maps: &Maps) {
         if let Err(error) = self.0.adopt(maps) {
             warn!("any UDP flows that kube-proxy has open may change their backends: {error:#}");
         }
     }
 
-    pub fn clear(&mut self, maps: &Maps, mut udp: UdpChanges) -> Result<()> {
+    pub(super) fn clear(&mut self, maps: &Maps, mut udp: UdpChanges) -> Result<()> {
         udp.frontends.extend(self.0.review(maps, udp.any)?);
         if (udp.any || !udp.frontends.is_empty())
             && let Err(error) = sockets::abort_stale(maps, &udp.frontends, &self.0)
@@ -32,7 +32,7 @@ impl StaleUdp {
         Ok(())
     }
 
-    pub const fn next_due(&self) -> Option<Instant> {
+    pub(super) const fn next_due(&self) -> Option<Instant> {
         self.0.next_due()
     }
 }

@@ -27,7 +27,7 @@ const CLOCK_CHECK: Duration = Duration::from_secs(1);
 const MOST_LOGGED: usize = 20;
 
 #[derive(Default)]
-pub struct Zones {
+pub(super) struct Zones {
     /// What each ConfigMap was last known to say.
     zone_config: Option<ConfigMapData>,
     demands: Option<ConfigMapData>,
@@ -53,11 +53,17 @@ fn news(
 
 impl Zones {
     /// Until then a sync could end a drain that an earlier agent has begun.
-    pub const fn is_known(&self) -> bool {
+    pub(super) const fn is_known(&self) -> bool {
         self.zone_config.is_some() && self.demands.is_some()
     }
 
-    pub fn hear(&mut self, name: &str, reading: Reading, cluster: &mut Cluster, maps: &Maps) {
+    pub(super) fn hear(
+        &mut self,
+        name: &str,
+        reading: Reading,
+        cluster: &mut Cluster,
+        maps: &Maps,
+    ) {
         if matches!(reading, Reading::Forbidden)
             && !std::mem::replace(&mut self.was_forbidden, true)
         {
@@ -116,7 +122,7 @@ fn set_zone_config(cluster: &mut Cluster, zone_config: ZoneConfig, maps: &Maps) 
 }
 
 /// Ends the drains whose time has come, and returns whether there was one.
-pub fn end_drains(cluster: &mut Cluster, maps: &Maps) -> bool {
+pub(super) fn end_drains(cluster: &mut Cluster, maps: &Maps) -> bool {
     let now = Timestamp::now();
     let is_due = cluster.zone_config().next_change().is_some_and(|at| at <= now);
     if is_due {
@@ -125,18 +131,18 @@ pub fn end_drains(cluster: &mut Cluster, maps: &Maps) -> bool {
     is_due
 }
 
-pub fn next_due(cluster: &Cluster) -> Option<Instant> {
+pub(super) fn next_due(cluster: &Cluster) -> Option<Instant> {
     let left = cluster.zone_config().next_change()?.duration_since(Timestamp::now());
     Some(Instant::now() + Duration::try_from(left).unwrap_or_default().min(CLOCK_CHECK))
 }
 
 /// The API server's own Service.
-pub fn api_service() -> ObjectName {
+pub(super) fn api_service() -> ObjectName {
     ObjectName::new("default", "kubernetes")
 }
 
 /// Where the API servers are that this node's pods prefer, if they prefer any.
-pub fn near_api_servers(cluster: &Cluster) -> Vec<IpNet> {
+pub(super) fn near_api_servers(cluster: &Cluster) -> Vec<IpNet> {
     let (name, here, mut near) = (api_service(), cluster.viewpoint(), Vec::new());
     let (steering, slices) = (cluster.steering(&name), SlicesByPort::new(cluster.slices(&name)));
     for port in cluster.service(&name).iter().flat_map(|it| &it.ports) {

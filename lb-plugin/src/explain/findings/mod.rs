@@ -27,7 +27,7 @@ const MOST_NAMED: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Severity {
+pub(super) enum Severity {
     /// It may well be meant.
     Info,
     /// The Service does not get what it asks for, or loses connections.
@@ -35,7 +35,7 @@ pub enum Severity {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Finding {
+pub(super) struct Finding {
     pub code: &'static str,
     pub severity: Severity,
     pub message: String,
@@ -48,7 +48,7 @@ pub struct Finding {
 
 impl Finding {
     /// The worst comes first: lost connections, then other warnings.
-    pub fn rank(&self) -> (bool, bool) {
+    pub(super) fn rank(&self) -> (bool, bool) {
         (self.severity != Severity::Warning, !self.loses_connections)
     }
 }
@@ -76,7 +76,7 @@ fn named<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
     list(names, MOST_NAMED)
 }
 
-pub fn unproxied(why: &Unproxied) -> Finding {
+pub(super) fn unproxied(why: &Unproxied) -> Finding {
     match why {
         Unproxied::Headless => info(
             "headless",
@@ -98,7 +98,7 @@ pub fn unproxied(why: &Unproxied) -> Finding {
     }
 }
 
-pub fn no_slices() -> Finding {
+pub(super) fn no_slices() -> Finding {
     warning(
         "no_slices_read",
         "The files have none of its EndpointSlices, so its endpoints and hints are not known.",
@@ -107,7 +107,7 @@ pub fn no_slices() -> Finding {
 }
 
 /// What every port has is said once, in the first one's words. The rest names its port.
-pub fn merge(by_port: &[(String, Vec<Finding>)]) -> Vec<Finding> {
+pub(super) fn merge(by_port: &[(String, Vec<Finding>)]) -> Vec<Finding> {
     let (mut all, mut ports_with) = (Vec::new(), HashMap::<_, usize>::new());
     for (_, findings) in by_port {
         for code in findings.iter().map(|it| it.code).collect::<HashSet<_>>() {
@@ -130,7 +130,7 @@ pub fn merge(by_port: &[(String, Vec<Finding>)]) -> Vec<Finding> {
 }
 
 /// A Service, after any changes that are being tried.
-pub struct Subject<'a> {
+pub(super) struct Subject<'a> {
     pub described: &'a Described,
     pub service: &'a Service,
     pub snapshot: &'a Snapshot,
@@ -144,7 +144,7 @@ pub struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    pub fn of_routing(&self, routing: &Routing) -> Vec<Finding> {
+    pub(super) fn of_routing(&self, routing: &Routing) -> Vec<Finding> {
         let ready: Vec<_> =
             routing.endpoints.iter().map(|it| it.endpoint).filter(|it| it.ready).collect();
         [

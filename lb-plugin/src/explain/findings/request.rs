@@ -8,7 +8,7 @@ use crate::explain::snapshot::TOPOLOGY_ANNOTATIONS;
 const ASK: &str = "Set spec.trafficDistribution to PreferSameZone. --what-if PreferSameZone shows the effect first.";
 
 impl Subject<'_> {
-    pub fn of_request(&self) -> Vec<Finding> {
+    pub(crate) fn of_request(&self) -> Vec<Finding> {
         let mut all = if self.is_as_written { self.of_preference() } else { Vec::new() };
         if self.described.selector.is_empty() && self.steering.tiers.is_none() {
             let kind = if self.service.preference == Preference::None { info } else { warning };

@@ -12,7 +12,7 @@ const MOST_ROWS: usize = 2_000_000;
 
 impl Subject<'_> {
     /// Why the Service's ports are not explained, if they are not.
-    pub fn of_size(&self, slices: &SlicesByPort) -> Option<Finding> {
+    pub(crate) fn of_size(&self, slices: &SlicesByPort) -> Option<Finding> {
         let (ports, limits) = (&self.service.ports, Limits::DEFAULT);
         let (addresses, endpoints) = (address_pairs(self.service), slices.pairs(ports));
         let rows =

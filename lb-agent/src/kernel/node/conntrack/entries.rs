@@ -31,13 +31,13 @@ const CLOSE: u8 = 8;
 
 /// One direction of an entry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Direction {
+pub(super) struct Direction {
     pub from: Endpoint,
     pub to: Endpoint,
 }
 
 /// A flow whose destination netfilter translates.
-pub struct Translated {
+pub(super) struct Translated {
     pub original: Direction,
     pub backend: Endpoint,
     /// It has lasted for more than one exchange.
@@ -46,10 +46,10 @@ pub struct Translated {
     pub has_ended: bool,
 }
 
-pub struct Conntrack(Netlink);
+pub(super) struct Conntrack(Netlink);
 
 impl Conntrack {
-    pub fn open() -> Result<Self> {
+    pub(super) fn open() -> Result<Self> {
         Netlink::open(NETLINK_NETFILTER).map(Self)
     }
 
@@ -62,18 +62,23 @@ impl Conntrack {
         }
     }
 
-    pub fn has(&self, protocol: Protocol, original: Direction) -> Result<bool> {
+    pub(super) fn has(&self, protocol: Protocol, original: Direction) -> Result<bool> {
         self.ask(original, ConntrackMessage::Get(vec![original.to_attribute(protocol)]))
     }
 
     /// Gives an entry this long to live, if there is one.
-    pub fn extend(&self, protocol: Protocol, original: Direction, seconds: u32) -> Result<()> {
+    pub(super) fn extend(
+        &self,
+        protocol: Protocol,
+        original: Direction,
+        seconds: u32,
+    ) -> Result<()> {
         let attributes = vec![original.to_attribute(protocol), Attribute::CtaTimeout(seconds)];
         self.ask(original, ConntrackMessage::New(attributes)).map(drop)
     }
 
     /// The seconds that the entry of a TCP connection has left, if that is established.
-    pub fn established_for(&self, either: Direction) -> Result<Option<u32>> {
+    pub(super) fn established_for(&self, either: Direction) -> Result<Option<u32>> {
         let family = if either.from.addr.is_v4() { Family::IPv4 } else { Family::IPv6 };
         let message = ConntrackMessage::Get(vec![either.to_attribute(Protocol::TCP)]);
         let entries = match self.0.request(request(family, message)) {
@@ -88,7 +93,7 @@ impl Conntrack {
     }
 
     /// The kernel does the choosing, as the whole table may run to a million entries.
-    pub fn translated(&self, protocol: Protocol) -> Result<Vec<Translated>> {
+    pub(super) fn translated(&self, protocol: Protocol) -> Result<Vec<Translated>> {
         let protocol = attribute(TRANSPORT, &attribute(PROTOCOL, &[protocol.0]));
         let status = Status::DstNat.bits().to_be_bytes();
         let filter = [

@@ -17,7 +17,7 @@ const REVIEW: Duration = Duration::from_secs(5);
 const LEASE: u64 = 120 * SECOND;
 
 #[derive(Default)]
-pub struct Inherited {
+pub(crate) struct Inherited {
     /// The backend of each.
     flows: HashMap<Direction, Endpoint>,
     due: Option<Instant>,
@@ -29,7 +29,7 @@ fn key(original: &Direction) -> Tuple {
 
 impl Inherited {
     /// Takes in the flows that netfilter translates now. If there are too many, streams come first.
-    pub fn adopt(&mut self, maps: &Maps) -> Result<()> {
+    pub(crate) fn adopt(&mut self, maps: &Maps) -> Result<()> {
         let mut found = Conntrack::open()?.translated(Protocol::UDP)?;
         found.sort_by_key(|flow| !flow.is_stream);
         for flow in found.iter().take(maps.bystanders.max_entries() as usize / 2) {
@@ -40,17 +40,17 @@ impl Inherited {
         Ok(())
     }
 
-    pub fn has(&self, from: Endpoint, to: Endpoint) -> bool {
+    pub(crate) fn has(&self, from: Endpoint, to: Endpoint) -> bool {
         self.flows.contains_key(&Direction { from, to })
     }
 
     /// When [`Self::review`] is next needed if the tables do not change.
-    pub const fn next_due(&self) -> Option<Instant> {
+    pub(crate) const fn next_due(&self) -> Option<Instant> {
         self.due
     }
 
     /// Lets go of the flows that have ended or lost their backend, and returns their frontends.
-    pub fn review(&mut self, maps: &Maps, tables_changed: bool) -> Result<Vec<FrontendKey>> {
+    pub(crate) fn review(&mut self, maps: &Maps, tables_changed: bool) -> Result<Vec<FrontendKey>> {
         let is_due = self.due.is_some_and(|due| due <= Instant::now());
         if !is_due && !tables_changed {
             return Ok(Vec::new());
@@ -78,7 +78,7 @@ impl Inherited {
 
 /// Whether netfilter translates any TCP connection to an address that is not the node's own. If
 /// not, none to such a frontend can be kube-proxy's.
-pub fn has_inherited_tcp(maps: &Maps) -> Result<bool> {
+pub(crate) fn has_inherited_tcp(maps: &Maps) -> Result<bool> {
     for connection in Conntrack::open()?.translated(Protocol::TCP)? {
         if !maps.is_own(connection.original.to.addr)? {
             return Ok(true);
@@ -88,7 +88,7 @@ pub fn has_inherited_tcp(maps: &Maps) -> Result<bool> {
 }
 
 /// How many TCP connections and UDP flows netfilter translates for Services.
-pub fn count_inherited(maps: Option<&Maps>) -> Result<[usize; 2]> {
+pub(crate) fn count_inherited(maps: Option<&Maps>) -> Result<[usize; 2]> {
     let mut counts = [0; 2];
     for (count, protocol) in counts.iter_mut().zip([Protocol::TCP, Protocol::UDP]) {
         for flow in Conntrack::open()?.translated(protocol)?.iter().filter(|it| !it.has_ended) {

@@ -13,7 +13,7 @@ const OVERLAP: u64 = SECOND / 50;
 /// unacknowledged data for only five minutes. After that, a server that spoke first would look like
 /// a new connection to the firewall. So an entry is extended when its connection falls silent.
 #[derive(Default)]
-pub struct Keeper {
+pub(crate) struct Keeper {
     /// Flows that were last heard from before this have been dealt with.
     done_until: u64,
     until: u64,
@@ -30,7 +30,7 @@ fn timeout(sysctls: &Sysctls, state: &str, usual: u64) -> u64 {
 }
 
 /// How long a connection may be silent before its entry is extended.
-pub fn patience(sysctls: &Sysctls) -> u64 {
+pub(crate) fn patience(sysctls: &Sysctls) -> u64 {
     timeout(sysctls, "unacknowledged", 300) * SECOND / 4
 }
 
@@ -40,7 +40,7 @@ pub fn patience(sysctls: &Sysctls) -> u64 {
 /// A reset after a gap does not have the sequence number that conntrack expects. The entry then
 /// stays established, and only its short timeout shows that it is about to go. Such an entry is left
 /// alone, or a new connection from that port would pass the firewall as an established one.
-pub fn keep(silent: &[(Tuple, u64)], sysctls: &Sysctls) -> Result<()> {
+pub(crate) fn keep(silent: &[(Tuple, u64)], sysctls: &Sysctls) -> Result<()> {
     let seconds = timeout(sysctls, "established", 86_400).try_into()?;
     let (after_reset, unacknowledged) =
         (timeout(sysctls, "close", 10), timeout(sysctls, "unacknowledged", 300));
@@ -62,12 +62,12 @@ pub fn keep(silent: &[(Tuple, u64)], sysctls: &Sysctls) -> Result<()> {
 
 impl Keeper {
     /// Begins a round of [`Self::consider`].
-    pub fn begin(&mut self, now: u64, sysctls: &Sysctls) {
+    pub(crate) fn begin(&mut self, now: u64, sysctls: &Sysctls) {
         self.now = now;
         self.until = now.saturating_sub(patience(sysctls)).max(self.done_until);
     }
 
-    pub fn consider(&mut self, flow: &Flow) {
+    pub(crate) fn consider(&mut self, flow: &Flow) {
         let has_gaps = flow.protocol == Protocol::TCP
             && flow.request.lease_until | flow.reply.lease_until != 0;
         let last_heard = self.now.saturating_sub(flow.silence(self.now));
@@ -80,7 +80,7 @@ impl Keeper {
     }
 
     /// Gives the entries of the flows that have fallen silent as long as the flows have left.
-    pub fn finish(&mut self, now: u64) -> Result<()> {
+    pub(crate) fn finish(&mut self, now: u64) -> Result<()> {
         self.done_until = self.until;
         if self.silent.is_empty() {
             return Ok(());

@@ -5,6 +5,6 @@ mod inherited;
 mod keeper;
 mod settings;
 
-pub use inherited::{Inherited, count_inherited, has_inherited_tcp};
-pub use keeper::{Keeper, keep, patience};
-pub use settings::{Tuning, be_liberal, tune};
+pub(crate) use inherited::{Inherited, count_inherited, has_inherited_tcp};
+pub(crate) use keeper::{Keeper, keep, patience};
+pub(crate) use settings::{Tuning, be_liberal, tune};

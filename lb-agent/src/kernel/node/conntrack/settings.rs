@@ -12,7 +12,7 @@ const MOST_BY_CORES: u64 = 1 << 20;
 
 /// The settings that kube-proxy would write. Zero leaves one alone.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tuning {
+pub(crate) struct Tuning {
     pub max_per_core: u32,
     pub min: u32,
     pub tcp_be_liberal: bool,
@@ -29,7 +29,7 @@ fn load() {
 }
 
 /// Makes conntrack put up with seeing only some of a connection's packets.
-pub fn be_liberal(sysctls: &Sysctls) -> Result<()> {
+pub(crate) fn be_liberal(sysctls: &Sysctls) -> Result<()> {
     load();
     sysctls.set(&name("tcp_be_liberal"), 1)?;
     sysctls.set(&name("tcp_ignore_invalid_rst"), 1)
@@ -37,7 +37,7 @@ pub fn be_liberal(sysctls: &Sysctls) -> Result<()> {
 
 /// Applies kube-proxy's settings, with one warning for all that cannot be set. The table is only
 /// ever enlarged: someone who has made it larger has connections that need it.
-pub fn tune(sysctls: &Sysctls, wanted: &Tuning) {
+pub(crate) fn tune(sysctls: &Sysctls, wanted: &Tuning) {
     load();
     let size = table_size(wanted, cpus());
     let is_short = |(setting, value): &(&str, u64)| {

@@ -8,7 +8,7 @@ use super::{legacy, nftables};
 const SERVICES_CHAIN: &str = "KUBE-SERVICES";
 
 /// The places that hold some.
-pub fn places() -> Result<Vec<&'static str>> {
+pub(crate) fn places() -> Result<Vec<&'static str>> {
     let chains = nftables::chains()?;
     let mut in_legacy = false;
     for family in Family::ALL {

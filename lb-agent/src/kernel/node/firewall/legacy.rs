@@ -127,7 +127,7 @@ impl Layout {
 }
 
 /// The table with this name, if the node has one.
-pub fn table(family: Family, name: &str) -> Result<Option<Table>> {
+pub(super) fn table(family: Family, name: &str) -> Result<Option<Table>> {
     let (prefix, tool, domain, level, layout) = match family {
         Family::V4 => ("ip", "iptables-legacy", Domain::IPV4, libc::SOL_IP, V4),
         Family::V6 => ("ip6", "ip6tables-legacy", Domain::IPV6, libc::SOL_IPV6, V6),

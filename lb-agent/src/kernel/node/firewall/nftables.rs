@@ -11,7 +11,7 @@ use super::{
 };
 use crate::kernel::netlink::{Attributes, Netlink, Raw, attribute, errno};
 
-pub const KUBE_PROXY_TABLE: &str = "kube-proxy";
+pub(super) const KUBE_PROXY_TABLE: &str = "kube-proxy";
 
 const GET_CHAINS: u16 = 10 << 8 | 4;
 const GET_RULES: u16 = 10 << 8 | 7;
@@ -25,12 +25,12 @@ const EQUAL: u32 = 0;
 const UNEQUAL: u32 = 1;
 
 /// A number that changes with the rules. A kernel without nftables has none.
-pub fn generation() -> Option<u32> {
+pub(crate) fn generation() -> Option<u32> {
     let netlink = Netlink::open(NETLINK_NETFILTER).ok()?;
     netlink.request(Raw::<4>::new(GET_GENERATION, &[])).ok()?.first()?.attributes().big_endian(&[1])
 }
 
-pub struct Chain {
+pub(super) struct Chain {
     family: u8,
     pub table: String,
     pub name: String,
@@ -70,7 +70,7 @@ fn chain(message: &Raw) -> Option<Chain> {
     })
 }
 
-pub fn chains() -> Result<Vec<Chain>> {
+pub(super) fn chains() -> Result<Vec<Chain>> {
     match Netlink::open(NETLINK_NETFILTER).and_then(|it| it.dump(&Raw::new(GET_CHAINS, &[]))) {
         Err(error)
             if matches!(
@@ -87,7 +87,7 @@ pub fn chains() -> Result<Vec<Chain>> {
 }
 
 /// What is reached from each early chain. We do what kube-proxy's own would.
-pub fn early_tables() -> Result<Vec<Table>> {
+pub(super) fn early_tables() -> Result<Vec<Table>> {
     let early = chains()?.into_iter().filter(|it| it.is_early && it.table != KUBE_PROXY_TABLE);
     let table = |entrance: Chain| {
         let reader = Reader { netlink: Netlink::open(NETLINK_NETFILTER)?, of: &entrance };

@@ -14,7 +14,7 @@ use lb_core::text::printable;
 
 /// One thing that a rule asks of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Test {
+pub(super) enum Test {
     /// Its destination, or something that may have been derived from that, such as a mark.
     Destination,
     ReversePath,
@@ -24,13 +24,13 @@ pub enum Test {
 
 impl Test {
     /// Of a packet's protocol being this one.
-    pub fn of_protocol(number: u8) -> Option<Self> {
+    pub(super) fn of_protocol(number: u8) -> Option<Self> {
         let is_served = [0, Protocol::TCP.0, Protocol::UDP.0, Protocol::SCTP.0].contains(&number);
         (!is_served).then_some(Self::NoService)
     }
 
     /// Of a packet's destination beginning with these bytes.
-    pub fn of_destination(is_v4: bool, start: &[u8]) -> Self {
+    pub(super) fn of_destination(is_v4: bool, start: &[u8]) -> Self {
         match start {
             [127 | 224..=255, ..] if is_v4 => Self::NoService,
             [0xff, ..] | [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1] if !is_v4 => {
@@ -42,7 +42,7 @@ impl Test {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub(super) enum Verdict {
     Drop,
     Accept,
     Return,
@@ -51,7 +51,7 @@ pub enum Verdict {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Rule {
+pub(super) struct Rule {
     pub tests: Vec<Test>,
     /// Several, if it looks its verdict up in a map.
     pub verdicts: Vec<Verdict>,
@@ -59,7 +59,7 @@ pub struct Rule {
 
 /// The chains of a table that can be reached from prerouting, ahead of NAT.
 #[derive(Debug, Default)]
-pub struct Table {
+pub(super) struct Table {
     /// The tool's word for the family: `ip`, `inet` or `iptables-legacy`, say.
     pub family: &'static str,
     pub name: String,
@@ -70,7 +70,7 @@ pub struct Table {
 
 /// A chain with a drop that we bypass.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Bypassed {
+pub(crate) struct Bypassed {
     pub family: &'static str,
     pub table: String,
     pub chain: String,
@@ -79,10 +79,10 @@ pub struct Bypassed {
 }
 
 impl Bypassed {
-    pub const MEANING: &str = "can drop Service traffic by its destination ahead of NAT, but zonelb \
+    pub(crate) const MEANING: &str = "can drop Service traffic by its destination ahead of NAT, but zonelb \
                                translates first, so such a rule sees the backend and closes no \
                                NodePort or Service address";
-    pub const REMEDY: &str = "limit who may connect with --nodeport-source-ranges and \
+    pub(crate) const REMEDY: &str = "limit who may connect with --nodeport-source-ranges and \
                               loadBalancerSourceRanges, or match the backend in a forward chain";
 }
 
@@ -141,7 +141,7 @@ impl<'a> Walk<'a> {
 }
 
 impl Table {
-    pub fn bypassed(&self) -> Vec<Bypassed> {
+    pub(super) fn bypassed(&self) -> Vec<Bypassed> {
         let from = |entrance: &String| {
             let (seen, dropping) = Default::default();
             let mut walk = Walk { table: self, has_accepted: false, seen, dropping };

@@ -35,7 +35,7 @@ fn half(data: &[u8], at: usize) -> Option<u16> {
 }
 
 /// What the match with this name and these settings asks. One that is not known may ask anything.
-pub fn test(name: &str, data: &[u8]) -> Option<Test> {
+pub(super) fn test(name: &str, data: &[u8]) -> Option<Test> {
     const INVALID: u16 = 1;
     let has_ports = |at| (half(data, at), half(data, at + 2)) != (Some(0), Some(u16::MAX));
     let by_destination = match name {
@@ -70,6 +70,6 @@ pub fn test(name: &str, data: &[u8]) -> Option<Test> {
 }
 
 /// The verdict of a target that is not one of the standard ones.
-pub fn verdict(target: &str) -> Option<Verdict> {
+pub(super) fn verdict(target: &str) -> Option<Verdict> {
     matches!(target, "REJECT" | "TARPIT").then_some(Verdict::Drop)
 }

@@ -162,8 +162,6 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
             load.compare(report, if options.quick { 1 } else { 3 })?;
         }
         if options.has(Part::Scale) {
-            load.grow_to(services)?;
-            load.zonelb_alone(report)?;
             load.grow_to(10 * services)?;
             load.zonelb_alone(report)?;
             netperf.compare_set_up(report, rounds, 10 * services)?;

@@ -256,7 +256,8 @@ proptest! {
         zone in option::of(name::<String>(ZONES)),
     ) {
         let here = Viewpoint { name: "a1", zone: zone.as_deref() };
-        let chosen = select(&port("a", Protocol::TCP, None), Family::V4, &SlicesByPort::new(&slices), here, &Steering::default());
+        let ports = [port("a", Protocol::TCP, None)];
+        let chosen = select(&ports[0], Family::V4, &SlicesByPort::new(&ports, &slices), here, &Steering::default());
         let ready = chosen.all.iter().filter(|it| it.endpoint.ready).count();
         let is_usable = |it: &SliceEndpoint| it.ready || it.serving && it.terminating;
         prop_assert_eq!(chosen.cluster.is_empty(), !chosen.all.iter().any(|it| is_usable(it.endpoint)));

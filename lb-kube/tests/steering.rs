@@ -73,7 +73,7 @@ impl Scene<'_> {
         let selection = select(
             &port,
             Family::V4,
-            &SlicesByPort::new([&slice]),
+            &SlicesByPort::new(std::slice::from_ref(&port), [&slice]),
             Viewpoint { name: "here", zone: Some(&from.to_string()) },
             &steering,
         );

@@ -1,60 +1,45 @@
 //! Finds the endpoints of each port of a Service, without going through every port of every slice.
 
-use std::{cmp::Reverse, net::SocketAddr};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    net::SocketAddr,
+};
 
 use lb_common::Protocol;
 
-use crate::model::{Candidate, Family, ServicePort, Slice, SlicePort, Viewpoint, is_local};
+use crate::model::{Candidate, Family, ServicePort, Slice, Viewpoint, is_local};
 
-/// A Service's slices, by the names and protocols of their ports.
-pub struct SlicesByPort<'a> {
-    listings: Vec<Listing<'a>>,
-}
+/// A Service's slices, by the names and protocols of its ports.
+pub struct SlicesByPort<'a>(HashMap<(&'a str, Protocol), Listing<'a>>);
 
+/// The slices that have one port.
+#[derive(Default)]
 struct Listing<'a> {
-    port: &'a SlicePort,
-    slice: &'a Slice,
-    /// How many endpoints this listing and those before it have.
-    running_total: usize,
-}
-
-impl<'a> Listing<'a> {
-    fn key(&self) -> (&'a str, Protocol) {
-        (&self.port.name, self.port.protocol)
-    }
+    /// Each with its number for the port.
+    slices: Vec<(&'a Slice, u16)>,
+    endpoints: usize,
 }
 
 impl<'a> SlicesByPort<'a> {
     /// Leaves out the slices of a headless Service, as kube-proxy does.
-    pub fn new(slices: impl IntoIterator<Item = &'a Slice>) -> Self {
-        let slices = slices.into_iter().filter(|it| !it.is_headless && !it.endpoints.is_empty());
-        let mut listings: Vec<_> = slices
-            .flat_map(|slice| {
-                slice.ports.iter().map(move |port| Listing { port, slice, running_total: 0 })
-            })
-            .collect();
-        listings.sort_by_key(Listing::key);
-        let mut total = 0;
-        for listing in &mut listings {
-            total += listing.slice.endpoints.len();
-            listing.running_total = total;
+    pub fn new(ports: &[ServicePort], slices: impl IntoIterator<Item = &'a Slice>) -> Self {
+        let wanted: HashSet<_> = ports.iter().map(|it| (&*it.name, it.protocol)).collect();
+        let mut all = HashMap::<_, Listing>::new();
+        for slice in slices.into_iter().filter(|it| !it.is_headless && !it.endpoints.is_empty()) {
+            for port in slice.ports.iter().filter(|it| wanted.contains(&(&*it.name, it.protocol))) {
+                let listing = all.entry((&*port.name, port.protocol)).or_default();
+                listing.slices.push((slice, port.port));
+                listing.endpoints += slice.endpoints.len();
+            }
         }
-        Self { listings }
-    }
-
-    fn of(&self, port: &ServicePort) -> &[Listing<'a>] {
-        let key = (&*port.name, port.protocol);
-        let from = &self.listings[self.listings.partition_point(|it| it.key() < key)..];
-        &from[..from.partition_point(|it| it.key() == key)]
+        Self(all)
     }
 
     /// The number of endpoints, summed over these ports. Selection takes time in proportion to it.
     pub fn pairs(&self, ports: &[ServicePort]) -> usize {
-        let of_port = |port| {
-            let (first, last) = self.of(port).first().zip(self.of(port).last())?;
-            Some(last.running_total - first.running_total + first.slice.endpoints.len())
-        };
-        ports.iter().filter_map(of_port).sum()
+        let listings = ports.iter().filter_map(|it| self.0.get(&(&*it.name, it.protocol)));
+        listings.map(|it| it.endpoints).sum()
     }
 
     /// A port's endpoints in one family, in address order.
@@ -65,10 +50,11 @@ impl<'a> SlicesByPort<'a> {
         here: Viewpoint<'_>,
     ) -> Vec<Candidate<'a>> {
         let mut all = Vec::new();
-        for Listing { port, slice, .. } in self.of(port) {
+        let listing = self.0.get(&(&*port.name, port.protocol));
+        for &(slice, number) in listing.iter().flat_map(|it| &it.slices) {
             let endpoints = slice.endpoints.iter().filter(|it| Family::of(it.ip) == family);
             all.extend(endpoints.map(|endpoint| Candidate {
-                address: SocketAddr::new(endpoint.ip, port.port),
+                address: SocketAddr::new(endpoint.ip, number),
                 endpoint,
             }));
         }

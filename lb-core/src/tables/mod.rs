@@ -122,9 +122,9 @@ impl<S: Store> Tables<S> {
             self.claims.update(name, service.filter(|it| address_pairs(it) <= limits.address_pairs))
         };
         let work = |name: &ObjectName| {
-            let slices = SlicesByPort::new(cluster.slices(name));
-            let planned =
-                cluster.service(name).and_then(|it| plan::pairs(it, &slices, limits).ok());
+            let planned = cluster.service(name).and_then(|it| {
+                plan::pairs(it, &SlicesByPort::new(&it.ports, cluster.slices(name)), limits).ok()
+            });
             let Capacity { frontends, backends } = self.installed.size(name);
             planned.unwrap_or(0).max(frontends + backends).max(1)
         };

@@ -103,7 +103,7 @@ pub(super) fn plan(
     let Some(service) = cluster.service(name).filter(|it| !it.is_headless()) else {
         return Ok(plan);
     };
-    let slices = &SlicesByPort::new(cluster.slices(name));
+    let slices = &SlicesByPort::new(&service.ports, cluster.slices(name));
     pairs(service, slices, Limits::of(capacity))?;
     if !claims.has(name) {
         return Err(NoRoom::Now);

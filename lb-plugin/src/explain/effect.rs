@@ -37,8 +37,10 @@ impl Objects {
         for (described, service) in
             snapshot.services.values().filter_map(|it| Some((it, it.model.as_ref().ok()?)))
         {
-            let (slices, now) =
-                (SlicesByPort::new(snapshot.slices(&described.name)), snapshot.steering(described));
+            let (slices, now) = (
+                SlicesByPort::new(&service.ports, snapshot.slices(&described.name)),
+                snapshot.steering(described),
+            );
             let is_exposed = service.ports.iter().any(|it| it.node_port.is_some())
                 || !service.external_ips.is_empty()
                 || !service.ingress_ips.is_empty();

@@ -83,7 +83,7 @@ impl Outlook {
         // What crosses zones under that policy has come to a NodePort or a load balancer's address.
         service.internal_policy = Policy::Cluster;
         let ways = service.ports.iter().flat_map(|port| Family::ALL.map(|family| (port, family)));
-        let by_port = SlicesByPort::new(&slices);
+        let by_port = SlicesByPort::new(&service.ports, &slices);
         let routings = ways.map(|(port, family)| {
             (
                 port,
@@ -124,7 +124,7 @@ impl Outlook {
             .map(|(zone, count)| (zone.into(), count))
             .collect();
         controller::write_hints(&mut slices, Preference::SameZone, &clients.auto);
-        let by_port = SlicesByPort::new(&slices);
+        let by_port = SlicesByPort::new(&service.ports, &slices);
         let after = Routing::new(&service, port, family, &by_port, clients, steering, Some(demand));
         Some(Self {
             zones,

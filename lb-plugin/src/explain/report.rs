@@ -230,8 +230,10 @@ impl Explainer<'_> {
             report.findings.insert(0, findings::no_slices());
             return report;
         }
-        let (slices_now, changed_slices) =
-            (SlicesByPort::new(&slices), SlicesByPort::new(&changed_slices));
+        let (slices_now, changed_slices) = (
+            SlicesByPort::new(&service.ports, &slices),
+            SlicesByPort::new(&service.ports, &changed_slices),
+        );
         if let Some(finding) = subject.of_size(&slices_now) {
             report.findings.insert(0, finding);
             return report;

@@ -50,7 +50,8 @@ fn for_nodes(out: &Path, arch: &str, binaries: &Path) -> Result<()> {
     let name = format!("zonelb-{VERSION}-{arch}");
     fs::create_dir_all(out.join(&name))?;
     std::os::unix::fs::symlink("lbctl", out.join(&name).join(plugin::NAME))?;
-    let documents = ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md", "docs", "manifests"];
+    let documents =
+        ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md", "docs", "manifests"];
     pack(out, &name, &documents, &["lb-agent", "lbctl"].map(|it| binaries.join(it)))?;
 
     let archive = out.join(format!("{name}.oci.tar"));

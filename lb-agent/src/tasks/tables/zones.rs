@@ -144,8 +144,10 @@ pub(super) fn api_service() -> ObjectName {
 /// Where the API servers are that this node's pods prefer, if they prefer any.
 pub(super) fn near_api_servers(cluster: &Cluster) -> Vec<IpNet> {
     let (name, here, mut near) = (api_service(), cluster.viewpoint(), Vec::new());
-    let (steering, slices) = (cluster.steering(&name), SlicesByPort::new(cluster.slices(&name)));
-    for port in cluster.service(&name).iter().flat_map(|it| &it.ports) {
+    let ports = cluster.service(&name).map_or(&[][..], |it| &it.ports);
+    let (steering, slices) =
+        (cluster.steering(&name), SlicesByPort::new(ports, cluster.slices(&name)));
+    for port in ports {
         let selections = Family::ALL.map(|family| select(port, family, &slices, here, &steering));
         let narrowed =
             selections.iter().filter(|it| it.course.tier.is_some_and(|it| it != Tier::All));

@@ -18,5 +18,6 @@ pub mod steering;
 pub mod tables;
 pub mod targets;
 pub mod text;
+mod tiers;
 pub mod traffic_stats;
 pub mod zone_config;

@@ -1,7 +1,7 @@
 //! How much one Service may ask for. A few kilobytes of ports and endpoints multiply to millions of
 //! table entries, so the products are checked before any work is done on them.
 
-use crate::{model::Service, tables::Capacity};
+use crate::model::Service;
 
 /// A Service with more table entries than this gives way to the others.
 pub(crate) const BIG: usize = 1000;
@@ -19,11 +19,11 @@ impl Limits {
     /// With tables of the default sizes, or smaller ones.
     pub const DEFAULT: Self = Self { address_pairs: 65_536, endpoint_pairs: 131_072 };
 
-    /// Larger tables allow a quarter of their size.
-    pub fn of(tables: Capacity) -> Self {
+    /// Larger tables, with room for so many `frontends` and `backends`, allow a quarter of that.
+    pub(crate) fn of(frontends: usize, backends: usize) -> Self {
         Self {
-            address_pairs: Self::DEFAULT.address_pairs.max(tables.frontends / 4),
-            endpoint_pairs: Self::DEFAULT.endpoint_pairs.max(tables.backends / 4),
+            address_pairs: Self::DEFAULT.address_pairs.max(frontends / 4),
+            endpoint_pairs: Self::DEFAULT.endpoint_pairs.max(backends / 4),
         }
     }
 }

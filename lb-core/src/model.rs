@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 use lb_common::Protocol;
 
-use crate::{demand::Demand, overload::Overload, steering::Tiers};
+use crate::{demand::Demand, overload::Overload, tiers::Tiers};
 
 /// An address family. Each is proxied on its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -11,7 +11,6 @@ use anyhow::{Context, Result};
 use lb_common::{FrontendKey, Headless, Name, ServiceId, Sieve, StatusKind, Target};
 use lb_core::{
     cluster::{Cluster, SharedService},
-    limits::Limits,
     model::ObjectName,
     tables::service_id,
     targets::Targets,
@@ -61,7 +60,7 @@ impl<'a> Writer<'a> {
             (Vec::new(), traffic.read()?.into_keys().collect());
         table.for_each(|key, _| keys.push(*key))?;
         headless.for_each(|id, _| _ = inherited.insert(*id))?;
-        let (capacity, limits) = (table.max_entries() as usize, Limits::of(maps.capacity()));
+        let (capacity, limits) = (table.max_entries() as usize, maps.capacity().limits());
         Ok(Self {
             maps,
             traffic,

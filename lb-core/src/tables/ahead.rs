@@ -4,7 +4,7 @@ use std::{sync::mpsc::sync_channel, thread};
 
 use anyhow::{Context, Result};
 
-use super::{installed::NoRoom, plan::Plan};
+use super::plan::{NoRoom, Plan};
 use crate::model::ObjectName;
 
 /// Fewer Services than this are not worth a thread.

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use log::{info, warn};
 
-use super::{Capacity, installed::NoRoom};
-use crate::{cluster::Cluster, limits::Limits, model::ObjectName};
+use super::{Capacity, plan::NoRoom};
+use crate::{cluster::Cluster, model::ObjectName};
 
 #[derive(Default)]
 pub(super) struct Backlog {
@@ -102,7 +102,7 @@ impl Backlog {
 }
 
 fn complaint(cluster: &Cluster, name: &ObjectName, room: NoRoom, capacity: Capacity) -> String {
-    let (limits, Capacity { frontends, backends }) = (Limits::of(capacity), capacity);
+    let (limits, Capacity { frontends, backends }) = (capacity.limits(), capacity);
     let past = "is past the limit for one Service, does not fit and is left as it was";
     match room {
         NoRoom::AddressPairs(pairs) => format!(

@@ -14,27 +14,13 @@ use lb_common::{
 
 use super::{
     Capacity, Entry, Key, Store,
-    plan::{Plan, PortPlan, sets_used},
+    plan::{NoRoom, Plan, PortPlan, sets_used},
 };
 use crate::model::ObjectName;
 
 /// How long a set outlives its last frontend. A program needs microseconds to get from one to the
 /// other; the rest is for a CPU that is descheduled in between.
 const GRACE: Duration = Duration::from_millis(500);
-
-/// Why a plan was not written.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum NoRoom {
-    /// It has this many, which is past its limit.
-    AddressPairs(usize),
-    /// Likewise.
-    EndpointPairs(usize),
-    /// It is bigger than the tables.
-    Ever,
-    /// Other Services hold the space.
-    Now,
-    UntilRetiredSetsGo,
-}
 
 /// What a sync changed for UDP, whose flows and sockets have to follow.
 #[derive(Debug, Default)]

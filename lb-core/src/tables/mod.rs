@@ -31,7 +31,7 @@ pub use self::{
 };
 use crate::{
     cluster::Cluster,
-    limits::{BIG, Limits, address_pairs},
+    limits::{BIG, address_pairs},
     model::ObjectName,
     select::SlicesByPort,
 };
@@ -116,7 +116,7 @@ impl<S: Store> Tables<S> {
     /// Settles the claims, and returns the Services to write now: the small ones among the
     /// `touched`, and then those whose turn has come.
     fn schedule(&mut self, cluster: &Cluster, touched: &BTreeSet<ObjectName>) -> Vec<ObjectName> {
-        let limits = Limits::of(self.installed.capacity());
+        let limits = self.installed.capacity().limits();
         let mut claim = |name: &ObjectName| {
             let service = cluster.service(name);
             self.claims.update(name, service.filter(|it| address_pairs(it) <= limits.address_pairs))

@@ -10,7 +10,7 @@ use lb_common::{
 };
 use sha2::{Digest, Sha256};
 
-use super::{claims::Claims, frontends::frontends, installed::NoRoom, shares::set_shares};
+use super::{claims::Claims, frontends::frontends, shares::set_shares};
 use crate::{
     cluster::Cluster,
     limits::{Limits, address_pairs},
@@ -29,6 +29,11 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// What one Service may have of tables of this size.
+    pub fn limits(self) -> Limits {
+        Limits::of(self.frontends, self.backends)
+    }
+
     /// The space that one port takes.
     pub(super) fn of_port(frontends: usize, ranges: usize, places: usize, members: usize) -> Self {
         Self { frontends: frontends.max(ranges).max(1), backends: places.max(members) }
@@ -59,6 +64,20 @@ impl std::ops::Sub for Capacity {
             backends: self.backends - other.backends,
         }
     }
+}
+
+/// Why a Service is not written.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum NoRoom {
+    /// It has this many, which is past its limit.
+    AddressPairs(usize),
+    /// Likewise.
+    EndpointPairs(usize),
+    /// It is bigger than the tables.
+    Ever,
+    /// Other Services hold the space.
+    Now,
+    UntilRetiredSetsGo,
 }
 
 /// One Service port in one family.
@@ -104,7 +123,7 @@ pub(super) fn plan(
         return Ok(plan);
     };
     let slices = &SlicesByPort::new(&service.ports, cluster.slices(name));
-    pairs(service, slices, Limits::of(capacity))?;
+    pairs(service, slices, capacity.limits())?;
     if !claims.has(name) {
         return Err(NoRoom::Now);
     }

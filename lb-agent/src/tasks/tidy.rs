@@ -42,7 +42,7 @@ impl Tidier {
                 || has_gaps && now > passage.heard_at + patience
             {
                 over.push((*key, passage.heard_at));
-                gapped.extend(has_gaps.then_some((*key, now.saturating_sub(passage.heard_at))));
+                gapped.extend(has_gaps.then_some((*key, passage.heard_at)));
             }
         })?;
         // Conntrack may not have seen such a connection's last acknowledgement, and only its record tells.

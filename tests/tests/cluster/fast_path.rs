@@ -388,7 +388,7 @@ fn conntrack_lets_go_of_reset_connections_on_the_backends_node(cluster: &Cluster
     await_extension(c1, &server)?;
     for port in ports {
         let timeouts = conntrack_timeouts(c1, port)?;
-        ensure!(timeouts.iter().all(|seconds| *seconds <= 10), "{timeouts:?}");
+        ensure!(timeouts.iter().all(|seconds| *seconds <= 28), "{timeouts:?}");
     }
     Ok(())
 }

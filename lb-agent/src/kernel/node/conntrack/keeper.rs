@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use lb_common::{Flow, FlowState, Protocol, SECOND, Tuple};
 
 use super::entries::{Conntrack, Direction};
-use crate::kernel::node::Sysctls;
+use crate::kernel::{datapath::now, node::Sysctls};
 
 /// A flow knows its silence only to a few milliseconds, and must not slip between two rounds.
 const OVERLAP: u64 = SECOND / 50;
@@ -21,8 +21,8 @@ pub(crate) struct Keeper {
     silent: Vec<Flow>,
 }
 
-/// Conntrack saw a connection up to a lease before its last packet, and rounds its times down.
-const SLACK_SECONDS: u64 = 3;
+/// How much earlier than our record conntrack may have last seen a connection: a lease, and rounding.
+const LAG: u64 = 3 * SECOND;
 
 /// One of conntrack's TCP timeouts, in seconds.
 fn timeout(sysctls: &Sysctls, state: &str, usual: u64) -> u64 {
@@ -35,23 +35,24 @@ pub(crate) fn patience(sysctls: &Sysctls) -> u64 {
 }
 
 /// Extends the entries of untranslated connections, each named by either of its tuples and with the
-/// length of its silence.
+/// time of its last packet.
 ///
-/// A reset after a gap does not have the sequence number that conntrack expects. The entry then
-/// stays established, and only its short timeout shows that it is about to go. Such an entry is left
-/// alone, or a new connection from that port would pass the firewall as an established one.
+/// After a pause, a reset passes our record by, and conntrack doubts its sequence number and keeps
+/// the entry established. Extending that would let new connections from the same port through the
+/// firewall. Only the entry's timeout tells: some kernels cut it short, and others begin it anew.
 pub(crate) fn keep(silent: &[(Tuple, u64)], sysctls: &Sysctls) -> Result<()> {
     let seconds = timeout(sysctls, "established", 86_400).try_into()?;
-    let (after_reset, unacknowledged) =
-        (timeout(sysctls, "close", 10), timeout(sysctls, "unacknowledged", 300));
+    let after_reset = timeout(sysctls, "close", 10) * SECOND;
+    let unacknowledged = timeout(sysctls, "unacknowledged", 300) * SECOND;
     let conntrack = Conntrack::open()?;
-    let keep = |(tuple, silence): &(Tuple, u64)| {
+    let keep = |(tuple, heard_at): &(Tuple, u64)| {
         let either = Direction { from: tuple.source(), to: tuple.destination() };
-        let is_cut_short = |left: u64| {
-            left <= after_reset && left + silence / SECOND + SLACK_SECONDS < unacknowledged
+        let expected = (heard_at + unacknowledged).saturating_sub(now()?);
+        let is_untouched = |left: u64| {
+            left <= expected + SECOND / 2 && (left > after_reset || left + LAG >= expected)
         };
         match conntrack.established_for(either)? {
-            Some(left) if !is_cut_short(left.into()) => {
+            Some(left) if is_untouched(u64::from(left) * SECOND) => {
                 conntrack.extend(Protocol::TCP, either, seconds)
             }
             _ => Ok(()),

@@ -181,7 +181,7 @@ fn main() -> Result<ExitCode> {
     if !arguments.include_ignored && !std::mem::take(&mut slow).is_empty() {
         println!("The slow scenarios are left to `cargo xtask test --all`.");
     }
-    let at_once = (thread::available_parallelism()?.get() + 1).min(MOST_CLUSTERS);
+    let at_once = thread::available_parallelism()?.get().min(MOST_CLUSTERS);
     let failed = [run_side_by_side(usual, at_once), run_side_by_side(slow, 1)].concat();
     anyhow::ensure!(failed.is_empty(), "scenarios failed on {}", failed.join(", "));
     Ok(ExitCode::SUCCESS)

@@ -38,7 +38,10 @@ pub(crate) fn expect_counted(
 ) -> Result<()> {
     let (before, client) = (count()?, Client::connect(from, transport, to)?);
     let (size, times) = if transport == Tcp { (200_000, 3) } else { (1200, 40_u32) };
-    (0..times).try_for_each(|_| client.exchange(size as usize).map(drop))?;
+    for round in 0..times {
+        let failed = || format!("exchange {round} of {transport:?} from {} to {to}", from.name);
+        client.exchange(size as usize).with_context(failed)?;
+    }
     let ratio = (count()? - before) / f64::from(2 * size * times);
     ensure!(
         (1.0..if cluster.network.offload { 1.1 } else { 1.5 }).contains(&ratio),

@@ -28,7 +28,8 @@ fn draining_back_to_kube_proxy_breaks_no_connection(cluster: &Cluster) -> Result
     let [a1, ..] = cluster.nodes()?;
     let web = spread_out(cluster, 30_020)?;
     a1.wipe_proxy()?;
-    cluster.restart_proxy(a1, &[])?;
+    // The UDP flow may last long enough to count as a stream, and must still end within the drain.
+    cluster.restart_proxy(a1, &["--conntrack-udp-timeout-stream=30s"])?;
     let ways = ways_to(cluster, &web)?;
     let ours = ways.iter().map(|(from, to)| Client::connect(from, Tcp, *to));
     let ours: Vec<_> = ours.collect::<Result<_>>()?;

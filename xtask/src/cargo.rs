@@ -5,6 +5,7 @@ use std::{
     fmt::Write,
     path::PathBuf,
     process::Command,
+    thread,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -94,7 +95,7 @@ pub(crate) fn packages() -> Result<Vec<Package>> {
 #[derive(Default)]
 pub(crate) struct Tests {
     pure: String,
-    /// Those of `lb-tests`, which need root.
+    /// Those of `lb-tests`, which need root, except the cluster's.
     privileged: String,
     /// Those that only a virtual machine runs.
     pub emulated: String,
@@ -104,7 +105,7 @@ impl Tests {
     pub(crate) fn find() -> Result<Self> {
         let mut tests = Self::default();
         for package in packages()? {
-            for target in package.targets.iter().filter(|it| it.is_test()) {
+            for target in package.targets.iter().filter(|it| it.is_test() && it.name != "cluster") {
                 let flags = match (package.name == "lb-tests", target.test) {
                     (_, false) => &mut tests.emulated,
                     (true, true) => &mut tests.privileged,
@@ -128,10 +129,18 @@ pub(crate) fn build() -> Result<()> {
 pub(crate) fn test(filter: &[String]) -> Result<()> {
     let (test, Tests { pure, privileged, .. }) =
         (format!("test --profile tested {TESTED}"), Tests::find()?);
-    run(&mut static_cargo(&format!("{test} --no-run --lib{pure}{privileged}"), ARCH)?)?;
-    let pure = run(static_cargo(&format!("{test} --no-fail-fast --lib{pure}"), ARCH)?
-        .arg("--")
-        .args(filter));
-    let mut privileged = cargo_running_as_root(&format!("{test} --no-fail-fast{privileged}"))?;
-    run(privileged.arg("--").args(filter)).and(pure)
+    run(&mut static_cargo(
+        &format!("{test} --no-run --lib --test cluster{pure}{privileged}"),
+        ARCH,
+    )?)?;
+    let test = format!("{test} --no-fail-fast");
+    let filtered = |command: Result<Command>| run(command?.arg("--").args(filter));
+    // The clusters take longest by far, and often wait.
+    thread::scope(|scope| {
+        let clusters =
+            scope.spawn(|| filtered(cargo_running_as_root(&format!("{test} --test cluster"))));
+        let pure = filtered(static_cargo(&format!("{test} --lib{pure}"), ARCH));
+        let privileged = filtered(cargo_running_as_root(&format!("{test}{privileged}")));
+        clusters.join().ok().context("a thread panicked")?.and(pure).and(privileged)
+    })
 }

@@ -37,11 +37,6 @@ fn keys_that_repeat_under_long_keys_take_no_memory_each() {
 #[test]
 fn small_mappings_are_read_up_to_a_number() {
     expect([r#"{"kind": "Pod", "spec": ["#, r#"{"a":1},"#, "1]}"], 1_900_000, "shop/web");
-    expect(
-        [r#"{"kind": "Pod", "spec": ["#, r#""a","#, "1]}"],
-        6_000_000,
-        "more than 6000000 values",
-    );
     let node = r#"{"kind": "Node", "metadata": {"name": "a1"}, "x": ["#;
     expect([node, r#"{"a":1},"#, "1]}"], 200_000, "this object has more than 400000 values");
 }
@@ -73,6 +68,11 @@ fn the_largest_files_of_every_shape_are_read_or_refused() {
     expect(["", "kind: Pod\n---\n", ""], all, too_many);
     expect(["", "# a\n", ""], all, "shop/web");
     expect([r#"{"kind": "Pod", "spec": ["#, "[[[1]]],", "1]}"], all, "more than 6000000 values");
+    expect(
+        [r#"{"kind": "Pod", "spec": ["#, r#""a","#, "1]}"],
+        6_000_000,
+        "more than 6000000 values",
+    );
     let service = |it| format!(r#"{{"kind":"Service","metadata":{{"name":"{it}"}},"spec":{{}}}}"#);
     let services: String = (0..1_000_000).map(service).collect();
     assert!(explain_after(&services).contains("more than 200000 Services"));

@@ -13,7 +13,7 @@ use lb_tests::{cluster::KUBECONFIG, load, process::Daemon};
 use crate::{bill::Opened, prelude::*};
 
 scenarios! {
-    the_cap_follows_the_clients_in_three_intervals_and_then_rests[FastPath, AnyNetwork, Alone],
+    the_cap_follows_the_clients_in_three_intervals_and_then_rests[FastPath, AnyNetwork, Alone, Slow],
     rebalancing_resets_both_ends_of_just_the_connections_that_are_out_of_place[Ours],
 }
 

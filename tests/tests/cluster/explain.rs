@@ -25,7 +25,7 @@ scenarios! {
     explain_agrees_with_the_controller_and_with_every_node[FastPath, AnyNetwork],
     explain_is_a_kubectl_plugin[FastPath, AnyNetwork],
     the_plugin_logs_in_as_kubectl_does[FastPath, AnyNetwork],
-    auto_is_foreseen_on_random_clusters[FastPath, AnyNetwork, Alone],
+    auto_is_foreseen_on_random_clusters[FastPath, AnyNetwork, Alone, Slow],
 }
 
 const CAP: &str = "zonelb/max-overload";

@@ -27,7 +27,7 @@ scenarios! {
     a_server_speaks_first_after_conntracks_short_timers[Alone],
     conntrack_keeps_a_connection_through_a_change_of_timeout[FastPath, AnyNetwork, Alone],
     conntrack_keeps_a_connection_that_falls_silent[AnyNetwork],
-    conntrack_lets_go_of_closed_connections[Alone],
+    conntrack_lets_go_of_closed_connections[Alone, Slow],
     conntrack_lets_go_of_reset_connections_on_the_backends_node[FastPath, AnyNetwork],
 }
 

@@ -75,7 +75,7 @@ enum Need {
     AnyNetwork,
     /// It would disturb others. It may leave the first node's proxy in any state.
     Alone,
-    /// It keeps the CPUs busy for long, or needs the released agents. Only `--all` runs it.
+    /// It takes long, floods the CPUs, or needs the released agents. Only `--all` runs it.
     Slow,
 }
 

@@ -15,7 +15,7 @@ use crate::{clients::ask_unconnected, external::RawSctp, prelude::*};
 
 scenarios! {
     a_connected_udp_socket_may_name_its_peer_again[AnyNetwork],
-    a_connected_udp_socket_is_not_forgotten_among_many[FastPath, AnyNetwork, Alone],
+    a_connected_udp_socket_is_not_forgotten_among_many[FastPath, AnyNetwork, Alone, Slow],
     answers_to_a_frontends_own_port_are_not_balanced,
     packets_that_pass_no_socket_hook_reach_a_service,
     a_tunnel_to_a_cluster_ip_reaches_its_backend[AnyNetwork],

@@ -11,7 +11,7 @@ use crate::prelude::*;
 
 scenarios! {
     an_absent_api_server_is_waited_for[FastPath, AnyNetwork, Alone],
-    a_dead_or_silent_api_server_is_left_for_the_next[FastPath, AnyNetwork, Alone],
+    a_dead_or_silent_api_server_is_left_for_the_next[FastPath, AnyNetwork, Alone, Slow],
     a_new_token_is_picked_up[FastPath, AnyNetwork, Alone],
 }
 

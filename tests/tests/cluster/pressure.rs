@@ -16,7 +16,7 @@ scenarios! {
     a_service_that_does_not_fit_waits_for_room[Ours, AnyNetwork, Alone],
     a_health_check_answers_from_what_is_installed[FastPath, AnyNetwork, Alone],
     an_object_past_a_limit_is_named_and_refused_alone[FastPath, AnyNetwork, Alone],
-    the_maps_start_small_and_grow_under_load[FastPath, AnyNetwork, Alone],
+    the_maps_start_small_and_grow_under_load[FastPath, AnyNetwork, Alone, Slow],
 }
 
 /// Endpoints that no host has. With two ports in two families, each takes four places.

@@ -7,7 +7,7 @@ use lb_tests::{load, process::Daemon, proxy::pin_dir};
 use crate::{migration::KubeProxy, prelude::*, upgrade::programs_on};
 
 scenarios! {
-    draining_back_to_kube_proxy_breaks_no_connection[FastPath, AnyNetwork, Alone],
+    draining_back_to_kube_proxy_breaks_no_connection[FastPath, AnyNetwork, Alone, Slow],
     uninstall_removes_all_that_is_ours_and_no_more[FastPath, Alone],
     a_required_proxy_has_to_be_running[FastPath, AnyNetwork, Alone],
     an_agent_that_starts_during_a_drain_wins[FastPath, AnyNetwork, Alone],

@@ -16,8 +16,8 @@ use crate::prelude::*;
 scenarios! {
     a_signal_at_any_moment_of_a_restart_or_resize_loses_nothing[FastPath, Alone],
     a_table_does_not_shrink_below_what_it_holds[FastPath, AnyNetwork, Alone],
-    a_resize_that_cannot_finish_leaves_a_working_agent[FastPath, AnyNetwork, Alone],
-    a_device_that_takes_no_hooks_stops_no_resize[Clsact, Alone],
+    a_resize_that_cannot_finish_leaves_a_working_agent[FastPath, AnyNetwork, Alone, Slow],
+    a_device_that_takes_no_hooks_stops_no_resize[Clsact, Alone, Slow],
     a_failed_upgrade_leaves_the_old_datapath_running[FastPath, AnyNetwork, Alone],
     changing_the_way_of_attaching_adds_no_second_program[FastPath, AnyNetwork, Alone],
 }

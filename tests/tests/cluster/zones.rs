@@ -20,7 +20,7 @@ scenarios! {
     a_drain_outlives_the_agent_and_ends_on_time_with_no_api_server[FastPath, AnyNetwork, Alone],
     a_state_that_cannot_be_used_is_reported_and_changes_nothing[FastPath, AnyNetwork, Alone],
     the_nearest_tier_wins_without_hints_or_zones_in_the_slice[FastPath, AnyNetwork, Alone],
-    pods_and_the_agent_use_their_own_zones_api_server[FastPath, AnyNetwork, Alone],
+    pods_and_the_agent_use_their_own_zones_api_server[FastPath, AnyNetwork, Alone, Slow],
 }
 
 const STATE: &str = "/api/v1/namespaces/kube-system/configmaps/zonelb-zones";

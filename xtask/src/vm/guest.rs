@@ -62,6 +62,7 @@ pub(super) const X86: Platform = Platform {
     debian: "amd64",
     name: "amd64",
     flavour: "-cloud-amd64-unsigned",
+    tests: "packets --quiet the_verifier && smoke --nocapture",
     ..ARM
 };
 

@@ -1,5 +1,4 @@
-//! Tests on Debian's kernels under QEMU: the packet tests and a smoke test on both
-//! architectures, and a node with real NIC drivers on x86_64.
+//! Tests on Debian's kernels under QEMU: the packet tests and a smoke test on arm64, and a node with real NIC drivers on x86_64.
 
 mod guest;
 mod machine;
@@ -21,7 +20,7 @@ const PATIENCE: Duration = Duration::from_mins(15);
 /// Which machines to run.
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Run only the packet tests and the smoke test on x86_64 with Linux 6.1, as CI does
+    /// Run only the verifier of Linux 6.1 and the smoke test, on x86_64, as CI does
     #[arg(long)]
     quick: bool,
     /// Run only the machines with this in their names, such as arm64, 6-1- or igb

@@ -77,7 +77,9 @@ impl Neighbour {
 }
 
 /// Waits until zonelb has finished moving a pod's hooks to one end of its link.
-fn await_hooks(node: &Node, pod: &Host, inside: bool) -> Result<()> {
+/// By clsact, a new pod's hooks move out to the node after some seconds, and the kernel may drop a
+/// datagram at that moment.
+pub(crate) fn await_hooks(node: &Node, pod: &Host, inside: bool) -> Result<()> {
     eventually("the hooks have moved", || {
         let filters = node.host.run(&format!("tc filter show dev {} egress", pod.name))?;
         let (_, links) =

@@ -24,6 +24,7 @@ fn batches_of_udp_arrive_in_order_across_leases(cluster: &Cluster) -> Result<()>
     let web = Service::create(&cluster.api, &json!({}))?;
     web.set_slices("main", &ports(server.local_addr()?.port()), &[(&a1.servers[0]).into()])?;
     let other = cluster.service(&json!({}), &[(&a1.servers[0]).into()])?;
+    crate::foreign::await_hooks(a1, &pod, false)?;
     eventually("the pod has its hooks", || ask(&pod, Tcp, other.at(Family::V4)))?;
     let client = Client::connect(&pod, Udp, web.at(Family::V4))?.socket;
     setsockopt(&client, UdpGsoSegment, &4)?;

@@ -105,8 +105,9 @@ fn the_nodes_own_connections_count_for_the_service_that_they_address(
 
 fn a_headless_service_counts_once_on_its_clients_node(cluster: &Cluster) -> Result<()> {
     let [a1, _, b1, _] = cluster.nodes()?;
-    for (name, ports) in [("kafka", ports(SERVER_PORT)), ("portless", Value::Null)] {
-        let server = b1.add_pod()?;
+    let cases = [("kafka", ports(SERVER_PORT)), ("portless", Value::Null)];
+    for ((name, ports), server) in cases.into_iter().zip([b1.add_pod()?, b1.add_pod()?]) {
+        crate::foreign::await_hooks(b1, &server, false)?;
         let _pod = Pod::create(&cluster.api, name, &server)?;
         let older = Service::create(&cluster.api, &selecting(name, &json!({})))?;
         headless(cluster, name, &ports)?;

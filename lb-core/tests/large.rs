@@ -93,6 +93,13 @@ impl Agent {
         self.cluster.apply(Update::Slice(Change::Set(name(text), slice)));
     }
 
+    fn settle(&mut self) {
+        self.sync();
+        while self.tables.has_queue() {
+            self.sync();
+        }
+    }
+
     /// The Services that one sync has dealt with, and how many entries for counting it has written.
     fn sync(&mut self) -> (Vec<String>, usize) {
         let touched = self.cluster.take_touched();
@@ -180,15 +187,13 @@ fn addresses_that_find_no_room_take_no_memory_and_keep_out_no_small_service() {
         agent.add(&format!("big-{index:03}"), 250, 0, |it| it.external_ips = own);
     }
     agent.add("small", 1, 1, |_| {});
-    agent.sync();
+    assert_eq!(agent.sync().0.len(), 1 + 22);
+    agent.settle();
     assert_eq!((agent.tables.left_out().len(), agent.tables.used().frontends), (498, 125_501));
     for gone in 0..498 {
         agent.cluster.apply(Update::Service(Change::Set(name(&format!("big-{gone:03}")), None)));
     }
-    agent.sync();
-    while agent.tables.has_queue() {
-        agent.sync();
-    }
+    agent.settle();
     assert_eq!((agent.tables.left_out().len(), agent.tables.used().frontends), (0, 125_501));
 }
 

@@ -74,8 +74,8 @@ impl<S: Store> Tables<S> {
         Self { has_failover, ..self }
     }
 
-    /// Brings the `touched` Services up to date. Except in the first sync, big ones may be left to
-    /// the [next](Self::next_due). After an error, adopt the store again.
+    /// Brings the `touched` Services up to date. Big ones may be left to the
+    /// [next](Self::next_due) sync. After an error, adopt the store again.
     pub fn sync(
         &mut self,
         cluster: &Cluster,
@@ -135,7 +135,10 @@ impl<S: Store> Tables<S> {
             self.backlog.dequeue(name);
         }
         self.backlog.enqueue(big);
-        let turns = self.backlog.take_turns(if self.has_synced { TURN } else { usize::MAX }, work);
+        // The first sync is to make the tables complete, so it does twice the work that could fill them.
+        let Capacity { frontends, backends } = self.installed.capacity();
+        let budget = TURN + if self.has_synced { 0 } else { 2 * (frontends + backends) };
+        let turns = self.backlog.take_turns(budget, work);
         // One that has waited for room may not have had its claims yet.
         self.backlog.enqueue(turns.iter().flat_map(claim));
         services.extend(turns);

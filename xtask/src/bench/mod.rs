@@ -34,7 +34,7 @@ pub(crate) struct Options {
     /// Few rounds and a tenth of the Services: a check that it all runs, not a measurement
     #[arg(long)]
     quick: bool,
-    /// Of the traffic part, only the rows that have this in their name
+    /// Of the parts traffic and shapes, only the rows that have this in their name
     #[arg(long, value_name = "TEXT", default_value = "")]
     rows: String,
 }
@@ -155,7 +155,13 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
     if [Part::Shapes, Part::Control, Part::Scale].into_iter().any(|part| options.has(part)) {
         let mut load = control::Load::begin(&cluster, report)?;
         if options.has(Part::Shapes) {
-            shapes::measure(&mut load, &cluster.api, report, if options.quick { 1 } else { 10 })?;
+            shapes::measure(
+                &mut load,
+                &cluster.api,
+                report,
+                if options.quick { 1 } else { 10 },
+                &options.rows,
+            )?;
         }
         if options.has(Part::Control) {
             load.grow_to(services)?;

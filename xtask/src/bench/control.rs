@@ -244,8 +244,8 @@ impl<'a> Load<'a> {
     pub(super) fn zonelb_alone(&mut self, report: &mut Report) -> Result<()> {
         let (node, size) = (node(self.cluster, ZONELB)?, format!("{} Services", self.count));
         report.figure(&format!("{size}: process start to first packet"), self.start(node)?, "ms");
-        node.await_proxy()?;
-        report.figure(&format!("{size}: agent's CPU time until then"), cpu_time(node)?, "ms");
+        await_idle(node)?;
+        report.figure(&format!("{size}: agent's CPU time until it is idle"), cpu_time(node)?, "ms");
         report.figure(&format!("{size}: peak resident memory"), peak_memory(node)?, "MiB");
         report.figure(&format!("{size}: kernel memory of the maps"), map_memory(node)?, "MiB");
         self.report_changes(report, &size)?;
@@ -317,6 +317,17 @@ fn peak_memory(node: &Node) -> Result<f64> {
 fn cpu_time(node: &Node) -> Result<f64> {
     let threads = process(node)?.tasks()?.map(|thread| Ok(thread?.schedstat()?.sum_exec_runtime));
     Ok(Duration::from_nanos(threads.sum::<Result<_>>()?).as_secs_f64() * 1e3)
+}
+
+/// The tables for counting are written after the agent has become ready.
+fn await_idle(node: &Node) -> Result<()> {
+    node.await_proxy()?;
+    lb_tests::eventually("the agent is idle", || {
+        let before = cpu_time(node)?;
+        thread::sleep(Duration::from_millis(500));
+        anyhow::ensure!(cpu_time(node)? - before < 25.0, "it is busy");
+        Ok(())
+    })
 }
 
 fn map_memory(node: &Node) -> Result<f64> {

@@ -15,12 +15,12 @@ const BURST: usize = 40;
 const PREFIX: &str = "shape-";
 
 /// Each with its description, and with how many Services have it.
-fn shapes(scale: u16) -> [(String, Shape, usize); 6] {
+fn shapes(scale: u16) -> [(String, Shape, usize); 5] {
     let shape = |ports, endpoints| Shape { ports, endpoints, ..Shape::default() };
     let (ports, many, few) = (1000 * scale, 800 * usize::from(scale), 10 * usize::from(scale));
     let headless =
         Shape { is_headless: true, further_slices: u32::from(scale) - 1, ..shape(3000, 500) };
-    // The API server is busy for long after thousands of Services have gone, so those come last.
+    // The API server is busy for long after thousands of Services have gone, so that shape is last.
     [
         (format!("1 Service of {ports} ports and 5 pods"), shape(ports, 5), 1),
         (format!("{scale} headless slices of 3000 ports and 500 pods"), headless, 1),
@@ -30,9 +30,8 @@ fn shapes(scale: u16) -> [(String, Shape, usize); 6] {
             Shape { external_ips: 250, ..shape(250, 1) },
             few,
         ),
-        (format!("{many} Services of the same 3 pods"), shape(1, 3), many),
         (
-            format!("{many} Services of one external IP"),
+            format!("{many} Services of the same 3 pods and external IP"),
             Shape { external_ips: 1, ..shape(1, 3) },
             many,
         ),

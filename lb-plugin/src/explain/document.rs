@@ -2,48 +2,17 @@
 
 use std::{cell::Cell, collections::HashSet, fmt};
 
-use anyhow::{Result, anyhow};
-use lb_core::text::{excerpt, printable};
+use lb_core::text::excerpt;
 use serde::{
     Deserialize, Deserializer,
-    de::{self, DeserializeOwned, DeserializeSeed, MapAccess, SeqAccess, Visitor},
+    de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::Value;
-use serde_saphyr::{DuplicateKeyPolicy, UserMessageFormatter};
 
 /// Keys count as values. kubectl's YAML has fewer than this in a file of the largest size.
-const MOST_VALUES: usize = 6_000_000;
+pub(super) const MOST_VALUES: usize = 6_000_000;
 /// In one object that is read. The API server stores none with so many.
 const MOST_IN_OBJECT: usize = 400_000;
-/// serde_json's limit too.
-const MAX_DEPTH: usize = 127;
-/// The values that aliases may stand for, in all.
-const MAX_ALIASED: usize = 100_000;
-/// All text, with aliases written out.
-const MAX_TEXT: usize = 128 << 20;
-
-/// The YAML documents that are not empty.
-pub(super) fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<Vec<T>> {
-    let mut options = serde_saphyr::options! {
-        with_snippet: false,
-        emit_comments: false,
-        duplicate_keys: DuplicateKeyPolicy::PassThrough,
-        leading_zero_numbers_as_strings: true,
-        budget: serde_saphyr::budget! {
-            max_nodes: MOST_VALUES,
-            max_depth: MAX_DEPTH,
-            max_total_scalar_bytes: MAX_TEXT,
-            max_aliases: MAX_ALIASED,
-            enforce_alias_anchor_ratio: false,
-            // The values bound these.
-            max_events: usize::MAX,
-            max_documents: usize::MAX,
-        },
-    };
-    options.alias_limits.max_total_replayed_events = MAX_ALIASED;
-    serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| anyhow!(printable(&error.render_with_formatter(&UserMessageFormatter))))
-}
 
 /// A step on the way to a part of a document.
 #[derive(Clone, Debug)]

@@ -12,9 +12,10 @@ use lb_kube::file;
 use serde_json::Value;
 
 use super::{
-    document::{Fault, Node, Step, from_yaml},
+    document::{Fault, Node, Step},
     lines,
     snapshot::{ObjectKind, Snapshot},
+    yaml,
 };
 
 pub(super) const EXPORT: &str = "kubectl get services,endpointslices,nodes -A -o json";
@@ -69,12 +70,13 @@ fn parse(text: &str, namespace: &str, into: &mut Snapshot) -> Result<()> {
                     let line = lines::find(&text[start..stream.byte_offset()], 0, &fault.path);
                     return Err(failed(text[..start].matches('\n').count() as u64 + line, fault));
                 }
+                Some(Err(error)) if error.is_data() => return Err(error.into()),
                 // YAML can begin like JSON.
                 Some(Err(error)) => break json_error = Some(error),
             }
         }
     }
-    let documents: Vec<Node> = from_yaml(text).map_err(|error| {
+    let documents: Vec<Node> = yaml::documents(text).map_err(|error| {
         json_error.filter(|_| looks_like_json(text)).map_or(error, anyhow::Error::from)
     })?;
     objects.count = 0;

@@ -8,11 +8,11 @@ use serde::{
 };
 use serde_saphyr::Spanned;
 
-use super::document::{Step, from_yaml};
+use super::{document::Step, yaml};
 
 /// The line of what `path` leads to in a document, or of as much of the way as can be followed.
 pub(super) fn find(text: &str, document: usize, path: &[Step]) -> u64 {
-    let documents: Vec<Located> = from_yaml(text).unwrap_or_default();
+    let documents: Vec<Located> = yaml::documents(text).unwrap_or_default();
     let Some(mut at) = documents.get(document) else { return 1 };
     for step in path {
         let inner = match step {

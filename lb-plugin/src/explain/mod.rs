@@ -17,6 +17,7 @@ mod routing;
 mod snapshot;
 mod text;
 mod wanted;
+mod yaml;
 
 use std::{
     io::Write,

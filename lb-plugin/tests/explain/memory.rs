@@ -42,6 +42,14 @@ fn small_mappings_are_read_up_to_a_number() {
 }
 
 #[test]
+fn what_the_parser_would_keep_whole_is_refused_and_an_ordinary_merge_is_read() {
+    for parts in [["kind: Pod\n<<: {spec: [", "a,", "]}"], ["kind: Pod\n? [", "a,", "]\n: 1"]] {
+        expect(parts, usize::MAX, "line 2: its merges and compound keys have more than 100000");
+    }
+    expect(["base: &base {kind: Pod}\n<<: [*base, {spec: [", "a,", "]}]"], 1000, "shop/web");
+}
+
+#[test]
 fn a_service_whose_ports_and_endpoints_multiply_is_named_and_not_explained() {
     let ports: Value = (1..=3000).map(|it| json!({ "name": it.to_string(), "port": it })).collect();
     let (mut service, mut slice) = (service(&json!({ "ports": ports })), slice(&"a1 ".repeat(250)));
@@ -63,8 +71,6 @@ fn the_largest_files_of_every_shape_are_read_or_refused() {
     expect(["[", "a,", "]"], all, too_many);
     expect(["- [", "a,", "]"], all, too_many);
     expect(["kind: Pod\nspec: &a [", "a,", "]"], all, too_many);
-    expect(["kind: Pod\n<<: {spec: [", "a,", "]}"], all, too_many);
-    expect(["kind: Pod\n? [", "a,", "]\n: 1"], all, "cannot read standard input");
     expect(["", "kind: Pod\n---\n", ""], all, too_many);
     expect(["", "# a\n", ""], all, "shop/web");
     expect([r#"{"kind": "Pod", "spec": ["#, "[[[1]]],", "1]}"], all, "more than 6000000 values");

@@ -31,6 +31,9 @@ use anyhow::{Context, Result};
 /// How long a condition may take. It is only ever waited out when something is wrong.
 pub const PATIENCE: Duration = Duration::from_secs(45);
 
+/// The shortest and the longest pause between two attempts.
+const PAUSE: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(200)];
+
 /// Tries until it works, and returns the last error if it has not after [`PATIENCE`].
 #[track_caller]
 pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
@@ -43,13 +46,17 @@ pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T
 pub fn within<T>(limit: Duration, what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
+        let attempted = Instant::now();
         match attempt() {
             Ok(value) if start.elapsed() > limit / 3 => {
                 let (taken, place) = (start.elapsed(), Location::caller());
                 eprintln!("slow wait: {taken:.1?} of {limit:?} until {what}, at {place}");
                 return Ok(value);
             }
-            Err(_) if start.elapsed() < limit => std::thread::sleep(Duration::from_millis(10)),
+            Err(_) if start.elapsed() < limit => {
+                // An attempt that runs a program would otherwise take a CPU from what it waits for.
+                std::thread::sleep((2 * attempted.elapsed()).clamp(PAUSE[0], PAUSE[1]));
+            }
             result => return result.with_context(|| format!("waited {limit:?} until {what}")),
         }
     }

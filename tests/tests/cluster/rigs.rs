@@ -45,8 +45,8 @@ const RIGS: &[Rig] = &[
 ];
 
 /// For the sake of CI's time, these run only with a filter or with `--all`.
-const FURTHER_RIGS: [&str; 4] =
-    ["slow-routed", "slow-vxlan", "kube-proxy-bridged", "kube-proxy-vxlan"];
+const FURTHER_RIGS: [&str; 5] =
+    ["slow-routed", "slow-bridged", "slow-vxlan", "kube-proxy-bridged", "kube-proxy-vxlan"];
 
 /// A rig's scenarios are spread over more clusters, so that none has more than this to run one by one.
 const MOST_ALONE: usize = 25;

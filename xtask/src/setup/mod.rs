@@ -119,8 +119,9 @@ pub(crate) fn compilers() -> Result<()> {
         }
     }
     if which::which("bpf-linker").is_err() {
-        eprintln!("Installing with cargo, which takes a few minutes: bpf-linker {BPF_LINKER}");
-        run(&mut cargo(&format!("install bpf-linker --locked --version {BPF_LINKER}")))?;
+        eprintln!("Installing with cargo: bpf-linker {BPF_LINKER}");
+        // Its work is done in the compiler's LLVM, so optimising it would gain nothing.
+        run(&mut cargo(&format!("install bpf-linker --debug --locked --version {BPF_LINKER}")))?;
     }
     Ok(())
 }

@@ -178,7 +178,7 @@ fn main() -> Result<ExitCode> {
     }
     jobs.retain(|job| job.trials().iter().any(|trial| !arguments.is_filtered_out(trial)));
     let (mut slow, usual): (Vec<_>, _) = jobs.into_iter().partition(Job::is_slow);
-    if !arguments.include_ignored && !std::mem::take(&mut slow).is_empty() {
+    if !arguments.include_ignored && !arguments.ignored && !std::mem::take(&mut slow).is_empty() {
         println!("The slow scenarios are left to `cargo xtask test --all`.");
     }
     let at_once = thread::available_parallelism()?.get().min(MOST_CLUSTERS);

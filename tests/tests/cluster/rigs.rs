@@ -147,7 +147,7 @@ impl Job {
                 Ok(play(scenario, cluster, turn).map_err(|error| format!("{error:#}"))?)
             })
         };
-        self.scenarios.iter().copied().map(trial).collect()
+        self.scenarios.iter().map(|it| trial(it).with_ignored_flag(self.is_slow())).collect()
     }
 }
 

@@ -365,7 +365,7 @@ fn conntrack_keeps_a_connection_through_a_change_of_timeout(cluster: &Cluster) -
     await_extension(a1, &server).and(unacknowledged(300))
 }
 
-/// The last connection is the witness: once its entry is extended, the agent has dealt with the others.
+/// Once the entry of a last, open connection is extended, the agent has dealt with the others.
 fn conntrack_lets_go_of_reset_connections_on_the_backends_node(cluster: &Cluster) -> Result<()> {
     let [_, a2, _, c1] = cluster.nodes()?;
     c1.host.sysctl(&["netfilter/nf_conntrack_tcp_timeout_unacknowledged=28"])?;

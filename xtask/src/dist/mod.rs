@@ -65,10 +65,10 @@ fn for_nodes(out: &Path, arch: &str, binaries: &Path) -> Result<()> {
 }
 
 /// `lb-agent` has the plugin's crates too, and `lb-ebpf` is not among its dependencies.
-fn write_sboms(out: &Path) -> Result<()> {
+fn write_sboms(out: &Path, arch: &str) -> Result<()> {
     let mut cyclonedx = Command::new(setup::cyclonedx()?);
-    let flags = "cyclonedx --format json --spec-version 1.5 --target all --no-build-deps";
-    run(cyclonedx.args(flags.split(' ')).current_dir(ROOT))?;
+    let flags = "cyclonedx --format json --spec-version 1.5 --no-build-deps --target";
+    run(cyclonedx.args(flags.split(' ')).arg(sandbox::triple(arch)).current_dir(ROOT))?;
     // It writes a file beside the manifest of each package.
     for package in packages()? {
         let written = package.manifest_path.with_file_name(format!("{}.cdx.json", package.name));
@@ -102,7 +102,7 @@ pub(crate) fn build(options: &Options) -> Result<()> {
     lb_image::write_zonelb_index(&builds, &out.join(format!("zonelb-{VERSION}.oci.tar")))?;
     // krew wants the file named after the plugin, and reads JSON as YAML.
     fs::write(out.join("zonelb.yaml"), format!("{:#}\n", plugin::krew_manifest(&platforms)))?;
-    write_sboms(&out)?;
+    write_sboms(&out, options.architectures.first().context("no architecture is named")?)?;
 
     let mut files: Vec<_> = out.read_dir()?.map(|it| Ok(it?.file_name())).collect::<Result<_>>()?;
     files.sort();

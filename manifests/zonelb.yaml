@@ -3,8 +3,30 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
+  name: zonelb-discovery
+  namespace: kube-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
   name: zonelb
   namespace: kube-system
+---
+# The Deployment fills it. It is the chart's, so that it goes when nothing keeps it up any more.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: zonelb-ranges
+  namespace: kube-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: zonelb-discovery
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -12,11 +34,24 @@ metadata:
   name: zonelb
 rules:
   - apiGroups: [""]
-    resources: [nodes, services]
+    resources: [nodes, services, pods]
     verbs: [list, watch]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
     verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: zonelb-discovery
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: zonelb-discovery
+subjects:
+  - kind: ServiceAccount
+    name: zonelb-discovery
+    namespace: kube-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -31,7 +66,18 @@ subjects:
     name: zonelb
     namespace: kube-system
 ---
-# The zones and the measured demand are always in kube-system, wherever the agents run.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: zonelb-discovery
+  namespace: kube-system
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [zonelb-ranges]
+    verbs: [create, patch]
+---
+# The ConfigMaps are always in kube-system, wherever the agents run.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -40,8 +86,22 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [zonelb-zones, zonelb-demand]
+    resourceNames: [zonelb-zones, zonelb-demand, zonelb-ranges]
     verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: zonelb-discovery
+  namespace: kube-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: zonelb-discovery
+subjects:
+  - kind: ServiceAccount
+    name: zonelb-discovery
+    namespace: kube-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -155,3 +215,50 @@ spec:
         - {name: cgroup, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: net, hostPath: {path: /proc/sys/net, type: Directory}}
         - {name: netns, hostPath: {path: /run/netns, type: DirectoryOrCreate}}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: zonelb-discovery
+  namespace: kube-system
+spec:
+  replicas: 1
+  # Two would overwrite each other's ConfigMap.
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: zonelb-discovery
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: zonelb-discovery
+    spec:
+      serviceAccountName: zonelb-discovery
+      enableServiceLinks: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - key: CriticalAddonsOnly
+          operator: Exists
+        - key: node-role.kubernetes.io/control-plane
+          operator: Exists
+      containers:
+        - name: discovery
+          image: "localhost/zonelb:0.2.0"
+          imagePullPolicy: IfNotPresent
+          terminationMessagePolicy: FallbackToLogsOnError
+          command: [lbctl, zone, discover, --watch]
+          resources:
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault

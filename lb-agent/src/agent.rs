@@ -10,7 +10,11 @@ use std::{
 use anyhow::{Context, Result, anyhow, bail};
 use futures::future::join_all;
 use lb_common::{SettingsFlags, StatusKind};
-use lb_kube::Servers;
+use lb_core::{
+    cluster::{Change, Update},
+    zone_config,
+};
+use lb_kube::{Reading, Servers};
 use lb_plugin::output::list;
 use log::{info, warn};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -30,6 +34,7 @@ use crate::{
     serve::{probes, scrape::serve_metrics},
     tasks::{
         attribution,
+        books::Books,
         devices::{self, DeviceReconciler},
         fast_path,
         health::Health,
@@ -37,7 +42,7 @@ use crate::{
         mode::{self, Mode},
         stale,
         tables::{Followers, Input, Reconciler, Reporter},
-        tidy,
+        tidy, usage,
     },
 };
 
@@ -116,7 +121,7 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         let (failures, mut failed) = tokio::sync::mpsc::unbounded_channel();
         let (health, state) = watch::channel(Health { mode, ..Health::default() });
-        let (report, inputs) = mpsc::channel();
+        let ((report, inputs), (tell, news)) = (mpsc::channel(), mpsc::channel());
         let metrics = Arc::new(Metrics::new(&node_name)?);
 
         // The programs are verified on another thread while the lists arrive on this one.
@@ -138,20 +143,20 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
                 drop(report.send(Input::Handover));
             })?;
         }
+        let senders = Senders { tables: report.clone(), usage: tell.clone() };
         let (name, from_devices) = (node_name.clone(), report.clone());
         let (near, near_servers) = watch::channel(Vec::new());
         let reporter = Reporter::new(health, near, Arc::clone(&metrics));
         start.workers.clone().spawn("tables", move || {
-            start.datapath(&name, pins, from_devices, reporter).map_err(|it| start.explain(it))?.run(&inputs)
+            start.datapath(&name, pins, from_devices, reporter, (tell, news)).map_err(|it| start.explain(it))?.run(&inputs)
         })?;
-        // A send fails only once that thread has ended, which `failed` reports.
-        let heard = |news| drop(report.send(Input::Api(news)));
-        let read = |name, reading| drop(report.send(Input::Config(name, reading)));
+        let (heard, read) = (|it| senders.hear(it), |name, it| senders.read(name, it));
+        let pods = config.counting.watch_pods.then_some(|it| drop(senders.usage.send(usage::Input::Pods(it))));
         let as_proxy = |at| probes::serve_as_proxy(at, state.clone(), Arc::clone(&metrics));
         let own_probes = |at| probes::serve_probes(at, state.clone(), Arc::clone(&metrics));
         let serving = async {
             futures::join!(
-                lb_kube::watch_all(&servers, &node_name, heard, read),
+                lb_kube::watch_all(&servers, &node_name, heard, read, pods),
                 servers.stay_near(near_servers),
                 servers.heartbeat(|| drop(report.send(Input::Heartbeat))),
                 join_all(config.healthz_bind_address.0.map(as_proxy)),
@@ -177,6 +182,31 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
     outcome
 }
 
+/// Hands what the watches report to the threads that want it. A send fails only once its thread has
+/// ended, which ends the agent.
+struct Senders {
+    tables: mpsc::Sender<Input>,
+    usage: mpsc::Sender<usage::Input>,
+}
+
+impl Senders {
+    fn hear(&self, update: Update) {
+        if let Update::Node(Change::Set(_, Some(node))) = &update {
+            drop(self.usage.send(usage::Input::Node(node.clone())));
+        }
+        drop(self.tables.send(Input::Api(update)));
+    }
+
+    fn read(&self, name: &'static str, reading: Reading) {
+        if name != zone_config::RANGES {
+            drop(self.tables.send(Input::Config(name, reading.clone())));
+        }
+        drop(self.usage.send(usage::Input::Config(name, reading)));
+    }
+}
+
+type UsageChannel = (mpsc::Sender<usage::Input>, mpsc::Receiver<usage::Input>);
+
 struct Start {
     config: Config,
     cgroup: File,
@@ -192,6 +222,7 @@ impl Start {
         pins: PinGuard,
         report: mpsc::Sender<Input>,
         reporter: Reporter,
+        news: UsageChannel,
     ) -> Result<Reconciler> {
         let (config, pin_dir) = (&self.config, &self.config.pin_dir);
         let (mut options, mut for_devices) = (config.for_tables(), config.for_devices(self.mode));
@@ -251,8 +282,7 @@ impl Start {
                 drop(report.send(Input::Devices(device_state)));
             })
         })?;
-        let (shared, node) = (Arc::clone(&maps), node_name.to_owned());
-        self.workers.spawn("attribution", move || attribution::run(&shared, &node, &changes))?;
+        self.count(&maps, node_name.to_owned(), changes, news)?;
         let shared = Arc::clone(&maps);
         self.workers.spawn("stale", move || {
             stale::run(&shared, &reviews);
@@ -261,6 +291,25 @@ impl Start {
         let metrics = Arc::clone(&self.metrics);
         self.workers.spawn("tidy", move || tidy::run(&maps, &metrics))?;
         Ok(tables)
+    }
+
+    /// Starts the threads that say what traffic counts for.
+    fn count(
+        &self,
+        maps: &Arc<Maps>,
+        node: String,
+        changes: mpsc::Receiver<attribution::Changes>,
+        (tell, news): UsageChannel,
+    ) -> Result<()> {
+        let books = Arc::new(Books::open(Arc::clone(maps), &self.config.counting)?);
+        let shared = Arc::clone(self.metrics.books.get_or_init(|| Arc::clone(&books)));
+        self.workers
+            .spawn("attribution", move || attribution::run(&shared, tell, &node, &changes))?;
+        let cluster_cidr = self.config.cluster_cidr.0.clone();
+        self.workers.spawn("usage", move || {
+            usage::run(&books, cluster_cidr, &news);
+            Ok(())
+        })
     }
 
     /// An upgrade begins only on a node that has all that the table needs.

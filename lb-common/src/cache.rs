@@ -13,8 +13,8 @@ pub use self::{
     tcp::{Credence, Segment, Sequence, TcpFlags},
 };
 use crate::{
-    Addr, Domain, Endpoint, EventKind, Place, Protocol, SECOND, ServiceId, StatsKey, Tag, Target,
-    Tuple, code,
+    Addr, Domain, Endpoint, EventKind, PeerId, Place, Protocol, Route, SECOND, ServiceId, Tag,
+    Tuple, UsageKey, code,
 };
 
 /// A live backend answers a SYN with an acknowledgement, but Linux does so only twice a second.
@@ -73,6 +73,8 @@ code! {
         BARE = 4 "bare",
         /// The same, where the device takes its peer from the route.
         ROUTED = 5 "routed",
+        /// By the stack. The ingress hook only counts, and leaves the egress hook nothing to do.
+        STACK = 6 "stack",
     }
 }
 
@@ -99,6 +101,8 @@ pub struct Lease {
 impl Lease {
     /// How long the firewall, the routes and the neighbours go unasked.
     pub const TERM: u64 = SECOND;
+    /// That of one which only counts. A real one has to wait for it to lapse.
+    pub const COUNTING_TERM: u64 = SECOND / 10;
 }
 
 /// How far a connection has come. Each fact has a byte of its own, as two CPUs may write at once.
@@ -198,6 +202,12 @@ pub struct Entry {
     pub has_gaps: u8,
     /// Nonzero if its beginning was seen, so that `bytes` and `opened_at` are whole.
     pub is_whole: u8,
+    /// What a local client reaches, if that is no Service, or else where the client is.
+    pub peer: PeerId,
+    /// Nonzero if its requests leave by a pod's link.
+    pub stays_on_node: u8,
+    /// Zero.
+    pub spare: [u8; 3],
 }
 
 /// The two places that an entry can have.
@@ -244,11 +254,30 @@ impl Entry {
         if self.role == Role::CLIENT { self.translated.destination() } else { self.key.source() }
     }
 
-    /// What its bytes are counted under.
+    /// The link of a local client, or zero.
     #[inline]
-    pub fn stats_key(&self) -> StatsKey {
-        let client = if self.is_local_client == 0 { Addr::default() } else { self.client().addr };
-        StatsKey { target: Target::new(self.service, self.place), client }
+    fn client_link(&self) -> u32 {
+        if self.role == Role::CLIENT { self.arrives_on } else { self.lease.device }
+    }
+
+    /// What its Service's bytes are counted under.
+    #[inline]
+    pub fn service_key(&self) -> UsageKey {
+        if self.is_local_client == 0 {
+            return UsageKey::of_service(self.service, self.place, Addr::default(), 0);
+        }
+        UsageKey::of_service(self.service, self.place, self.client().addr, self.client_link())
+    }
+
+    /// What the bytes that it exchanges with its peer are counted under.
+    #[inline]
+    pub fn peer_key(&self) -> UsageKey {
+        if self.is_local_client == 0 {
+            let is_by_pod = self.peer.has(PeerId::BY_POD);
+            let local = if is_by_pod { self.backend().addr } else { Addr::default() };
+            return UsageKey::of_peer(self.peer, Route::INBOUND, local, 0);
+        }
+        UsageKey::of_peer(self.peer, Route::OUTBOUND, self.client().addr, self.client_link())
     }
 
     /// How long ago a packet last came.

@@ -36,9 +36,9 @@ pub use service::{
     FrontendKey, FrontendKind, HealthCheck, Locality, MemberKey, Membership, Name, PortId,
     PortInfo, RangeKey, SetRef,
 };
-pub use status::{ConfigMapPart, StatusKind, StatusLine};
+pub use status::{StatusKind, StatusLine, TextPart};
 pub use tag::Tag;
-pub use traffic::{Headless, Place, ServiceId, StatsKey, Target, Traffic, TrafficCounters};
+pub use traffic::{Headless, PeerId, Place, Route, ServiceId, Target, TrafficCounters, UsageKey};
 
 /// Names the directory that maps are pinned in.
 pub const LAYOUT_VERSION: u32 = 2;
@@ -59,9 +59,8 @@ assert_sizes! {
     BackendHealth = 40,
     BackendKey = 8,
     ClientBackend = 36,
-    ConfigMapPart = 2048,
     Endpoint = 20,
-    Entry = 208,
+    Entry = 216,
     Event = 72,
     Frontend = 64,
     FrontendKey = 20,
@@ -71,13 +70,13 @@ assert_sizes! {
     PortInfo = 200,
     RangeKey = 28,
     Settings = 96,
-    StatsKey = 32,
     StatusLine = 256,
     Target = 16,
+    TextPart = 2048,
     Tracer = 56,
-    Traffic = 96,
     Tuple = 40,
     Unanswered = 24,
+    UsageKey = 32,
 }
 
 /// Declares a one-byte code with named values. An enum would be undefined behaviour on the first

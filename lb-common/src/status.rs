@@ -57,12 +57,9 @@ impl StatusLine {
 /// A part of a JSON text that one agent keeps for the next, padded with spaces.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-pub struct ConfigMapPart(pub [u8; 2048]);
+pub struct TextPart(pub [u8; 2048]);
 
-impl ConfigMapPart {
-    /// How many one text can have: twice what a ConfigMap can hold.
-    pub const PARTS: u32 = 1024;
-
+impl TextPart {
     /// With as many of these bytes as fit.
     pub fn new(bytes: &[u8]) -> Self {
         Self(core::array::from_fn(|at| bytes.get(at).copied().unwrap_or(b' ')))

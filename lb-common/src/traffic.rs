@@ -1,8 +1,8 @@
-//! What each Service has carried.
+//! What traffic is counted under.
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Direction, Domain, Endpoint, FrontendKey, Locality, Name, Port, Protocol};
+use crate::{Addr, Direction, Domain, Endpoint, FrontendKey, Locality, Name, Port, Protocol, code};
 
 /// Identifies a Service. It is a hash of its namespace and name, so it is the same after a restart.
 #[repr(transparent)]
@@ -14,9 +14,10 @@ impl ServiceId {
     pub const NONE: Self = Self(0);
 }
 
-/// The traffic to the backends of one locality.
+/// What has been counted under one key.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct TrafficCounters {
     /// Bytes of IP packets from clients.
     pub request_bytes: u64,
@@ -26,7 +27,26 @@ pub struct TrafficCounters {
     pub connections: u64,
 }
 
+impl core::ops::AddAssign for TrafficCounters {
+    #[inline]
+    fn add_assign(&mut self, more: Self) {
+        self.request_bytes = self.request_bytes.wrapping_add(more.request_bytes);
+        self.reply_bytes = self.reply_bytes.wrapping_add(more.reply_bytes);
+        self.connections = self.connections.wrapping_add(more.connections);
+    }
+}
+
 impl TrafficCounters {
+    /// What these have more than `part`.
+    #[must_use]
+    pub const fn beyond(self, part: Self) -> Self {
+        Self {
+            request_bytes: self.request_bytes.saturating_sub(part.request_bytes),
+            reply_bytes: self.reply_bytes.saturating_sub(part.reply_bytes),
+            connections: self.connections.saturating_sub(part.connections),
+        }
+    }
+
     /// The bytes in one direction.
     #[inline]
     pub const fn bytes(&mut self, direction: Direction) -> &mut u64 {
@@ -34,22 +54,6 @@ impl TrafficCounters {
             Direction::Request => &mut self.request_bytes,
             Direction::Reply => &mut self.reply_bytes,
         }
-    }
-}
-
-/// One Service's traffic, by the code of each [`Locality`]. Each CPU has its own.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
-pub struct Traffic(pub [TrafficCounters; 4]);
-
-impl Traffic {
-    /// For how many Services a node counts.
-    pub const SERVICES: u32 = 65_536;
-
-    /// The counters of one locality.
-    #[inline]
-    pub const fn of(&mut self, locality: Locality) -> &mut TrafficCounters {
-        &mut self.0[(locality.0 & 3) as usize]
     }
 }
 
@@ -88,9 +92,6 @@ pub struct Target {
 }
 
 impl Target {
-    /// For how many pairs of a Service and another zone a node counts.
-    pub const ACROSS_ZONES: u32 = 16_384;
-
     /// Pairs a Service with a place.
     #[inline]
     pub const fn new(service: ServiceId, place: Place) -> Self {
@@ -110,19 +111,85 @@ impl Target {
     }
 }
 
-/// Everything that a packet's bytes are counted under.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
-pub struct StatsKey {
-    /// The Service, and where its backend is.
-    pub target: Target,
-    /// Zeros for all other hosts together, which could otherwise fill the table of clients.
-    pub client: Addr,
+/// Stands for the addresses that have one zone and one name. It is a hash of those, and two flags.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct PeerId(pub u32);
+
+impl PeerId {
+    /// Of addresses whose traffic is not counted.
+    pub const NONE: Self = Self(0);
+    /// The connections that these addresses open count on the node that they arrive at.
+    pub const INBOUND: u32 = 1 << 31;
+    /// They count for each pod that they reach.
+    pub const BY_POD: u32 = 1 << 30;
+
+    /// Whether it has this flag.
+    #[inline]
+    pub const fn has(self, flag: u32) -> bool {
+        self.0 & flag != 0
+    }
 }
 
-impl StatsKey {
+code! {
+    /// Which of a node's connections a [`UsageKey`] is for.
+    Route {
+        /// Those to a Service's frontend.
+        PROXIED = 0 "proxied",
+        /// Those to the address of one of its endpoints.
+        DIRECT = 1 "direct",
+        /// All others that the node or its pods have opened, and that leave the node.
+        OUTBOUND = 2 "outbound",
+        /// Those that a peer has opened.
+        INBOUND = 3 "inbound",
+    }
+}
+
+/// Everything that a packet's bytes are counted under.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
+pub struct UsageKey {
+    /// The [`ServiceId`] or the [`PeerId`], as the route has it.
+    pub subject: u64,
+    /// The address on this node. Zeros stand for all other hosts, which could else fill the table.
+    pub local: Addr,
+    /// The link of the pod with that address, or zero. It tells that pod from the address's next one.
+    pub link: u32,
+    /// The [`Place::zone`] of a Service's backend.
+    pub zone: u16,
+    /// Where that backend is.
+    pub locality: Locality,
+    /// Which connections.
+    pub route: Route,
+}
+
+impl UsageKey {
     /// How many a node keeps apart.
-    pub const MOST: u32 = 8192;
+    pub const MOST: u32 = 16_384;
+    /// How many more it keeps without their addresses.
+    pub const MOST_REST: u32 = 131_072;
+    /// The link of those.
+    pub const REST: u32 = u32::MAX;
+    /// The link of what an earlier release has counted.
+    pub const INHERITED: u32 = u32::MAX - 1;
+
+    /// For a Service's traffic.
+    #[inline]
+    pub const fn of_service(service: ServiceId, place: Place, local: Addr, link: u32) -> Self {
+        let Place { zone, locality, is_direct } = place;
+        Self { subject: service.0, local, link, zone, locality, route: Route(is_direct) }
+    }
+
+    /// For the traffic with a peer.
+    #[inline]
+    pub const fn of_peer(peer: PeerId, route: Route, local: Addr, link: u32) -> Self {
+        Self { subject: peer.0 as u64, local, link, zone: 0, locality: Locality::UNKNOWN, route }
+    }
+
+    /// The Service that it is for, if any.
+    pub fn service(&self) -> Option<ServiceId> {
+        matches!(self.route, Route::PROXIED | Route::DIRECT).then_some(ServiceId(self.subject))
+    }
 }
 
 /// The name of a Service that has no frontend to be named by. The datapath never reads it.

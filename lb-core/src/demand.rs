@@ -73,6 +73,18 @@ impl Demand {
         self.shares().find(|(name, _)| *name == zone).map_or(0.0, |(_, share)| share)
     }
 
+    /// Whether no other spread of `all` replicas is worth moving them for, given the `count` in each zone.
+    pub fn is_met_by(&self, all: usize, count: impl Fn(&str) -> usize) -> bool {
+        /// It is worth it if the busiest has more than this many times the load that it need have.
+        const NEAR_ENOUGH: f64 = 1.1;
+        let hottest = |count: &dyn Fn(&str) -> usize| {
+            let busy = self.shares().filter(|it| it.1 > 0.0);
+            busy.map(|(zone, share)| share / real(count(zone))).fold(0.0, f64::max)
+        };
+        let best = self.replicas(all);
+        hottest(&count) <= NEAR_ENOUGH * hottest(&|zone| best.get(zone).copied().unwrap_or(0))
+    }
+
     /// How to spread so many replicas, so that the busiest has least to do if all traffic stays in
     /// its zone. Each zone with clients gets one, even if that takes more replicas.
     pub fn replicas(&self, count: usize) -> BTreeMap<&str, usize> {

@@ -260,13 +260,17 @@ impl SliceEndpoint {
     }
 }
 
-/// The agent's own Node. The default stands for one that the API does not have.
+/// A Node. The default stands for one that the API does not have.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
     /// Its `topology.kubernetes.io/zone` label.
     pub zone: Option<Box<str>>,
+    /// Its `topology.kubernetes.io/region` label.
+    pub region: Option<Box<str>>,
     /// Its primary address in each family that it has one in.
     pub addresses: Vec<IpAddr>,
+    /// Those, and its other addresses.
+    pub all_addresses: Vec<IpAddr>,
     /// Its pods' ranges.
     pub pod_cidrs: Vec<IpNet>,
     /// Whether load balancers should send it traffic: it is not about to be deleted.

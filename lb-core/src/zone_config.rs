@@ -11,12 +11,16 @@ use jiff::Timestamp;
 
 use crate::model::Slice;
 
-/// Where the two ConfigMaps are.
+/// Where the ConfigMaps are.
 pub const NAMESPACE: &str = "kube-system";
 /// The ConfigMap that has a key for each zone.
 pub const ZONES: &str = "zonelb-zones";
 /// The one in which `lbctl balance` has a key for each capped Service.
 pub const DEMAND: &str = "zonelb-demand";
+/// The one that `zone discover --watch` keeps, with the keys of [`ZONES`]. It bears only on counting.
+pub const RANGES: &str = "zonelb-ranges";
+/// Its key for the Nodes that have no zone. No label has this value.
+pub const NO_ZONE: &str = "_none";
 
 /// A ConfigMap's data.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
@@ -36,10 +40,21 @@ pub struct Drain {
 pub struct Zone {
     /// Its region.
     pub region: Option<Box<str>>,
-    /// Its addresses.
-    pub ranges: Vec<IpNet>,
+    /// The addresses that were given by hand, each with its name if it has one.
+    pub given_ranges: BTreeMap<IpNet, Option<Box<str>>>,
+    /// The addresses of its Nodes and their pods.
+    pub node_ranges: Vec<IpNet>,
+    /// The zone of the NAT gateway through which it reaches the internet.
+    pub nat_gateway: Option<Box<str>>,
     /// Its last drain, which may have ended.
     pub drain: Option<Drain>,
+}
+
+impl Zone {
+    /// All of its addresses.
+    pub fn ranges(&self) -> impl Iterator<Item = IpNet> {
+        self.node_ranges.iter().chain(self.given_ranges.keys()).copied()
+    }
 }
 
 /// All zones, at one time.
@@ -67,7 +82,7 @@ impl ZoneConfig {
         let ranges: BTreeMap<_, _> = zones
             .iter()
             .rev()
-            .flat_map(|(name, it)| it.ranges.iter().map(|range| (*range, Arc::clone(name))))
+            .flat_map(|(name, it)| it.ranges().map(|range| (range, Arc::clone(name))))
             .collect();
         let is_drained = |zone: &Zone| zone.drain.is_some_and(|it| it.until > now);
         let drains_all = !zones.is_empty() && zones.values().all(is_drained);
@@ -125,10 +140,13 @@ impl ZoneConfig {
 
     /// The zone with the narrowest range that has this address.
     pub fn zone_of(&self, ip: IpAddr) -> Option<&Arc<str>> {
-        self.lengths
-            .iter()
-            .rev()
-            .find_map(|length| self.ranges.get(&IpNet::new(ip, *length).ok()?.trunc()))
+        self.zone_of_range(ip.into())
+    }
+
+    /// The zone with the narrowest range that has all of these addresses.
+    pub fn zone_of_range(&self, range: IpNet) -> Option<&Arc<str>> {
+        let lengths = self.lengths.range(..=range.prefix_len());
+        lengths.rev().find_map(|it| self.ranges.get(&IpNet::new(range.addr(), *it).ok()?.trunc()))
     }
 
     /// Gives each endpoint whose slice names no zone the zone of its address.

@@ -14,9 +14,9 @@ mod watch;
 pub mod yaml;
 pub mod zones;
 
-pub use connect::{ClientConfig, client_config};
+pub use connect::{ClientConfig, client_config, retrying_client};
 pub use errors::describe;
 pub use objects::{Kind, Object, SERVICE_NAME_LABEL, SKIP_LABELS, ZONE_LABEL, reduce};
 pub use servers::Servers;
 pub use session::Session;
-pub use watch::{Reading, watch_all};
+pub use watch::{PodNews, Reading, change, watch_all};

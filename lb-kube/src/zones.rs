@@ -1,11 +1,11 @@
-//! The text of the two ConfigMaps. A value that cannot be read is left out alone.
+//! The text of the ConfigMaps. A value that cannot be read is left out alone.
 
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use lb_core::{
@@ -22,6 +22,10 @@ use crate::{errors::without_causes, lenient, yaml};
 pub const REGION: &str = "region";
 /// The ranges that were given by hand.
 pub const RANGES: &str = "ranges";
+/// Those that have names, by their names.
+pub const NAMED_RANGES: &str = "namedRanges";
+/// The zone of the NAT gateway through which it reaches the internet.
+pub const NAT_GATEWAY: &str = "natGateway";
 /// The ranges of its Nodes and their pods, which each discovery replaces.
 pub const NODE_RANGES: &str = "nodeRanges";
 /// When its drain ends.
@@ -46,19 +50,56 @@ pub fn range(text: &str) -> Result<IpNet> {
         .context("expected a range such as 10.1.0.0/16")
 }
 
+/// A name that becomes the value of a label.
+pub fn label(text: &str) -> Result<String> {
+    let is_label = text.len() <= 63
+        && text.starts_with(|it: char| it.is_ascii_alphanumeric())
+        && text.chars().all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it));
+    ensure!(
+        is_label,
+        "expected what a label can hold: at most 63 letters, digits, dashes, underscores and dots"
+    );
+    Ok(text.into())
+}
+
+/// Each value of a field that is read alone, with the name of its range if it has one.
+fn items<'a>(key: &str, whole: &'a Value) -> Vec<(Option<&'a str>, &'a Value)> {
+    let each = |name, value: &'a Value| {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        values.iter().map(move |it| (name, it))
+    };
+    match (key, whole) {
+        (NAMED_RANGES, Value::Object(all)) => {
+            all.iter().flat_map(|(name, it)| each(Some(&**name), it)).collect()
+        }
+        (RANGES | NODE_RANGES, _) => each(None, whole).collect(),
+        _ => vec![(None, whole)],
+    }
+}
+
 fn zone(
     fields: &Map<String, Value>,
     mut complain: impl FnMut(&str, &Value, anyhow::Error),
 ) -> Zone {
     let (mut zone, mut until, mut fails_health_checks) = (Zone::default(), None, false);
     for (key, whole) in fields.iter().filter(|(_, value)| !value.is_null()) {
-        let items = whole.as_array().filter(|_| [RANGES, NODE_RANGES].contains(&&**key));
-        for value in items.map_or(std::slice::from_ref(whole), Vec::as_slice) {
+        for (name, value) in items(key, whole) {
             let mut read = || {
                 match (&**key, value.as_str()) {
                     (REGION, name) => zone.region = Some(name.context("expected a name")?.into()),
-                    (RANGES | NODE_RANGES, text) => {
-                        zone.ranges.push(range(text.unwrap_or_default())?);
+                    (NAT_GATEWAY, name) => {
+                        zone.nat_gateway = Some(label(name.unwrap_or_default())?.into());
+                    }
+                    (NODE_RANGES, text) => zone.node_ranges.push(range(text.unwrap_or_default())?),
+                    (RANGES, text) => {
+                        _ = zone.given_ranges.entry(range(text.unwrap_or_default())?).or_default();
+                    }
+                    (NAMED_RANGES, text) => {
+                        let name = label(
+                            name.context("expected ranges by name, such as {db: 10.9.0.0/24}")?,
+                        )?;
+                        zone.given_ranges
+                            .insert(range(text.unwrap_or_default())?, Some(name.into()));
                     }
                     (DRAINED_UNTIL, Some(RESTORED)) => until = Some(Timestamp::MAX),
                     (DRAINED_UNTIL, text) => {
@@ -194,7 +235,7 @@ mod tests {
         let modest = "ranges: &pods [10.1.0.0/16]\nnodeRanges: *pods";
         let (zone_config, faults) = read(&[("a", &wide), ("b", &deep), ("c", modest)]);
         assert!(matches!(&faults[..], [a, b] if a.contains("zone a: ") && b.contains("zone b: ")));
-        assert_eq!(zone_config.zones()["c"].ranges.len(), 2);
+        assert_eq!(zone_config.zones()["c"].ranges().count(), 2);
     }
 
     #[test]

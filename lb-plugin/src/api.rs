@@ -2,10 +2,20 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
-use kube::{Client, api::ListParams, core::Request};
-use lb_kube::Session;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{
+    Api, Client,
+    api::{ListParams, Patch, PatchParams},
+    core::Request,
+};
+use lb_core::{
+    model::Node,
+    workload::Pod,
+    zone_config::{self, ConfigMapData},
+};
+use lb_kube::{Object, Session};
 use serde::{Deserialize, de::DeserializeOwned};
 
 const PAGE: u32 = 500;
@@ -81,4 +91,40 @@ pub(crate) async fn list<T: DeserializeOwned>(
             Some(token) => params = params.continue_token(&token),
         }
     }
+}
+
+/// Every Node, with its name.
+pub(crate) async fn nodes(client: &Client) -> Result<Vec<(Box<str>, Node)>> {
+    let mut all = Vec::new();
+    let take = |it: Object<Node>| all.extend(it.model.map(|node| (it.name.name, node)));
+    let listed =
+        list(client, &collection("api/v1", None, "nodes"), ListParams::default(), take).await;
+    listed.map(|()| all).map_err(failure).context("cannot list the Nodes")
+}
+
+/// Lists the pods that have addresses of their own. One that has finished still shows an address,
+/// which may be another's by now.
+pub(crate) async fn running_pods(
+    client: &Client,
+    namespace: Option<&str>,
+    mut take: impl FnMut(Pod),
+) -> kube::Result<()> {
+    let params = ListParams::default().fields("status.phase!=Succeeded,status.phase!=Failed");
+    let take = |it: Object<Pod>| it.model.into_iter().for_each(&mut take);
+    list(client, &collection("api/v1", namespace, "pods"), params, take).await
+}
+
+/// Writes a ConfigMap of ours. RBAC can limit who applies an object to one name, even where that creates it.
+pub(crate) async fn apply_config_map(
+    client: Client,
+    name: &str,
+    manager: &str,
+    data: &ConfigMapData,
+) -> Result<()> {
+    let map = serde_json::json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": name }, "data": data.0 });
+    let api = Api::<ConfigMap>::namespaced(client, zone_config::NAMESPACE);
+    api.patch(name, &PatchParams::apply(manager).force(), &Patch::Apply(map))
+        .await
+        .map(drop)
+        .map_err(failure)
 }

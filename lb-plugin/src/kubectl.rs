@@ -9,8 +9,10 @@ use crate::{
     arguments::command_first,
     balance::{self, Balance},
     bill::{
-        self, Coverage, Source,
+        Coverage, Source,
         advise::{self, Advise},
+        history::{self, Bill},
+        price::Prices,
         report::{self, Report},
         top::{By, View, interval},
     },
@@ -54,6 +56,8 @@ pub enum Shared {
     Report(Report),
     /// Measure cross-zone traffic for a while, and print the changes that would cut it
     Advise(Advise),
+    /// Show what each namespace, workload or team has sent in a month or another period, and what that cost
+    Bill(Bill),
     /// Find out why a pod cannot reach a Service
     Why(Why),
     /// Drain or restore a zone, and record the zones' regions and addresses
@@ -68,6 +72,7 @@ impl Shared {
         match self {
             Self::Report(request) => report::run(request, out),
             Self::Advise(request) => advise::run(request, out),
+            Self::Bill(request) => history::run(request, out),
             Self::Why(request) => why::run(request, out),
             Self::Zone(request) => zone::run(request, out),
             Self::Balance(request) => balance::run(request, out),
@@ -80,9 +85,8 @@ struct Top {
     /// What each row stands for
     #[arg(long, default_value = "client")]
     by: By,
-    /// What 10^9 bytes across zones cost [default: the list price of AWS, GCP or Azure, and elsewhere none]
-    #[arg(long, value_name = "PRICE", allow_negative_numbers = true, value_parser = bill::price::per_gb)]
-    price_per_gb: Option<f64>,
+    #[command(flatten)]
+    prices: Prices,
     /// How long each sample is
     #[arg(short, long, value_name = "TIME", default_value = "5s", value_parser = interval)]
     interval: Duration,
@@ -107,12 +111,12 @@ struct Top {
 
 impl Top {
     fn run(self, out: &mut impl Write) -> Result<()> {
-        let Self { by, price_per_gb: price, interval, limit, output, .. } = self;
+        let Self { by, prices, interval, limit, output, .. } = self;
         let view = View {
             interval,
             count: Some(self.count).filter(|_| !self.watch),
             limit,
-            price,
+            prices,
             output,
             by,
         };

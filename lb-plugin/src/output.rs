@@ -67,9 +67,14 @@ pub fn list<T: AsRef<str>>(names: impl IntoIterator<Item = T>, most: usize) -> S
 
 /// Bytes a second.
 pub fn rate(bytes: f64) -> String {
-    let units = [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
+    size(bytes) + "/s"
+}
+
+/// Bytes.
+pub fn size(bytes: f64) -> String {
+    let units = [(1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")];
     match units.into_iter().find(|(size, _)| bytes >= *size) {
-        Some((size, unit)) => format!("{:.1} {unit}/s", bytes / size),
-        None => format!("{bytes:.0} B/s"),
+        Some((size, unit)) => format!("{:.1} {unit}", bytes / size),
+        None => format!("{bytes:.0} B"),
     }
 }

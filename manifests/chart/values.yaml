@@ -18,11 +18,34 @@ metrics:
   # Zero stands for 10249, or for 10349 while the agents observe.
   port: 0
 
+counting:
+  # Let each agent watch its own node's Pods, so that traffic counts for the workload that has sent it.
+  # RBAC cannot limit that right to one node. Without it, the metrics name no workload.
+  watchPods: true
+  # The pods' labels that the workloads' metric has too, such as team.
+  podLabels: []
+  # Also export each pod's traffic in the two counters that OpenCost reads.
+  opencostMetrics: false
+
+# A Deployment that runs `lbctl zone discover --watch`. It watches all Nodes and Pods, and tells the agents
+# which addresses each zone has. Without it, traffic that is no Service's has a zone only after `zone discover`.
+discovery:
+  enabled: true
+  nodeSelector: {}
+  tolerations:
+    - {key: CriticalAddonsOnly, operator: Exists}
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+  resources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
+
 # These two need the Prometheus operator. The PodMonitor opens the metrics.
 podMonitor:
   enabled: false
   interval: 30s
   labels: {}
+# The alerts, and the recording rules for `kubectl zonelb bill`.
 prometheusRule:
   enabled: false
   labels: {}

@@ -18,6 +18,7 @@ pub mod network;
 pub mod objects;
 pub mod packet;
 pub mod process;
+pub mod prometheus;
 pub mod proxy;
 pub mod raw;
 pub mod release;

@@ -37,7 +37,7 @@ pub(crate) fn write() -> Result<()> {
 }
 
 /// Each value, and a line that it must bring about.
-const VALUES: [(&str, &str); 24] = [
+const VALUES: [(&str, &str); 29] = [
     ("apiServers={a:1,b:2}", "--api-server=a:1,b:2"),
     ("clusterCIDR={10.0.0.0/8}", "--cluster-cidr=10.0.0.0/8"),
     ("kubeProxyConfigMap=kube-proxy,metrics.open=true", "--metrics-override=0.0.0.0:10249"),
@@ -51,6 +51,11 @@ const VALUES: [(&str, &str); 24] = [
     ("prometheusRule.enabled=true", "alert: ZonelbAgentDown"),
     ("dashboard.enabled=true", "zonelb_traffic_bytes_total"),
     ("balance.enabled=true", "lbctl, balance"),
+    ("prometheusRule.enabled=true", "record: workload:zonelb_bytes:increase5m"),
+    ("counting.watchPods=false", "resources: [nodes, services]"),
+    ("counting.watchPods=false", "--watch-pods=false"),
+    ("counting.podLabels={team,app}", "--pod-labels=team,app"),
+    ("counting.opencostMetrics=true", "--opencost-metrics"),
     ("nodeSelector.pool=a", "pool: \"a\""),
     ("affinity.nodeAffinity.any=thing", "any: thing"),
     ("tolerations[0].key=spot", "key: spot"),
@@ -75,6 +80,16 @@ fn check_values() -> Result<()> {
     for wrong in ["toleration=a", "image.digets=a", "image.digest=latest", "observe=yes"] {
         ensure!(render(&format!(" --set {wrong}")).is_err(), "the chart takes {wrong}");
     }
+    ensure!(
+        !render(" --set discovery.enabled=false")?.contains("zonelb-discovery"),
+        "discovery cannot be turned off"
+    );
+    // `helm upgrade --reuse-values` from release 0.2.0 has neither.
+    let reused = render(" --set counting=null,discovery=null")?;
+    ensure!(
+        reused.contains("zonelb-discovery") && !reused.contains("--watch-pods"),
+        "an upgrade loses a default"
+    );
     let all = VALUES.map(|it| it.0).join(",");
     helm(&format!("lint --strict ./chart --set {all},uninstall.enabled=true")).map(drop)
 }

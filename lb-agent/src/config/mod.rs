@@ -162,6 +162,9 @@ pub struct Config {
     /// Whether a flag or a file says which addresses have NodePorts.
     #[arg(skip)]
     pub chooses_node_ports: bool,
+    /// What is counted besides the usual.
+    #[command(flatten)]
+    pub counting: crate::tasks::books::Counting,
     /// The node's conntrack settings.
     #[command(flatten)]
     pub conntrack: Conntrack,

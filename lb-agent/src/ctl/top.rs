@@ -6,7 +6,8 @@ use anyhow::Result;
 use clap::Args;
 use lb_plugin::{
     bill::{
-        Coverage, Source, price,
+        Coverage, Source,
+        price::Prices,
         top::{By, View, interval},
     },
     output::Format,
@@ -26,9 +27,8 @@ pub struct Top {
     /// Show this many rows [default: 20 on a terminal, else all]
     #[arg(long, value_name = "N")]
     limit: Option<NonZeroUsize>,
-    /// What 10^9 bytes across zones cost [default: for a cluster on AWS, GCP or Azure its list price, and else none]
-    #[arg(long, value_name = "PRICE", allow_negative_numbers = true, value_parser = price::per_gb)]
-    price_per_gb: Option<f64>,
+    #[command(flatten)]
+    prices: Prices,
     /// The format. JSON is one line for each sample
     #[arg(short, long, default_value = "table")]
     output: Format,
@@ -42,13 +42,14 @@ pub struct Top {
 impl Top {
     /// Prints a sample at each interval.
     pub fn run(&self, pin_dir: &Path, out: &mut impl Write) -> Result<()> {
-        let Top { interval, count, limit, price_per_gb: price, output, .. } = *self;
+        let Top { interval, count, limit, output, .. } = *self;
         let by = self.by.unwrap_or(if self.source.is_given() { By::Client } else { By::Service });
-        let view = View { interval, count, limit, price, output, by };
+        let view = View { interval, count, limit, prices: self.prices.clone(), output, by };
         if self.source.is_given() {
             return view.of_cluster(&self.source, &Coverage::All, out);
         }
         // The maps are opened each time, as a resize replaces some.
-        view.of_node(|| named::traffic_stats(&Maps::open(pin_dir)?, true), out)
+        let read = |maps| named::complete(&maps, named::ledger(&maps)?.traffic_stats());
+        view.of_node(|| read(Maps::open(pin_dir)?), out)
     }
 }

@@ -143,6 +143,7 @@ impl Flow {
     }
 
     pub(crate) fn is_leased(&self, now: u64) -> bool {
-        self.known().any(|it| it.lease.until > now)
+        self.known()
+            .any(|it| it.lease.until > now && it.lease.transmit != lb_common::Transmit::STACK)
     }
 }

@@ -1,9 +1,9 @@
-//! The thread that keeps the tables that say what traffic counts for, and forgets the counts of
+//! The thread that keeps the tables that say what traffic counts for, and tells the ledger of the
 //! Services that have gone. Services work without it, so routing never waits for it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::mpsc::{Receiver, RecvTimeoutError},
+    sync::mpsc::{Receiver, RecvTimeoutError, Sender},
     time::Duration,
 };
 
@@ -14,10 +14,12 @@ use lb_core::{
     model::ObjectName,
     tables::service_id,
     targets::Targets,
+    usage::ServiceName,
 };
 use log::warn;
 
-use crate::kernel::datapath::{Maps, TrafficMap};
+use super::{books::Books, usage::Input};
+use crate::kernel::datapath::Maps;
 
 const RETRY: Duration = Duration::from_secs(5);
 /// After a start it has every endpoint to write, and changes to routing must get the CPUs first.
@@ -42,7 +44,7 @@ impl Changes {
 
 struct Writer<'a> {
     maps: &'a Maps,
-    traffic: TrafficMap,
+    usage: Sender<Input>,
     targets: Targets,
     /// The names of zones that have been written.
     written_zones: Option<BTreeMap<u32, Name>>,
@@ -51,16 +53,16 @@ struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    fn adopt(maps: &'a Maps, node: &str) -> Result<Self> {
-        let (traffic, Maps { targets: table, headless, .. }) = (maps.traffic()?, maps);
+    fn adopt(books: &'a Books, usage: Sender<Input>, node: &str) -> Result<Self> {
+        let maps @ Maps { targets: table, headless, .. } = &*books.maps;
         let (mut keys, mut inherited): (_, BTreeSet<_>) =
-            (Vec::new(), traffic.read()?.into_keys().collect());
+            (Vec::new(), books.with(|ledger, _| ledger.services().collect())?);
         table.for_each(|key, _| keys.push(*key))?;
         headless.for_each(|id, _| _ = inherited.insert(*id))?;
         let (capacity, limits) = (table.max_entries() as usize, maps.capacity().limits());
         Ok(Self {
             maps,
-            traffic,
+            usage,
             targets: Targets::adopt(node, keys, capacity, limits),
             written_zones: None,
             inherited,
@@ -70,12 +72,13 @@ impl<'a> Writer<'a> {
     /// After an error, it can be given the same changes again.
     fn write(&mut self, Changes { zone, services }: &Changes) -> Result<()> {
         self.targets.update(zone.as_deref(), services);
+        // Each name is there before anything counts under it.
+        self.name_zones(zone.as_deref())?;
+        self.name_services(services)?;
         self.targets.flush(|key, target| match target {
             Some(target) => self.maps.targets.put(key, target),
             None => self.maps.targets.delete(key),
-        })?;
-        self.name_zones(zone.as_deref())?;
-        self.name_services(services)
+        })
     }
 
     fn name_zones(&mut self, own: Option<&str>) -> Result<()> {
@@ -100,7 +103,12 @@ impl<'a> Writer<'a> {
             _ = if shared.is_some() { gone.remove(&id) } else { gone.insert(id) };
         }
         gone.iter().try_for_each(|id| self.maps.headless.delete(id))?;
-        self.traffic.forget_all(gone)?;
+        if !gone.is_empty() {
+            let deleted = all.iter().filter(|it| it.1.is_none());
+            let names = deleted.map(|(it, _)| (service_id(it), ServiceName::new(it, false)));
+            // The ledger may be busy, and the next Service's targets must not wait for it.
+            self.usage.send(Input::Gone(gone, names.collect()))?;
+        }
         self.inherited.clear();
         headless.into_iter().try_for_each(|(id, name)| {
             let (namespace, service) = (Name::new(&name.namespace), Name::new(&name.name));
@@ -110,10 +118,15 @@ impl<'a> Writer<'a> {
 }
 
 /// Follows the changes until their sender has gone.
-pub(crate) fn run(maps: &Maps, node: &str, changes: &Receiver<Changes>) -> Result<()> {
+pub(crate) fn run(
+    books: &Books,
+    usage: Sender<Input>,
+    node: &str,
+    changes: &Receiver<Changes>,
+) -> Result<()> {
     // SAFETY: it changes only this thread's priority. If it fails, the thread runs as before.
     unsafe { libc::nice(NICENESS) };
-    let mut writer = Writer::adopt(maps, node)?;
+    let mut writer = Writer::adopt(books, usage, node)?;
     let (mut pending, mut wait, mut reported) = (Changes::default(), Duration::MAX, None);
     loop {
         let first = match changes.recv_timeout(wait) {
@@ -134,7 +147,7 @@ pub(crate) fn run(maps: &Maps, node: &str, changes: &Receiver<Changes>) -> Resul
             for cause in causes.difference(&reported.unwrap_or_default()) {
                 warn!("some traffic is not counted: {cause} (raise --max-backends)");
             }
-            maps.report_status(StatusKind::COUNTING, &causes);
+            books.maps.report_status(StatusKind::COUNTING, &causes);
             reported = Some(causes);
         }
     }

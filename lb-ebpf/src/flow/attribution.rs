@@ -71,8 +71,8 @@ global!(
 pub fn settle(entry: &mut Entry) -> bool {
     let is_new = core::mem::take(&mut entry.is_new) != 0;
     let held = if core::mem::replace(&mut entry.is_attributed, 1) == 0 { entry.bytes } else { 0 };
-    if entry.service != ServiceId::NONE {
-        meter::count_opening(entry, is_new.into(), held);
+    if entry.service != ServiceId::NONE && (is_new || held != 0) {
+        meter::count_for_service(entry, 0, held, is_new.into());
     }
     is_new
 }

@@ -131,6 +131,35 @@ fn largest(skb: Skb, headers: &Headers) -> u16 {
     wire_size(headers, skb.gso_size()).clamp(FITS_ANY_PATH, u16::MAX.into()) as u16
 }
 
+/// Under a lease, each direction's entry counts its own packets.
+#[inline(always)]
+fn share_attribution(entry: &mut Entry, answers: &Entry) {
+    if entry.role == Role::BACKEND {
+        (entry.service, entry.place, entry.peer) = (answers.service, answers.place, answers.peer);
+        (entry.is_local_client, entry.is_attributed) = (answers.is_local_client, 1);
+    }
+}
+
+global!(
+    /// Where no real lease is on offer, lets the packets that follow this one pass one hook and not two.
+    pub fn grant_for_counting(skb: Skb, work: &Work, entry: &mut Entry, answers: &Entry) {
+        let client = if entry.role == Role::CLIENT { &*entry } else { answers };
+        let is_settled = client.role == Role::CLIENT
+            && client.progress.is_answered & client.is_attributed & entry.is_tracked != 0
+            && entry.progress.is_open();
+        // A single exchange would only keep others out of the cache.
+        if is_settled && entry.turns.sent != 1 {
+            share_attribution(entry, answers);
+            let (until, device) = (work.now + Lease::COUNTING_TERM, skb.ifindex());
+            cache::change(entry, |entry| {
+                let lease = &mut entry.lease;
+                (lease.until, lease.device) = (until, device);
+                (lease.largest, lease.transmit) = (u16::MAX, Transmit::STACK);
+            });
+        }
+    }
+);
+
 global!(
     /// Notes where the stack has sent a packet, as the way for those that follow it.
     pub fn grant(skb: Skb, work: &Work, entry: &mut Entry, answers: &mut Entry) {
@@ -147,10 +176,7 @@ global!(
         } else {
             Transmit::DEVICE
         };
-        if entry.role == Role::BACKEND {
-            (entry.service, entry.place) = (answers.service, answers.place);
-            (entry.is_local_client, entry.is_attributed) = (answers.is_local_client, 1);
-        }
+        share_attribution(entry, answers);
         let has_gaps = u8::from(headers.tuple.protocol == Protocol::TCP);
         (entry.has_gaps, answers.has_gaps) = (has_gaps, has_gaps);
         entry.past_xdp.age();

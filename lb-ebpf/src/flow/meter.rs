@@ -1,50 +1,41 @@
-//! Counts bytes and connections: for each Service, for each other zone, and for each client.
+//! Counts bytes and connections, with one lookup for each. The agent makes all sums.
 
-use lb_common::{Direction, Entry, Locality, ServiceId, StatsKey, Traffic, TrafficCounters};
+use lb_common::{Addr, Direction, Entry, PeerId, ServiceId, TrafficCounters, UsageKey};
 
 use crate::sys::{
     global::global,
-    maps::{CLIENT_TRAFFIC, TRAFFIC, ZONE_TRAFFIC},
+    maps::{USAGE, USAGE_REST},
 };
 
-static NOTHING: Traffic =
-    Traffic([TrafficCounters { request_bytes: 0, reply_bytes: 0, connections: 0 }; 4]);
+static NOTHING: TrafficCounters =
+    TrafficCounters { request_bytes: 0, reply_bytes: 0, connections: 0 };
 
-/// Nothing is counted for a Service without an entry, so a connection that outlives its Service does
-/// not bring that back.
 #[inline(always)]
-fn add(key: &StatsKey, change: impl Fn(&mut TrafficCounters)) {
-    let Some(mut traffic) = TRAFFIC.get(&key.target.service) else { return };
-    let locality = key.target.place.locality;
-    change(traffic.of(locality));
-    if locality == Locality::CROSS_ZONE
-        && let Some(mut counters) = ZONE_TRAFFIC.get_or(&key.target, &NOTHING.0[0])
-    {
-        change(&mut counters);
-    }
-    if let Some(mut counters) = CLIENT_TRAFFIC.get_or(key, &NOTHING.0[0]) {
-        change(&mut counters);
+pub fn add(mut key: UsageKey, direction: Direction, bytes: u64, connections: u64) {
+    let row = USAGE.get_or(&key, &NOTHING).or_else(|| {
+        (key.local, key.link) = (Addr::default(), UsageKey::REST);
+        USAGE_REST.get_or(&key, &NOTHING)
+    });
+    if let Some(mut row) = row {
+        *row.bytes(direction) = row.bytes(direction).wrapping_add(bytes);
+        row.connections = row.connections.wrapping_add(connections);
     }
 }
 
+#[inline(always)]
+const fn direction(is_reply: u64) -> Direction {
+    if is_reply == 0 { Direction::Request } else { Direction::Reply }
+}
+
 global!(
-    /// Gives an entry's Service its counters, and counts so many connections and request bytes.
-    pub fn count_opening(entry: &Entry, connections: u64, bytes: u64) {
-        let key = entry.stats_key();
-        TRAFFIC.get_or(&key.target.service, &NOTHING);
-        add(&key, |it| {
-            it.connections = it.connections.wrapping_add(connections);
-            it.request_bytes = it.request_bytes.wrapping_add(bytes);
-        });
+    pub fn count_for_service(entry: &Entry, is_reply: u64, bytes: u64, connections: u64) {
+        add(entry.service_key(), direction(is_reply), bytes, connections);
     }
 );
 
 global!(
-    fn count_bytes(entry: &Entry, is_reply: u64, bytes: u64) {
-        let direction = if is_reply == 0 { Direction::Request } else { Direction::Reply };
-        add(&entry.stats_key(), |it| {
-            *it.bytes(direction) = it.bytes(direction).wrapping_add(bytes);
-        });
+    pub fn count_for_peer(entry: &Entry, is_reply: u64, bytes: u64, connections: u64) {
+        add(entry.peer_key(), direction(is_reply), bytes, connections);
     }
 );
 
@@ -53,6 +44,9 @@ global!(
 pub fn count_packet(entry: &mut Entry, direction: Direction, bytes: u32) {
     entry.bytes = entry.bytes.wrapping_add(bytes.into());
     if entry.service != ServiceId::NONE && entry.is_attributed != 0 {
-        count_bytes(entry, direction as u64, bytes.into());
+        count_for_service(entry, direction as u64, bytes.into(), 0);
+    }
+    if entry.peer != PeerId::NONE {
+        count_for_peer(entry, direction as u64, bytes.into(), 0);
     }
 }

@@ -6,5 +6,6 @@ pub mod events;
 pub mod lease;
 pub mod meter;
 pub mod open;
+pub mod peer;
 pub mod review;
 pub mod work;

@@ -5,7 +5,7 @@ use lb_common::{
     Role, ServiceId,
 };
 
-use super::{attribution, cache, events, work::Work};
+use super::{attribution, cache, events, peer, work::Work};
 use crate::{
     packet::{
         log::note,
@@ -51,7 +51,12 @@ pub fn open(skb: Skb, work: &mut Work, entry: &mut Entry) {
     if skb.packet_type() != PACKET_HOST && !device.contains(DeviceFlags::SHARED) {
         // It is for another host on the same wire.
         entry.is_attributed = 1;
-    } else if !attribution::find_frontend(work, entry) {
+        return;
+    }
+    if entry.is_local_client == 0 {
+        peer::note_inbound(entry);
+    }
+    if !attribution::find_frontend(work, entry) {
         attribution::attribute(work, entry);
     } else if admit(work, entry, device.bits().into()) {
         let Work { choice, frontend, .. } = work;

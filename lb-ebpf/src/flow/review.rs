@@ -5,7 +5,7 @@ use lb_common::{
     TrackedStatus, Tuple,
 };
 
-use super::{attribution, cache, open, work::Work};
+use super::{attribution, cache, open, peer, work::Work};
 use crate::{
     packet::skb::Skb,
     pick::{outliers, service},
@@ -144,6 +144,7 @@ fn adopt(skb: Skb, work: &mut Work, entry: &mut Entry, is_leaving: u64) {
     find_role(skb, work, entry, is_leaving);
     if entry.is_counting() {
         attribution::attribute(work, entry);
+        peer::place_peer(entry);
     }
 }
 

@@ -6,7 +6,7 @@ use lb_common::{Direction, Entry, EventKind, Outlook, Protocol, Role, Tag, TcpFl
 use super::progress;
 use crate::{
     flow::{
-        cache, events, lease, review,
+        cache, events, lease, peer, review,
         work::{self, Work},
     },
     packet::skb::{Note, Skb, Verdict},
@@ -27,6 +27,8 @@ pub fn handle(skb: Skb, l3: usize) -> Verdict {
         if let Some(mut answers) = cache::find_or_place(&mut work) {
             from_stack(skb, &mut work, &mut answers);
         }
+    } else {
+        peer::count_echo(skb, l3 as u64, 0);
     }
     // A tunnel's packet would inherit the note.
     if skb.note().serial().is_some() {
@@ -44,18 +46,20 @@ global!(
         }
         let direction = answers.direction().opposite();
         let Some(mut entry) = cache::opposite(answers) else {
-            note_departure(work, answers, direction);
+            note_departure(skb, work, answers, direction);
             return progress::follow(work, answers, direction, true);
         };
         entry.in_stack.leave(skb.note().serial());
         if rarely(entry.role == Role::CLIENT && entry.is_attributed == 0) {
             review::after_translation(skb, work, &mut entry);
         }
-        note_departure(work, &mut entry, direction);
+        note_departure(skb, work, &mut entry, direction);
         progress::follow(work, answers, direction, entry.progress.reset != 0);
         let is_reset = work.headers.segment.flags.contains(TcpFlags::RST);
         if lease::is_on_offer(work.now) || entry.has_gaps | answers.has_gaps != 0 || is_reset {
             keep_and_learn(skb, work, &mut entry, answers);
+        } else if work.headers.segment.flags == TcpFlags::ACK && skb.note().serial().is_some() {
+            lease::grant_for_counting(skb, work, &mut entry, answers);
         }
     }
 );
@@ -67,9 +71,10 @@ global!(
 );
 
 #[inline(always)]
-fn note_departure(work: &mut Work, entry: &mut Entry, direction: Direction) {
+fn note_departure(skb: Skb, work: &mut Work, entry: &mut Entry, direction: Direction) {
     if rarely(entry.progress.has_left == 0) && direction == Direction::Request {
         entry.progress.has_left = 1;
+        peer::note_departure(skb, entry);
         events::tell(work, entry, EventKind::LEFT, 0);
     }
 }

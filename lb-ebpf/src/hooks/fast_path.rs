@@ -41,16 +41,22 @@ pub fn take(entry: &mut Entry, headers: &Headers, arrival: &Arrival, way: &mut W
         return false;
     }
     (way.translated, way.lease) = (entry.translated, entry.lease);
-    if cache::version(entry) != version {
+    if cache::version(entry) != version || way.lease.transmit == Transmit::STACK {
         return false;
     }
     if rarely(way.lease.transmit == Transmit::PEER_QUEUE) && has_delivered_all(entry, headers) {
         (entry.lease.transmit, way.lease.transmit) = (Transmit::PEER, Transmit::PEER);
     }
-    entry.sequence.advance(&headers.segment);
-    (entry.heard_at, entry.turns.sent) = (arrival.now, entry.turns.sent.wrapping_add(1));
-    meter::count_packet(entry, entry.direction(), headers.size);
+    follow(entry, headers, arrival.now);
     true
+}
+
+/// Takes note of a packet that a lease covers.
+#[inline(always)]
+pub fn follow(entry: &mut Entry, headers: &Headers, now: u64) {
+    entry.sequence.advance(&headers.segment);
+    (entry.heard_at, entry.turns.sent) = (now, entry.turns.sent.wrapping_add(1));
+    meter::count_packet(entry, entry.direction(), headers.size);
 }
 
 /// The stack leaves a packet in a pod's queue, which handing the next to the peer would jump. TCP

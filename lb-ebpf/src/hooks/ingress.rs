@@ -2,7 +2,7 @@
 //! with a tag if it opens a connection to a frontend.
 
 use lb_common::{
-    Counter, Credence, Direction, Entry, Protocol, Sequence, SettingsFlags, Tag, TcpFlags,
+    Counter, Credence, Direction, Entry, Protocol, Sequence, SettingsFlags, Tag, TcpFlags, Transmit,
 };
 
 use super::{
@@ -13,7 +13,7 @@ use crate::{
     flow::{
         cache,
         lease::{self, Arrival},
-        review,
+        peer, review,
         work::{self, Work},
     },
     packet::{
@@ -26,10 +26,19 @@ use crate::{
 #[inline(always)]
 pub fn handle(skb: Skb, l3: usize) -> Verdict {
     skb.set_note(Note::BLANK);
-    let Some(mut work) = work::begin(skb, l3) else { return Verdict::Next };
+    let Some(mut work) = work::begin(skb, l3) else {
+        peer::count_echo(skb, l3 as u64, 1);
+        return Verdict::Next;
+    };
     if let Some(mut entry) = cache::find(&work.headers.tuple) {
         entry.past_xdp.leave(skb.gso_segments().max(1));
         let has_lease = entry.lease.until > work.now;
+        if has_lease
+            && entry.lease.transmit == Transmit::STACK
+            && only_count(skb, &work, &mut entry)
+        {
+            return Verdict::Next;
+        }
         let verdict = if has_lease { try_fast_path(skb, &work, &mut entry) } else { Verdict::Next };
         return if verdict == Verdict::Next {
             to_stack(skb, &mut work, &mut entry)
@@ -42,11 +51,34 @@ pub fn handle(skb: Skb, l3: usize) -> Verdict {
     to_stack(skb, &mut work, &mut entry)
 }
 
+#[inline(always)]
+fn arrival(skb: Skb, work: &Work) -> Arrival {
+    Arrival { ifindex: skb.ifindex(), gso_size: skb.gso_size(), now: work.now, epoch: work.epoch }
+}
+
+global!(
+    /// Returns whether the entry's counting lease covers the packet.
+    fn only_count(skb: Skb, work: &Work, entry: &mut Entry) -> bool {
+        let is_covered = lease::covers(entry, &work.headers, &arrival(skb, work));
+        if is_covered {
+            fast_path::follow(entry, &work.headers, work.now);
+            note_stack_packet(work, entry);
+            skb.set_note(Note::FORWARDED);
+        }
+        is_covered
+    }
+);
+
+#[inline(always)]
+fn note_stack_packet(work: &Work, entry: &Entry) {
+    if entry.is_dnat != 0 && maps::settings().is_some_and(|it| !it.is_observing()) {
+        note(Counter::StackPackets, &work.headers.tuple);
+    }
+}
+
 global!(
     fn try_fast_path(skb: Skb, work: &Work, entry: &mut Entry) -> Verdict {
-        let Work { headers, now, epoch, .. } = work;
-        let arrival =
-            Arrival { ifindex: skb.ifindex(), gso_size: skb.gso_size(), now: *now, epoch: *epoch };
+        let (headers, arrival) = (&work.headers, arrival(skb, work));
         // The stack would take a VLAN's priority tag off, and a redirect would not.
         let mut way = Way::default();
         if skb.vlan_present() == 0
@@ -84,9 +116,7 @@ global!(
         entry.turns.sent = entry.turns.sent.wrapping_add(1);
         lease::note_arrival(skb, &work.headers, entry);
         skb.set_note(Note::numbered(entry.in_stack.enter()));
-        if entry.is_dnat != 0 && maps::settings().is_some_and(|it| !it.is_observing()) {
-            note(Counter::StackPackets, &work.headers.tuple);
-        }
+        note_stack_packet(work, entry);
         progress::follow(work, entry, entry.direction(), is_believed);
         Verdict::Next
     }

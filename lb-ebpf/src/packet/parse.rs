@@ -2,7 +2,7 @@
 //! table's fallback.
 
 use bytemuck::{Pod, Zeroable};
-use lb_common::{Addr, Port, Protocol, Segment, TcpFlags, Tuple};
+use lb_common::{Addr, Direction, Port, Protocol, Segment, TcpFlags, Tuple};
 
 use super::bytes::Packet;
 use crate::sys::layout::rarely;
@@ -10,7 +10,9 @@ use crate::sys::layout::rarely;
 /// The length of an Ethernet header.
 pub const ETHERNET: usize = 14;
 
+const ICMP: Protocol = Protocol(1);
 const FRAGMENT: Protocol = Protocol(44);
+const ICMPV6: Protocol = Protocol(58);
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -118,12 +120,7 @@ impl Headers {
     /// Reads a TCP, UDP or SCTP packet whose IP header is at `l3`.
     #[inline(always)]
     pub fn read<P: Packet>(&mut self, packet: &P, family: Family, l3: usize) -> Option<()> {
-        (self.family, self.l3, self.l4) = (family, l3, l3 + family.header_len());
-        match family {
-            Family::V4 => self.read_ipv4(packet),
-            Family::V6 => self.read_ipv6(packet),
-        }?;
-        self.size = self.end.wrapping_sub(l3 as u32);
+        self.read_ip(packet, family, l3)?;
         let (ports, len) = match self.tuple.protocol {
             Protocol::TCP => self.read_tcp(packet)?,
             Protocol::UDP => self.read_udp(packet)?,
@@ -133,6 +130,34 @@ impl Headers {
         ([self.tuple.src_port, self.tuple.dst_port], self.l4_len) = (ports, len);
         (self.l4 + usize::from(len) <= self.end as usize && self.end as usize <= packet.len())
             .then_some(())
+    }
+
+    /// Reads the addresses and the size of an echo request or reply, and returns which it is.
+    #[inline(always)]
+    pub fn read_echo<P: Packet>(
+        &mut self,
+        packet: &P,
+        family: Family,
+        l3: usize,
+    ) -> Option<Direction> {
+        self.read_ip(packet, family, l3).filter(|()| self.end as usize <= packet.len())?;
+        let [kind, _]: [u8; 2] = packet.load(self.l4)?;
+        match (self.tuple.protocol, kind) {
+            (ICMP, 8) | (ICMPV6, 128) => Some(Direction::Request),
+            (ICMP, 0) | (ICMPV6, 129) => Some(Direction::Reply),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn read_ip<P: Packet>(&mut self, packet: &P, family: Family, l3: usize) -> Option<()> {
+        (self.family, self.l3, self.l4) = (family, l3, l3 + family.header_len());
+        match family {
+            Family::V4 => self.read_ipv4(packet),
+            Family::V6 => self.read_ipv6(packet),
+        }?;
+        self.size = self.end.wrapping_sub(l3 as u32);
+        Some(())
     }
 
     /// BIG TCP leaves the length field zero, as the packet is too long for it.

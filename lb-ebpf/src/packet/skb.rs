@@ -56,7 +56,7 @@ pub struct Note(u32);
 
 impl Note {
     pub const BLANK: Self = Self(0);
-    /// It has taken the fast path, which has done all that there is to do.
+    /// A lease has covered it, so the ingress hook has done all that there is to do.
     pub const FORWARDED: Self = Self(0x7f00);
 
     /// It is on the stack path, and has this number within its direction.

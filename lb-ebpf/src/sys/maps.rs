@@ -3,9 +3,8 @@
 use aya_ebpf::{macros::map, maps::RingBuf};
 use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendHealth, BackendKey, Bucket,
-    ClientBackend, Counter, DeviceFlags, Endpoint, Entry, Frontend, FrontendKey, MemberKey, Permit,
-    RangeKey, ServiceId, Settings, StatsKey, Target, Tracer, Traffic, TrafficCounters, Tuple,
-    Unanswered,
+    ClientBackend, Counter, DeviceFlags, Endpoint, Entry, Frontend, FrontendKey, MemberKey, PeerId,
+    Permit, RangeKey, Settings, Target, Tracer, TrafficCounters, Tuple, Unanswered, UsageKey,
 };
 
 use super::map::{Growing, Map, SIZED_BY_AGENT, Value};
@@ -54,12 +53,12 @@ pub static SUSPECTS: Map<Endpoint, u64> = Map::lru(4096);
 
 #[map(name = "counters")]
 static COUNTERS: Map<u32, u64> = Map::per_cpu_array(Counter::SLOTS);
-#[map(name = "traffic")]
-pub static TRAFFIC: Map<ServiceId, Traffic> = Map::per_cpu_hash(Traffic::SERVICES);
-#[map(name = "zone_traffic")]
-pub static ZONE_TRAFFIC: Map<Target, TrafficCounters> = Map::per_cpu_hash(Target::ACROSS_ZONES);
-#[map(name = "client_traffic")]
-pub static CLIENT_TRAFFIC: Map<StatsKey, TrafficCounters> = Map::per_cpu_hash(StatsKey::MOST);
+#[map(name = "peers")]
+pub static PEERS: Map<RangeKey, PeerId> = Map::trie();
+#[map(name = "usage")]
+pub static USAGE: Map<UsageKey, TrafficCounters> = Map::per_cpu_hash(UsageKey::MOST);
+#[map(name = "usage_rest")]
+pub static USAGE_REST: Map<UsageKey, TrafficCounters> = Map::per_cpu_hash(UsageKey::MOST_REST);
 
 const RING: u32 = 64 << 10;
 

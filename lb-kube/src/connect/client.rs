@@ -74,7 +74,7 @@ pub(crate) fn new_client(mut config: kube::Config) -> Result<Client> {
 
 /// [`new_client`], for a person's commands: it waits and asks again when the server is busy. The
 /// agent does that itself, because another server may be the better place to ask.
-pub(crate) fn retrying_client(config: kube::Config) -> Result<Client> {
+pub fn retrying_client(config: kube::Config) -> Result<Client> {
     let (namespace, once) = (config.default_namespace.clone(), new_client(config)?);
     let send = move |request| {
         let once = once.clone();

@@ -11,11 +11,9 @@ use std::{path::Path, time::Duration};
 use anyhow::{Context, Result};
 use hyper::Uri;
 
+pub use self::client::retrying_client;
 use self::proxy::Proxy;
-pub(crate) use self::{
-    client::{new_client, retrying_client},
-    proxy::port_of,
-};
+pub(crate) use self::{client::new_client, proxy::port_of};
 use crate::errors::without_causes;
 
 const READ_TIMEOUT: Duration = Duration::from_mins(1);

@@ -1,4 +1,4 @@
-//! Watches the ConfigMaps that steer traffic. An agent works without them, so their failure is quiet,
+//! Watches the ConfigMaps that steer and place traffic. An agent works without them, so their failure is quiet,
 //! and is no failure of a server.
 
 use std::{pin::pin, sync::Arc, time::Duration};
@@ -12,7 +12,7 @@ use lb_core::zone_config::{self, ConfigMapData};
 use log::warn;
 use tokio::time::timeout;
 
-use super::objects::{WATCH_SECONDS, status};
+use super::objects::{WATCH_SECONDS, code};
 use crate::{Servers, describe, objects::Object};
 
 /// The first sync waits for no longer than this.
@@ -58,12 +58,7 @@ pub(super) async fn watch(
                 }
                 Ok(Some(Ok(Event::Delete(_)))) => report(Reading::Read(ConfigMapData::default())),
                 Ok(Some(Err(error))) => {
-                    let code = match &error {
-                        watcher::Error::InitialListFailed(kube::Error::Api(status)) => {
-                            Some(status.code)
-                        }
-                        other => status(other).map(|it| it.code),
-                    };
+                    let code = code(&error);
                     if code.is_some_and(|it| ![403, 410].contains(&it))
                         && !std::mem::replace(&mut has_failed, true)
                     {

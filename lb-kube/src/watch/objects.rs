@@ -30,11 +30,29 @@ enum Listing {
     Paged,
 }
 
-pub(super) fn status(error: &watcher::Error) -> Option<&Status> {
+fn status(error: &watcher::Error) -> Option<&Status> {
     match error {
         watcher::Error::WatchError(status)
         | watcher::Error::WatchStartFailed(kube::Error::Api(status)) => Some(status),
         _ => None,
+    }
+}
+
+/// The HTTP status of a list or a watch that the server has refused.
+pub(super) fn code(error: &watcher::Error) -> Option<u16> {
+    match error {
+        watcher::Error::InitialListFailed(kube::Error::Api(status)) => Some(status.code),
+        other => status(other).map(|it| it.code),
+    }
+}
+
+/// What an event of a watch comes to.
+pub fn change<T>(event: Event<Object<T>>) -> Change<T> {
+    match event {
+        Event::Init => Change::ListBegins,
+        Event::InitDone => Change::ListEnds,
+        Event::Apply(object) | Event::InitApply(object) => Change::Set(object.name, object.model),
+        Event::Delete(object) => Change::Set(object.name, None),
     }
 }
 
@@ -64,14 +82,7 @@ pub(super) async fn watch<T: Kind>(
             };
             let error = match event {
                 Ok(event) => {
-                    let change = match event {
-                        Event::Init => Change::ListBegins,
-                        Event::InitDone => Change::ListEnds,
-                        Event::Apply(object) | Event::InitApply(object) => {
-                            Change::Set(object.name, object.model)
-                        }
-                        Event::Delete(object) => Change::Set(object.name, None),
-                    };
+                    let change = change(event);
                     if !matches!(change, Change::Set(..)) {
                         is_listing = matches!(change, Change::ListBegins);
                         servers.set_listing(place, is_listing);

@@ -11,10 +11,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{
-    Api, Client,
-    api::{ListParams, Patch, PatchParams},
-};
+use kube::{Api, Client, api::ListParams};
 use lb_core::{
     model::{ObjectName, Service},
     overload::real,
@@ -23,7 +20,6 @@ use lb_core::{
 };
 use lb_kube::{Object, Session, zones};
 use log::warn;
-use serde_json::json;
 
 use self::estimate::{Estimate, FEWEST};
 use crate::{
@@ -123,12 +119,8 @@ impl Balancer<'_> {
         if self.request.dry_run {
             self.imagined = Some(after);
         } else if after != before {
-            // RBAC can limit who applies an object to one name, even where that creates it.
-            let map = json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": zone_config::DEMAND }, "data": after.0 });
-            let params = PatchParams::apply("zonelb-balance").force();
-            api.patch(zone_config::DEMAND, &params, &Patch::Apply(map))
+            api::apply_config_map(api.into_client(), zone_config::DEMAND, "zonelb-balance", &after)
                 .await
-                .map_err(api::failure)
                 .context("cannot write the weights")?;
         }
         lines.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?;

@@ -1,12 +1,9 @@
 //! `--client`: keeps what some clients exchange.
 
-use std::{collections::HashMap, fmt, net::IpAddr, str::FromStr};
+use std::{fmt, net::IpAddr, str::FromStr};
 
 use anyhow::{Result, ensure};
-use lb_core::traffic_stats::{Client, Key, Nearness};
-
-use super::workloads::Workloads;
-use crate::fleet::NodeRates;
+use lb_core::workload::Workload;
 
 #[derive(Clone, Debug)]
 pub(super) enum ClientFilter {
@@ -44,39 +41,22 @@ impl fmt::Display for ClientFilter {
 }
 
 impl ClientFilter {
-    /// A name that no pod has must not pass for a client without traffic.
-    pub(super) fn check(&self, workloads: &Workloads) -> Result<()> {
+    /// A name that no pod has or had must not pass for a client without traffic.
+    pub(super) fn check<'a>(&self, mut known: impl Iterator<Item = &'a Workload>) -> Result<()> {
         ensure!(
-            matches!(self, Self::Address(_))
-                || workloads.addresses().any(|it| self.has(it, workloads)),
+            matches!(self, Self::Address(_)) || known.any(|it| self.has(&it.to_string(), None)),
             "no pod that can be listed belongs to it"
         );
         Ok(())
     }
 
-    fn has(&self, address: IpAddr, workloads: &Workloads) -> bool {
+    /// Whether it is the client with this name or address.
+    pub(super) fn has(&self, name: &str, address: Option<IpAddr>) -> bool {
         match self {
-            Self::Address(wanted) => *wanted == address,
-            Self::Name(wanted) => workloads
-                .get(address)
-                .and_then(|it| it.name.strip_prefix(wanted))
+            Self::Address(wanted) => Some(*wanted) == address,
+            Self::Name(wanted) => name
+                .strip_prefix(wanted)
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('/')),
-        }
-    }
-
-    /// Leaves a node with these clients' rows, and with the sums of those in its other two lists.
-    pub(super) fn apply(&self, node: &mut NodeRates, workloads: &Workloads) {
-        node.clients.retain(
-            |key, _| matches!(key.client, Some(Client::Pod(address)) if self.has(address, workloads)),
-        );
-        (node.zones, node.services) = (HashMap::new(), HashMap::new());
-        for (key, rate) in &node.clients {
-            let by_zone = Key { client: None, ..key.clone() };
-            let whole = Key { backend_zone: None, direct: false, ..by_zone.clone() };
-            *node.services.entry(whole).or_default() += *rate;
-            if key.locality == Nearness::CrossZone {
-                *node.zones.entry(by_zone).or_default() += *rate;
-            }
         }
     }
 }

@@ -1,8 +1,9 @@
-//! Who sends how much across zones, what that costs, and what to change: `top`, `report` and `advise`.
+//! Who sends how much across zones, what that costs, and what to change: `top`, `report`, `advise` and `bill`.
 
 mod advice;
 pub mod advise;
 mod client;
+pub mod history;
 mod notes;
 mod page;
 pub mod price;
@@ -12,7 +13,9 @@ mod streams;
 mod table;
 #[cfg(test)]
 mod tests;
+mod timeline;
 pub mod top;
+mod volume;
 mod workloads;
 
 use std::time::Duration;
@@ -22,11 +25,17 @@ use clap::Args;
 use lb_kube::Session;
 use log::warn;
 
-use self::{client::ClientFilter, sample::Sample, workloads::Workloads};
+use self::{
+    client::ClientFilter,
+    price::Prices,
+    sample::{Sample, Scope},
+    timeline::Bar,
+    workloads::Workloads,
+};
 use crate::{
     api::{self, Access},
     explain::Objects,
-    fleet::{Agents, Measurement, Meter, Silent},
+    fleet::{Agents, Measurement, Meter, NodeRates, Silent},
 };
 
 /// Where the figures come from.
@@ -70,7 +79,7 @@ impl Source {
         measurement: Measurement,
         names: &mut Names,
         namespace: Option<&str>,
-        price: Option<f64>,
+        prices: &Prices,
     ) -> Result<Sample> {
         let mut measurement = measurement.or_fail()?;
         self.note_bare_nodes(&mut measurement, names);
@@ -80,11 +89,17 @@ impl Source {
             objects.leave_to_kube_proxy();
         }
         if let Some(client) = &self.client {
+            let known = measurement.nodes.iter().flat_map(|it| it.workloads.values());
             client
-                .check(&names.workloads)
+                .check(known.chain(names.workloads.pods().map(|it| &it.workload)))
                 .with_context(|| format!("cannot tell who {client} is"))?;
         }
-        Ok(Sample::new(measurement, names, namespace, self.client.as_ref(), price))
+        Ok(Sample::new(
+            measurement,
+            names,
+            Scope { namespace, client: self.client.as_ref() },
+            prices,
+        ))
     }
 
     /// A node without an agent counts nothing, which must not pass for no traffic.
@@ -110,9 +125,8 @@ impl Source {
 /// One long measurement, as `report` and `advise` take it.
 #[derive(Clone, Debug, Args)]
 struct Survey {
-    /// What 10^9 bytes across zones cost [default: the list price of AWS, GCP or Azure, and elsewhere none]
-    #[arg(long, value_name = "PRICE", allow_negative_numbers = true, value_parser = price::per_gb)]
-    price_per_gb: Option<f64>,
+    #[command(flatten)]
+    prices: Prices,
     /// Cover only this namespace's Services [default: all]
     #[arg(short, long)]
     namespace: Option<String>,
@@ -123,7 +137,7 @@ struct Survey {
 impl Survey {
     /// `check` runs before the wait.
     fn sample(&self, time: Duration, check: impl FnOnce() -> Result<()>) -> Result<Sample> {
-        let Self { price_per_gb, namespace, source } = self;
+        let Self { prices, namespace, source } = self;
         let namespace = namespace.as_deref().filter(|_| !source.all_namespaces);
         api::block_on(async {
             let (session, mut names) = (source.session()?, Names::default());
@@ -131,10 +145,21 @@ impl Survey {
             let mut meter = source.start(session).await?.in_short_steps(time);
             check()?;
             eprintln!("Measuring for {time:?}.");
-            let (measurement, ()) =
-                futures::try_join!(meter.measure(time, true), names.refresh(session, namespace))?;
+            names.refresh(session, namespace).await?;
+            let (scope, mut timeline) =
+                (Scope { namespace, client: source.client.as_ref() }, Vec::new());
+            let mut tell = |nodes: &[NodeRates]| {
+                let volume = scope
+                    .streams(nodes, &names)
+                    .iter()
+                    .map(|(stream, rate)| stream.volume(*rate))
+                    .sum();
+                let label = jiff::Timestamp::now().strftime("%H:%M:%S").to_string();
+                timeline.push(Bar { label, volume: (!nodes.is_empty()).then_some(volume) });
+            };
+            let measurement = meter.measure_telling(time, true, Some(&mut tell)).await?;
             names.refresh(session.filter(|_| time.as_secs() >= 60), namespace).await?;
-            source.finish(measurement, &mut names, namespace, *price_per_gb)
+            Ok(Sample { timeline, ..source.finish(measurement, &mut names, namespace, prices)? })
         })
     }
 }
@@ -175,7 +200,7 @@ impl Names {
             Objects::read(&client, namespace)
         );
         if let Err(error) = workloads {
-            warn!("clients are shown by address, as the Pods cannot be read: {error:#}");
+            warn!("some clients may be shown by address, as the Pods cannot be read: {error:#}");
         }
         match objects {
             Ok(objects) => self.objects = Some(objects),

@@ -33,10 +33,18 @@ impl Sample {
         let unknown = self.total.bytes_per_second.unknown;
         if unknown > 0.0 {
             notes.push(format!(
-                "{} may or may not cross zones, as the client's node or the endpoint has no zone.",
+                "{} may or may not cross zones, as the client's node or the other end has no zone.",
                 rate(unknown)
             ));
         }
+        let bytes = self.total.bytes_per_second;
+        notes.extend(self.unattributed_bytes_per_second.filter(|it| *it > 0.0).map(|rest| {
+            format!(
+                "Another {}, or {} of what leaves or enters the nodes, is not attributed. It is headers of tunnels and of offloaded segments, and other protocols.",
+                rate(rest),
+                percent(rest / (rest + bytes.total() - bytes.same_node))
+            )
+        }));
         notes
     }
 
@@ -66,7 +74,7 @@ impl Sample {
     }
 
     fn of_costs(&self) -> Vec<String> {
-        let Some(price) = self.price else { return Vec::new() };
+        let Some(price) = &self.price else { return Vec::new() };
         let mut notes = vec![format!(
             "Costs are for a month of 730 hours at the rates of these {} s. {}",
             (self.seconds * 10.0).round() / 10.0,
@@ -87,7 +95,7 @@ impl Sample {
     fn of_scope(&self) -> Vec<String> {
         let services = self.namespace.iter().map(|it| {
             format!(
-                "This covers the Services of the namespace {it}. With -A it covers all, and with --client {} what that namespace's pods send.",
+                "This covers the Services of the namespace {it}, and what its pods send to no Service. With -A it covers all, and with --client {} all that those pods send.",
                 shell_word(it)
             )
         });

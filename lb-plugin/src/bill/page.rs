@@ -7,8 +7,9 @@ use lb_core::{text::printable, traffic_stats::Nearness};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::{
-    sample::{Sample, ZoneRow},
+    sample::{Sample, ServiceRow, ZoneRow},
     table::{service_name, way},
+    timeline,
 };
 use crate::output::{percent, rate};
 
@@ -18,9 +19,8 @@ const ZONES: usize = 12;
 const CELL: [usize; 2] = [150, 64];
 const MARGIN: [usize; 2] = [170, 52];
 
-pub(super) fn render(sample: &Sample, now: Timestamp) -> Markup {
-    let bytes = sample.total.bytes_per_second;
-    let saving: f64 = sample.changes.iter().map(|it| it.saved_bytes_per_second).sum();
+/// A whole page.
+pub(super) fn frame(title: &str, body: &Markup) -> Markup {
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -28,35 +28,52 @@ pub(super) fn render(sample: &Sample, now: Timestamp) -> Markup {
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'";
-                title { "Cross-zone traffic" }
+                title { (title) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
-            body {
-                h1 { "Cross-zone traffic" }
-                p.quiet {
-                    (format!("Measured on {} nodes for {:.0} s, until {}. ", sample.agents, sample.seconds, now.strftime("%Y-%m-%d %H:%M UTC")))
-                    @if sample.price.is_none() { "There are no costs, as the Nodes' cloud is not known. Pass --price-per-gb to get them." }
-                }
-                .figures {
-                    div { strong { (sample.total.or_unknown(sample.saving(bytes.cross_zone))) } "between zones" }
-                    div { strong.good { (sample.saving(saving + 0.0)) } "saved by the changes below" }
-                    div {
-                        strong { (sample.total.or_unknown(percent(sample.total.cross_zone_share))) }
-                        "of " (rate(bytes.total())) " of Service traffic crosses zones"
-                    }
-                }
-                @for note in sample.notes() { p.note { (printable(&note)) } }
-                h2 { "What to change" }
-                (changes(sample))
-                h2 { "From zone to zone" }
-                (matrix(sample))
-                h2 { "Services" }
-                (services(sample))
-                h2 { "Clients" }
-                (clients(sample))
-            }
+            body { h1 { (title) } (body) }
         }
     }
+}
+
+pub(super) fn render(sample: &Sample, now: Timestamp) -> Markup {
+    let (total, bytes) = (&sample.total, sample.total.bytes_per_second);
+    let saving: f64 = sample.changes.iter().map(|it| it.saved_bytes_per_second).sum();
+    let cost = sample.price.as_ref().zip(total.monthly_cost).filter(|it| it.1 > 0.0);
+    let body = html! {
+        p.quiet {
+            (format!("Measured on {} nodes for {:.0} s, until {}. ", sample.agents, sample.seconds, now.strftime("%Y-%m-%d %H:%M UTC")))
+            @if sample.price.is_none() { "There are no costs, as the Nodes' cloud is not known. Pass --price-per-gb to get them." }
+        }
+        .figures {
+            @if let Some((price, cost)) = cost {
+                div { strong { (price.money(cost)) " a month" } "in all, with " (rate(bytes.cross_zone)) " between zones" }
+            } @else {
+                div { strong { (total.or_unknown(rate(bytes.cross_zone))) } "between zones" }
+            }
+            div { strong.good { (sample.saving(saving + 0.0)) } "saved by the changes below" }
+            div {
+                strong { (total.or_unknown(percent(total.cross_zone_share))) }
+                "of " (rate(bytes.total())) " crosses zones"
+            }
+        }
+        @for note in sample.notes() { p.note { (printable(&note)) } }
+        h2 { "What to change" }
+        (changes(sample))
+        @if !sample.timeline.is_empty() {
+            h2 { "Timeline, in UTC" }
+            (timeline::render(&sample.timeline, rate))
+        }
+        h2 { "By namespace" }
+        (sums(sample, "Client's namespace", &sample.namespaces))
+        h2 { "From zone to zone" }
+        (matrix(sample))
+        h2 { "Services and other destinations" }
+        (sums(sample, "Service", &sample.services))
+        h2 { "Clients" }
+        (clients(sample))
+    };
+    frame("Cross-zone traffic", &body)
 }
 
 fn changes(sample: &Sample) -> Markup {
@@ -103,14 +120,15 @@ fn matrix(sample: &Sample) -> Markup {
             .collect();
         let bytes = rows.iter().map(|it| it.bytes_per_second).sum::<f64>() + 0.0;
         let is = |locality| rows.iter().any(|it| it.locality == locality);
-        let (class, caption) = match (is(Nearness::Unknown), is(Nearness::CrossZone)) {
-            (true, _) => ("unplaced", "may cross zones".into()),
-            (_, true) => {
-                let cost = sample.price.map(|it| format!("{:.2} a month", it.monthly_cost(bytes)));
-                ("across", cost.unwrap_or_else(|| "across zones".into()))
-            }
-            _ if from == to && from.is_some() => ("within", "in the zone".into()),
-            _ => ("unplaced", String::new()),
+        let cost = rows.iter().filter_map(|it| it.monthly_cost).reduce(|a, b| a + b);
+        let priced = |words: &str| cost.map_or(words.into(), |it| format!("{it:.2} a month"));
+        let (class, caption) = match () {
+            () if is(Nearness::Unknown) => ("unplaced", "may cross zones".into()),
+            () if is(Nearness::CrossZone) => ("across", priced("across zones")),
+            () if is(Nearness::CrossRegion) => ("regional", priced("across regions")),
+            () if is(Nearness::Internet) => ("public", priced("")),
+            () if is(Nearness::SameZone) => ("within", "in the zone".into()),
+            () => ("unplaced", String::new()),
         };
         html! {
             rect.(class) x=(x) y=(y) width=(width - 4) height=(height - 4) rx="5" fill-opacity=(format!("{:.2}", 0.08 + 0.52 * (bytes / largest).min(1.0))) {}
@@ -134,28 +152,32 @@ fn matrix(sample: &Sample) -> Markup {
 
 fn cost_header(sample: &Sample) -> Markup {
     html! {
-        @if let Some(price) = sample.price {
-            th.number { "A month" @if let Some(currency) = price.currency { ", " (currency) } }
+        @if let Some(price) = &sample.price {
+            th.number { "A month" @if let Some(currency) = &price.currency { ", " (currency) } }
         }
     }
 }
 
-fn services(sample: &Sample) -> Markup {
+fn sums(sample: &Sample, title: &str, rows: &[ServiceRow]) -> Markup {
     html! {
         table {
-            tr { th { "Service" } th.number { "All traffic" } th.number { "Cross-zone" } th.number { "Share" } (cost_header(sample)) }
-            @for row in sample.services.iter().take(ROWS) {
+            tr {
+                th { (title) } th.number { "All traffic" } th.number { "Cross-zone" } th.number { "Share" }
+                @for (_, name) in sample.further() { th.number { (name[..1]) (name[1..].to_lowercase()) } }
+                (cost_header(sample))
+            }
+            @for row in rows.iter().take(ROWS) {
                 @let bytes = row.bytes_per_second;
                 tr {
                     td { (printable(&service_name(&row.service, row.headless))) }
                     td.number { (rate(bytes.total())) }
-                    @for cell in [rate(bytes.cross_zone), percent(row.cross_zone_share)].into_iter().chain(sample.cost(row.monthly_cost)) {
-                        td.number { (row.or_unknown(cell)) }
-                    }
+                    @for cell in [rate(bytes.cross_zone), percent(row.cross_zone_share)] { td.number { (row.or_unknown(cell)) } }
+                    @for (class, _) in sample.further() { td.number { (rate(bytes.of(class))) } }
+                    @if let Some(cost) = sample.cost(row.monthly_cost) { td.number { (row.cost_or_unknown(cost)) } }
                 }
             }
         }
-        (more(sample.services.len()))
+        (more(rows.len()))
     }
 }
 

@@ -1,42 +1,49 @@
 //! One measurement, in rows. The field names are the JSON that scripts rely on.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::IpAddr};
 
-use lb_core::{model::ObjectName, traffic_stats::Nearness};
+use lb_core::{model::ObjectName, peers::Side, traffic_stats::Nearness};
 use serde::Serialize;
 
 use super::{
     Names,
     advice::{Adviser, Change},
     client::ClientFilter,
-    price::Price,
-    streams::streams,
+    price::{Price, Prices},
+    streams::{Destination, Stream, streams},
+    timeline::Bar,
+    volume::Volume,
 };
 use crate::{
     explain::Objects,
-    fleet::{Measurement, Rate, Silent},
+    fleet::{Measurement, NodeRates, Rate, Silent},
     output::{rate, rounded},
 };
 
-/// Bytes a second, in both directions.
-#[derive(Clone, Copy, Default, Serialize)]
-pub(super) struct ByLocality {
-    pub cross_zone: f64,
-    pub same_zone: f64,
-    pub same_node: f64,
-    pub unknown: f64,
+/// Which traffic a sample is of.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Scope<'a> {
+    pub namespace: Option<&'a str>,
+    pub client: Option<&'a ClientFilter>,
 }
 
-impl ByLocality {
-    pub(super) fn total(self) -> f64 {
-        self.cross_zone + self.same_zone + self.same_node + self.unknown
+impl Scope<'_> {
+    /// What is no Service's is in its client's namespace.
+    pub(super) fn streams(self, nodes: &[NodeRates], names: &Names) -> BTreeMap<Stream, Rate> {
+        streams(nodes, &names.workloads, |stream: &Stream, address: Option<IpAddr>| {
+            let namespace =
+                stream.destination.service().map_or(&*stream.client.namespace, |it| &it.namespace);
+            self.namespace.is_none_or(|it| it == namespace)
+                && self.client.is_none_or(|it| it.has(&stream.client.name, address))
+        })
     }
 }
 
+/// The traffic to one destination, or from one namespace.
 #[derive(Default, Serialize)]
 pub(super) struct ServiceRow {
     pub service: String,
-    pub bytes_per_second: ByLocality,
+    pub bytes_per_second: Volume,
     pub connections_per_second: f64,
     pub cross_zone_share: f64,
     pub monthly_cost: Option<f64>,
@@ -46,26 +53,28 @@ pub(super) struct ServiceRow {
 }
 
 impl ServiceRow {
-    fn add(&mut self, nearness: Nearness, rate: Rate) {
-        let bytes = &mut self.bytes_per_second;
-        *match nearness {
-            Nearness::CrossZone => &mut bytes.cross_zone,
-            Nearness::SameZone => &mut bytes.same_zone,
-            Nearness::SameNode => &mut bytes.same_node,
-            Nearness::Unknown => &mut bytes.unknown,
-        } += rate.bytes.round();
+    fn add(&mut self, stream: &Stream, rate: Rate) {
+        self.bytes_per_second += stream.volume(rate);
         self.connections_per_second += rate.connections;
+        self.outdated_bytes_per_second += if stream.is_outdated { rate.bytes.round() } else { 0.0 };
     }
 
-    fn finish(self, service: String, price: Option<Price>) -> Self {
+    fn finish(self, service: String, price: Option<&Price>) -> Self {
         let bytes = self.bytes_per_second;
         Self {
             service,
             connections_per_second: rounded(self.connections_per_second),
             cross_zone_share: rounded(bytes.cross_zone / bytes.total().max(1.0)),
-            monthly_cost: price.map(|price| price.monthly_cost(bytes.cross_zone)),
+            monthly_cost: price.map(|price| price.monthly_cost(bytes)),
             ..self
         }
+    }
+
+    fn sorted(rows: BTreeMap<String, Self>, price: Option<&Price>) -> Vec<Self> {
+        let mut rows: Vec<_> =
+            rows.into_iter().map(|(name, row)| row.finish(name, price)).collect();
+        rows.sort_by(|a, b| a.bytes_per_second.order(b.bytes_per_second));
+        rows
     }
 }
 
@@ -74,6 +83,7 @@ impl ServiceRow {
 pub(super) struct ZoneRow {
     pub client_zone: Option<String>,
     pub backend_zone: Option<String>,
+    /// Never the same node, which counts as the same zone.
     pub locality: Nearness,
     pub bytes_per_second: f64,
     pub connections_per_second: f64,
@@ -82,28 +92,24 @@ pub(super) struct ZoneRow {
 }
 
 impl ZoneRow {
-    fn new(
-        (client_zone, backend_zone, locality): (Option<String>, Option<String>, Nearness),
-        rate: Rate,
-        price: Option<Price>,
-    ) -> Self {
-        let billed = if locality == Nearness::CrossZone { rate.bytes } else { 0.0 };
+    /// Of streams that have their zones in common.
+    fn new(stream: &Stream, (volume, connections): (Volume, f64), price: Option<&Price>) -> Self {
         Self {
-            client_zone,
-            backend_zone,
-            locality,
-            bytes_per_second: rate.bytes.round(),
-            connections_per_second: rounded(rate.connections),
+            client_zone: stream.from.clone(),
+            backend_zone: stream.to.clone(),
+            locality: stream.nearness,
+            bytes_per_second: volume.total(),
+            connections_per_second: rounded(connections),
             monthly_cost: price
-                .filter(|_| locality != Nearness::Unknown)
-                .map(|price| price.monthly_cost(billed)),
+                .filter(|_| stream.nearness != Nearness::Unknown)
+                .map(|price| price.monthly_cost(volume)),
         }
     }
 
-    /// What crosses zones comes first, and then what may.
+    /// What leaves its zone comes first, and then what may.
     fn order(&self, other: &Self) -> std::cmp::Ordering {
         let rank =
-            |it: &Self| (it.locality != Nearness::CrossZone, it.locality != Nearness::Unknown);
+            |it: &Self| (it.locality == Nearness::SameZone, it.locality == Nearness::Unknown);
         rank(self).cmp(&rank(other)).then(other.bytes_per_second.total_cmp(&self.bytes_per_second))
     }
 }
@@ -120,6 +126,62 @@ pub(super) struct ClientRow {
     #[serde(flatten)]
     pub traffic: ZoneRow,
     pub advice: Option<Change>,
+    /// What can be said of traffic that is no Service's.
+    #[serde(skip)]
+    pub remark: &'static str,
+}
+
+const fn remark(stream: &Stream) -> &'static str {
+    let Destination::Other { side, is_inbound, .. } = stream.destination else { return "" };
+    match (stream.nearness, side) {
+        (Nearness::Unknown, Side::Cluster) => {
+            "a zone is not known; label the nodes, and run zone discover"
+        }
+        (Nearness::Unknown, _) => "a zone is not known; run zone set --range",
+        (Nearness::Internet, _) => "",
+        (_, Side::Internet) => "its NAT gateway is in another zone",
+        _ if is_inbound => "",
+        _ => "clients choose the address; no proxy can help",
+    }
+}
+
+/// Sums the streams that have the same `key`, and keeps one of them with each sum.
+fn merged<K: Ord>(
+    streams: &BTreeMap<Stream, Rate>,
+    key: impl Fn(&Stream) -> K,
+) -> Vec<(Stream, (Volume, f64))> {
+    let mut all = BTreeMap::new();
+    for (stream, rate) in streams {
+        let nearness = if stream.nearness == Nearness::SameNode {
+            Nearness::SameZone
+        } else {
+            stream.nearness
+        };
+        let shown = Stream { nearness, ..stream.clone() };
+        let (_, (volume, connections)) =
+            all.entry(key(&shown)).or_insert((shown, (Volume::default(), 0.0)));
+        *volume += stream.volume(*rate);
+        *connections += rate.connections;
+    }
+    all.into_values().collect()
+}
+
+/// What the uplinks have carried beyond all streams. It takes every node to tell, as the traffic
+/// between two is counted on one.
+fn unattributed(
+    measurement: &Measurement,
+    streams: &BTreeMap<Stream, Rate>,
+    names: &Names,
+) -> Option<f64> {
+    let nodes = &measurement.nodes;
+    let answered: std::collections::HashSet<_> =
+        nodes.iter().filter_map(|it| it.node.as_deref()).collect();
+    let is_whole = names.objects.as_ref()?.nodes().all(|it| answered.contains(it))
+        && measurement.interrupted.is_empty();
+    let carried =
+        nodes.iter().map(|it| it.uplink_bytes).sum::<Option<f64>>().filter(|_| is_whole)?;
+    let attributed: f64 = streams.iter().map(|(stream, rate)| stream.uplinks() * rate.bytes).sum();
+    Some(((carried - attributed) / 2.0).max(0.0).round())
 }
 
 #[derive(Serialize)]
@@ -127,6 +189,8 @@ pub(super) struct Sample {
     pub seconds: f64,
     pub services: Vec<ServiceRow>,
     pub total: ServiceRow,
+    /// None unless the sample is of the whole cluster.
+    pub unattributed_bytes_per_second: Option<f64>,
     /// Whether any agent's traffic is missing.
     pub partial: bool,
     /// How many have answered.
@@ -145,6 +209,11 @@ pub(super) struct Sample {
     pub clients: Vec<ClientRow>,
     #[serde(skip)]
     pub zones: Vec<ZoneRow>,
+    /// By the clients' namespaces.
+    #[serde(skip)]
+    pub namespaces: Vec<ServiceRow>,
+    #[serde(skip)]
+    pub timeline: Vec<Bar>,
     #[serde(skip)]
     pub client: Option<String>,
     #[serde(skip)]
@@ -153,108 +222,102 @@ pub(super) struct Sample {
 
 impl Sample {
     pub(super) fn new(
-        mut measurement: Measurement,
+        measurement: Measurement,
         names: &Names,
-        namespace: Option<&str>,
-        client: Option<&ClientFilter>,
-        price: Option<f64>,
+        scope: Scope<'_>,
+        prices: &Prices,
     ) -> Self {
-        let price = Price::choose(price, names.objects.as_ref().and_then(Objects::provider));
+        let price = prices.choose(names.objects.as_ref().and_then(Objects::provider));
         // A change bears on all of a Service's clients.
-        let adviser = Adviser::new(&measurement, names);
-        if let Some(client) = client {
-            measurement.nodes.iter_mut().for_each(|it| client.apply(it, &names.workloads));
-        }
-        for list in measurement
-            .nodes
-            .iter_mut()
-            .flat_map(|it| [&mut it.services, &mut it.zones, &mut it.clients])
-        {
-            list.retain(|key, _| namespace.is_none_or(|it| it == key.namespace));
-        }
-        let (mut services, mut total) = (BTreeMap::<_, ServiceRow>::new(), ServiceRow::default());
-        for (key, rate) in measurement.nodes.iter().flat_map(|it| &it.services) {
-            let row = services.entry(ObjectName::new(&key.namespace, &key.service)).or_default();
-            row.headless = key.headless;
-            row.add(key.locality, *rate);
-            total.add(key.locality, *rate);
-        }
-        for (key, rate) in measurement
+        let (adviser, streams) =
+            (Adviser::new(&measurement, names), scope.streams(&measurement.nodes, names));
+        let [mut services, mut namespaces] = [const { BTreeMap::<_, ServiceRow>::new() }; 2];
+        let idle = measurement
             .nodes
             .iter()
-            .flat_map(|node| node.zones.iter().filter(|it| node.outdated.contains(it.0)))
-        {
-            for row in services
-                .get_mut(&ObjectName::new(&key.namespace, &key.service))
-                .into_iter()
-                .chain([&mut total])
-            {
-                row.outdated_bytes_per_second += rate.bytes.round();
+            .flat_map(|it| it.services.keys())
+            .filter(|_| scope.client.is_none());
+        for key in idle.filter(|key| scope.namespace.is_none_or(|it| it == key.namespace)) {
+            services
+                .entry(ObjectName::new(&key.namespace, &key.service).to_string())
+                .or_default()
+                .headless = key.headless;
+        }
+        let mut total = ServiceRow::default();
+        for (stream, rate) in &streams {
+            let service = services.entry(stream.destination.title()).or_default();
+            service.headless = stream.destination.is_headless();
+            for row in [
+                service,
+                namespaces.entry(stream.client.namespace.clone()).or_default(),
+                &mut total,
+            ] {
+                row.add(stream, *rate);
             }
         }
-        let mut services: Vec<_> =
-            services.into_iter().map(|(name, row)| row.finish(name.to_string(), price)).collect();
-        services.sort_by(|a, b| {
-            let (a, b) = (a.bytes_per_second, b.bytes_per_second);
-            b.cross_zone.total_cmp(&a.cross_zone).then(b.total().total_cmp(&a.total()))
-        });
 
-        let streams = streams(&measurement.nodes, &names.workloads);
-        let (mut clients, mut zones) = (Vec::new(), BTreeMap::<_, Rate>::new());
-        for (stream, rate) in &streams {
-            let way = (stream.from.clone(), stream.to.clone(), stream.nearness);
-            *zones.entry(way.clone()).or_default() += *rate;
-            clients.push(ClientRow {
-                client: stream.client.clone(),
-                service: stream.service.to_string(),
-                headless: stream.is_headless,
-                direct: stream.is_direct,
-                job: stream.is_job,
-                traffic: ZoneRow::new(way, *rate, price),
-                advice: adviser.advise(stream, *rate),
-            });
-        }
+        let zones =
+            merged(&streams, |it| (it.from.clone(), it.to.clone(), it.nearness)).into_iter();
         let mut zones: Vec<_> =
-            zones.into_iter().map(|(way, rate)| ZoneRow::new(way, rate, price)).collect();
+            zones.map(|(stream, sums)| ZoneRow::new(&stream, sums, price.as_ref())).collect();
         zones.sort_by(ZoneRow::order);
+        let client = |(stream, sums): (Stream, (Volume, f64))| ClientRow {
+            service: stream.destination.title(),
+            headless: stream.destination.is_headless(),
+            direct: stream.is_direct,
+            job: stream.client.is_job,
+            traffic: ZoneRow::new(&stream, sums, price.as_ref()),
+            advice: adviser.advise(&stream, sums.0.total()),
+            remark: remark(&stream),
+            client: stream.client.name,
+        };
+        let mut clients: Vec<_> = merged(&streams, Stream::clone).into_iter().map(client).collect();
         clients.sort_by(|a, b| a.traffic.order(&b.traffic));
+        let is_whole = scope.namespace.is_none() && scope.client.is_none();
         Self {
             seconds: rounded(measurement.seconds()),
-            services,
-            total: total.finish("total".into(), price),
+            services: ServiceRow::sorted(services, price.as_ref()),
+            total: total.finish("total".into(), price.as_ref()),
+            unattributed_bytes_per_second: unattributed(&measurement, &streams, names)
+                .filter(|_| is_whole),
             partial: !measurement.silent.is_empty(),
             agents: measurement.nodes.len(),
             observing: measurement.nodes.iter().filter(|it| it.is_observing).count(),
             unanswered: measurement.silent,
             interrupted: measurement.interrupted,
             has_advice: names.objects.is_some(),
-            client: client.map(ToString::to_string),
+            client: scope.client.map(ToString::to_string),
             changes: adviser.changes(&streams),
             clients,
             zones,
+            namespaces: ServiceRow::sorted(namespaces, price.as_ref()),
+            timeline: Vec::new(),
             price,
-            namespace: namespace.map(Into::into),
+            namespace: scope.namespace.map(Into::into),
         }
     }
 
-    /// A month of such a rate in money, unless that is none.
-    fn cost_of(&self, bytes_per_second: f64) -> Option<f64> {
-        let price = self.price.filter(|it| it.cross_zone_per_gb > 0.0);
-        price.map(|it| it.monthly_cost(bytes_per_second))
+    /// A month of such a rate between zones in money, unless that is free.
+    fn cost_of(&self, bytes_per_second: f64) -> Option<(f64, &Price)> {
+        let price = self
+            .price
+            .as_ref()
+            .filter(|it| it.monthly_cost(Volume::new(Nearness::CrossZone, 1e9)) > 0.0)?;
+        Some((price.monthly_cost(Volume::new(Nearness::CrossZone, bytes_per_second)), price))
     }
 
     /// What a month of such a rate costs, or if it has no price the rate itself.
     pub(super) fn worth(&self, bytes_per_second: f64) -> String {
         self.cost_of(bytes_per_second)
-            .map_or_else(|| rate(bytes_per_second), |it| format!("{it:.2}"))
+            .map_or_else(|| rate(bytes_per_second), |(cost, _)| format!("{cost:.2}"))
     }
 
     /// [`Self::worth`], with its unit.
     pub(super) fn saving(&self, bytes_per_second: f64) -> String {
-        let currency = self.price.and_then(|it| it.currency).map(|it| format!(" {it}"));
-        self.cost_of(bytes_per_second).map_or_else(
+        let cost = self.cost_of(bytes_per_second);
+        cost.map_or_else(
             || rate(bytes_per_second),
-            |it| format!("{it:.2}{} a month", currency.unwrap_or_default()),
+            |(cost, price)| format!("{} a month", price.money(cost)),
         )
     }
 }

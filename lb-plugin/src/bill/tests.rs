@@ -1,9 +1,13 @@
 //! From objects and rates to the advice, the patches and the page.
 
-use lb_core::traffic_stats::{Client, Key, Nearness};
+use lb_core::{
+    traffic_stats::{Client, Key, Nearness},
+    workload::Pod,
+};
+use lb_kube::Object;
 use serde_json::{Value, json};
 
-use super::{Names, Source, advise::write_patches, page, sample::Sample};
+use super::{Names, Source, advise::write_patches, page, price::Prices, sample::Sample};
 use crate::{
     explain::Objects,
     fleet::{Measurement, NodeRates, Rate},
@@ -57,7 +61,8 @@ impl Story {
                 "spec": { "volumes": self.volumes },
                 "status": { "podIPs": [{ "ip": ip }] },
             });
-            names.workloads.add(serde_json::from_value(pod).unwrap());
+            let pod: Object<Pod> = serde_json::from_str(&pod.to_string()).unwrap();
+            names.workloads.add(pod.model.unwrap());
         };
         add_pod("batch", "Job", "pull", "10.0.0.0".into());
         add_pod("batch-2", "ReplicaSet", "cart", "10.0.0.1".into());
@@ -109,6 +114,7 @@ impl Story {
                     backend_zone: None,
                     direct: false,
                     client: None,
+                    tenancy: None,
                 };
                 let client = Some(Client::Pod([10, 0, 0, at].into()));
                 let part = Key {
@@ -116,8 +122,8 @@ impl Story {
                     client,
                     ..whole.clone()
                 };
-                *node.services.entry(whole).or_default() += Rate { bytes, connections: 0.0 };
-                *node.clients.entry(part).or_default() += Rate { bytes, connections: 0.0 };
+                *node.services.entry(whole).or_default() += Rate { bytes, ..Rate::default() };
+                *node.clients.entry(part).or_default() += Rate { bytes, ..Rate::default() };
             }
             node
         };
@@ -125,7 +131,7 @@ impl Story {
             Measurement { nodes: (0..).zip(ZONES).map(node).collect(), ..Measurement::default() };
         let source =
             Source { client: self.client.map(|it| it.parse().unwrap()), ..Source::default() };
-        source.finish(measurement, &mut self.names(), None, None).unwrap()
+        source.finish(measurement, &mut self.names(), None, &Prices::default()).unwrap()
     }
 
     fn advice(&self) -> Vec<String> {
@@ -240,7 +246,7 @@ fn a_client_filter_keeps_what_that_client_sends_to_any_namespace() {
         let total = serde_json::to_value(sample.total.bytes_per_second).unwrap();
         assert_eq!(
             total,
-            json!({ "cross_zone": 2e6, "same_zone": 1e6, "same_node": 0.0, "unknown": 0.0 })
+            json!({ "cross_zone": 2e6, "same_zone": 1e6, "same_node": 0.0, "unknown": 0.0, "cross_region": 0.0, "internet": 0.0 })
         );
         assert!(!sample.changes[0].is_risky());
     }

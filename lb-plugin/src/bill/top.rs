@@ -16,7 +16,8 @@ use serde::Serialize;
 
 use super::{
     Coverage, Names, Source,
-    sample::{ClientRow, Sample, ZoneRow},
+    price::Prices,
+    sample::{ClientRow, Sample, Scope, ZoneRow},
 };
 use crate::{
     api,
@@ -57,8 +58,8 @@ pub struct View {
     pub count: Option<NonZeroUsize>,
     /// How many rows.
     pub limit: Option<NonZeroUsize>,
-    /// What 10^9 bytes across zones cost, if not the list price.
-    pub price: Option<f64>,
+    /// The prices that were given.
+    pub prices: Prices,
     /// The format.
     pub output: Format,
     /// What each row stands for.
@@ -118,7 +119,10 @@ impl View {
             let after = read()?;
             let nodes = vec![NodeRates::between(&before, &after)];
             let measurement = Measurement { nodes, ..Measurement::default() };
-            self.show(Sample::new(measurement, &Names::default(), None, None, self.price), out)?;
+            self.show(
+                Sample::new(measurement, &Names::default(), Scope::default(), &self.prices),
+                out,
+            )?;
             before = after;
         }
         Ok(())
@@ -144,7 +148,7 @@ impl View {
                     futures::try_join!(meter.measure(self.interval, left == 0), naming)?;
                 named_at = if is_due { Some(Instant::now()) } else { named_at };
                 let namespace = namespace.as_deref();
-                self.show(source.finish(measurement, &mut names, namespace, self.price)?, out)?;
+                self.show(source.finish(measurement, &mut names, namespace, &self.prices)?, out)?;
             }
             Ok(())
         })

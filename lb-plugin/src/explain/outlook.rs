@@ -7,7 +7,6 @@ use kube::Client;
 use lb_core::{
     demand::Demand,
     model::{Family, ObjectName, Policy, Preference, Slice},
-    overload::real,
     prices::Provider,
     select::Scope,
     select::SlicesByPort,
@@ -16,7 +15,6 @@ use lb_core::{
 
 use super::{
     controller, fetch,
-    findings::NEAR_ENOUGH,
     routing::{Clients, Routing},
     snapshot::{Described, Snapshot},
 };
@@ -152,12 +150,7 @@ impl Outlook {
         let replicas = demand.replicas(ready.len());
         let in_zone =
             |zone: &str| ready.iter().filter(|it| it.zone.as_deref() == Some(zone)).count();
-        let hottest = |count: &dyn Fn(&str) -> usize| {
-            let busy = demand.shares().filter(|it| it.1 > 0.0);
-            busy.map(|(zone, share)| share / real(count(zone))).fold(0.0, f64::max)
-        };
-        // Several spreads can be equally good.
-        let is_spread = hottest(&in_zone) <= NEAR_ENOUGH * hottest(&|zone| replicas[zone]);
+        let is_spread = demand.is_met_by(ready.len(), in_zone);
         let replicas = replicas.into_iter().map(|(zone, count)| (zone.into(), count)).collect();
         let backends = now.endpoints.iter().map(|it| it.address).collect();
         controller::write_hints(&mut slices, Preference::SameZone, &clients.auto);

@@ -2,16 +2,19 @@
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
+    hash::Hash,
     ops::AddAssign,
     time::Duration,
 };
 
 use anyhow::{Result, bail};
 use futures::StreamExt;
+use lb_common::TrafficCounters;
 use lb_core::{
     model::ObjectName,
     text::printable,
-    traffic_stats::{Client, Entry, Key, TrafficStats},
+    traffic_stats::{Client, Entry, Key, OtherKey, PATH, Regions, TrafficStats},
+    workload::Workload,
 };
 use lb_kube::Session;
 use serde::Serialize;
@@ -29,17 +32,30 @@ const STEP_FOR_AN_AGENT: Duration = Duration::from_millis(20);
 pub(crate) struct Rate {
     /// In both directions.
     pub bytes: f64,
+    /// The part of those that the client has sent.
+    pub request_bytes: f64,
     pub connections: f64,
+}
+
+impl Rate {
+    pub(crate) fn beyond(self, part: Self) -> Self {
+        Self {
+            bytes: (self.bytes - part.bytes).max(0.0),
+            request_bytes: (self.request_bytes - part.request_bytes).max(0.0),
+            connections: (self.connections - part.connections).max(0.0),
+        }
+    }
 }
 
 impl AddAssign for Rate {
     fn add_assign(&mut self, other: Self) {
         self.bytes += other.bytes;
+        self.request_bytes += other.request_bytes;
         self.connections += other.connections;
     }
 }
 
-/// What one node has carried, in the three lists of its [`TrafficStats`].
+/// What one node has carried, in the lists of its [`TrafficStats`].
 #[derive(Clone, Debug, Default)]
 pub(crate) struct NodeRates {
     pub node: Option<String>,
@@ -52,30 +68,42 @@ pub(crate) struct NodeRates {
     pub clients: HashMap<Key, Rate>,
     /// The rows of `zones` that got no new connections, from the first reading to the last.
     pub outdated: HashSet<Key>,
+    pub others: HashMap<OtherKey, Rate>,
+    pub knows_pods: bool,
+    /// By tenancy.
+    pub workloads: BTreeMap<u32, Workload>,
+    pub regions: Regions,
+    /// None unless every reading has had it.
+    pub uplink_bytes: Option<f64>,
 }
 
 #[expect(clippy::cast_precision_loss, reason = "a rate needs no more digits")]
-fn add_growth(sums: &mut HashMap<Key, Rate>, before: &[Entry], after: &[Entry]) {
-    let counts = |it: &Entry| (it.request_bytes.wrapping_add(it.reply_bytes), it.connections);
-    let mut totals = HashMap::<_, [(u64, u64); 2]>::new();
-    for (when, entries) in [before, after].into_iter().enumerate() {
-        for entry in entries.iter().filter(|it| it.key.client != Some(Client::Rest)) {
-            // A node's addresses are all one client, so a key can come twice.
-            let (total, (bytes, connections)) =
-                (&mut totals.entry(&entry.key).or_default()[when], counts(entry));
-            *total = (total.0.wrapping_add(bytes), total.1.wrapping_add(connections));
+fn add_growth<'a, K: Clone + Eq + Hash + 'a>(
+    sums: &mut HashMap<K, Rate>,
+    lists: [impl Iterator<Item = &'a Entry<K>>; 2],
+) {
+    let mut totals = HashMap::<_, [TrafficCounters; 2]>::new();
+    for (when, entries) in lists.into_iter().enumerate() {
+        // A key can come twice.
+        for &Entry { ref key, request_bytes, reply_bytes, connections } in entries {
+            totals.entry(key).or_default()[when] +=
+                TrafficCounters { request_bytes, reply_bytes, connections };
         }
     }
-    for (key, [before, after]) in totals.into_iter().filter(|(_, [_, after])| *after != (0, 0)) {
+    let nothing = TrafficCounters::default();
+    for (key, [before, after]) in totals.into_iter().filter(|(_, [_, after])| *after != nothing) {
         // A Service that was deleted and made again has begun from zero.
-        let before = if after.0 < before.0 || after.1 < before.1 { (0, 0) } else { before };
+        let grown = after.beyond(if before.beyond(after) == nothing { before } else { nothing });
+        let [request_bytes, reply_bytes, connections] =
+            [grown.request_bytes, grown.reply_bytes, grown.connections].map(|it| it as f64);
         *sums.entry(key.clone()).or_default() +=
-            Rate { bytes: (after.0 - before.0) as f64, connections: (after.1 - before.1) as f64 };
+            Rate { bytes: request_bytes + reply_bytes, request_bytes, connections };
     }
 }
 
 impl NodeRates {
     /// Until [`Self::finish`], the rates are sums.
+    #[expect(clippy::cast_precision_loss, reason = "a rate needs no more digits")]
     fn add(&mut self, before: &TrafficStats, after: &TrafficStats) {
         // A node that has rebooted has a clock and counts that began anew.
         let before = if after.seconds < before.seconds { &TrafficStats::default() } else { before };
@@ -92,22 +120,33 @@ impl NodeRates {
                 .collect();
         }
         self.outdated.retain(|it| after.outdated.contains(it));
+        let uplinks =
+            before.uplink_bytes.zip(after.uplink_bytes).and_then(|(old, new)| new.checked_sub(old));
+        let so_far = if self.seconds == 0.0 { Some(0.0) } else { self.uplink_bytes };
+        self.uplink_bytes = so_far.zip(uplinks).map(|(sum, more)| sum + more as f64);
         self.seconds += after.seconds - before.seconds;
-        add_growth(&mut self.services, &before.services, &after.services);
-        add_growth(&mut self.zones, &before.zones, &after.zones);
-        add_growth(&mut self.clients, &before.clients, &after.clients);
+        (self.knows_pods, self.regions) = (after.knows_pods, after.regions.clone());
+        self.workloads.extend(after.workloads.clone());
+        let (both, has_client) =
+            ([before, after], |it: &&Entry| it.key.client != Some(Client::Rest));
+        add_growth(&mut self.services, both.map(|it| it.services.iter()));
+        add_growth(&mut self.zones, both.map(|it| it.zones.iter()));
+        add_growth(&mut self.clients, both.map(|it| it.clients.iter().filter(has_client)));
+        add_growth(&mut self.others, both.map(|it| it.others.iter()));
     }
 
     fn finish(mut self) -> Self {
         let seconds = self.seconds.max(1e-3);
-        for rate in self
-            .services
-            .values_mut()
-            .chain(self.zones.values_mut())
-            .chain(self.clients.values_mut())
+        let of_services = [&mut self.services, &mut self.zones, &mut self.clients]
+            .into_iter()
+            .flat_map(HashMap::values_mut);
+        for Rate { bytes, request_bytes, connections } in
+            of_services.chain(self.others.values_mut())
         {
-            *rate = Rate { bytes: rate.bytes / seconds, connections: rate.connections / seconds };
+            (*bytes, *request_bytes, *connections) =
+                (*bytes / seconds, *request_bytes / seconds, *connections / seconds);
         }
+        self.uplink_bytes = self.uplink_bytes.map(|it| it / seconds);
         self
     }
 
@@ -177,6 +216,8 @@ impl Measurement {
     }
 }
 
+type Listener<'a> = &'a mut dyn FnMut(&[NodeRates]);
+
 struct Watched {
     agent: Agent,
     last: Option<TrafficStats>,
@@ -199,7 +240,7 @@ impl<'a> Meter<'a> {
             .map(|agent| Watched { agent, last: None, fault: None, sums: None })
             .collect();
         let mut meter = Self { session, watched, read_at: Instant::now(), step: LONGEST_STEP };
-        meter.read(true).await?;
+        meter.read(true, None).await?;
         Ok(meter)
     }
 
@@ -224,16 +265,21 @@ impl<'a> Meter<'a> {
                 sums: None,
             })
             .collect();
-        if is_any_new { self.read(true).await } else { Ok(()) }
+        if is_any_new { self.read(true, None).await } else { Ok(()) }
     }
 
-    async fn read(&mut self, asks_silent: bool) -> Result<()> {
+    /// `step` gets each agent's rates since its last reading.
+    async fn read(
+        &mut self,
+        asks_silent: bool,
+        mut step: Option<&mut Vec<NodeRates>>,
+    ) -> Result<()> {
         self.read_at = Instant::now();
         let client = self.session.map(Session::client).transpose()?;
         let asked =
             self.watched.iter().enumerate().filter(|(_, it)| asks_silent || it.last.is_some());
         let answers: Vec<_> =
-            read::all(asked.map(|(number, it)| (number, &it.agent)), client.as_ref())
+            read::all(asked.map(|(number, it)| (number, &it.agent)), client.as_ref(), PATH)
                 .collect()
                 .await;
         for (number, answer) in answers {
@@ -242,6 +288,9 @@ impl<'a> Meter<'a> {
                 Ok(traffic_stats) => {
                     if let Some(before) = &watched.last {
                         watched.sums.get_or_insert_default().add(before, &traffic_stats);
+                        if let Some(step) = &mut step {
+                            step.push(NodeRates::between(before, &traffic_stats));
+                        }
                         watched.fault = None;
                     }
                     watched.last = Some(traffic_stats);
@@ -255,11 +304,25 @@ impl<'a> Meter<'a> {
     /// The rates over so much time from the last reading. If it `is_last`, no time is spent on an
     /// agent that has yet to answer at all.
     pub(crate) async fn measure(&mut self, time: Duration, is_last: bool) -> Result<Measurement> {
+        self.measure_telling(time, is_last, None).await
+    }
+
+    /// [`Self::measure`], which tells the rates of each step too.
+    pub(crate) async fn measure_telling(
+        &mut self,
+        time: Duration,
+        is_last: bool,
+        mut tell: Option<Listener<'_>>,
+    ) -> Result<Measurement> {
         let mut left = time;
         while !left.is_zero() {
             let (step, before) = (left.min(self.step), self.read_at);
             sleep_until(before + step).await;
-            self.read(!is_last || step < left).await?;
+            let mut rates = Vec::new();
+            self.read(!is_last || step < left, tell.is_some().then_some(&mut rates)).await?;
+            if let Some(tell) = &mut tell {
+                tell(&rates);
+            }
             left = left.saturating_sub(self.read_at - before);
         }
         let mut measurement = Measurement::default();

@@ -3,7 +3,7 @@
 mod exec;
 mod meter;
 pub(crate) mod pods;
-mod read;
+pub(crate) mod read;
 mod roles;
 
 use std::{collections::BTreeSet, fmt, net::SocketAddr};

@@ -1,4 +1,4 @@
-//! Reads agents' traffic stats, many at a time.
+//! Reads what agents have counted, many at a time.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::{Request, StatusCode, body::Bytes, client::conn::http1, header::HOST};
 use hyper_util::rt::TokioIo;
 use kube::Client;
-use lb_core::traffic_stats::{self, TrafficStats};
+use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -24,28 +24,29 @@ const OTHER_FILES: u16 = 32;
 /// Several times what full tables come to.
 const LARGEST: usize = 64 << 20;
 
-/// Each agent's number with its traffic stats, in the order in which they come.
-pub(super) fn all<'a>(
+/// Each agent's number with what it has at `path`, in the order in which they come.
+pub(crate) fn all<'a, T: DeserializeOwned + 'a>(
     agents: impl Iterator<Item = (usize, &'a Agent)> + 'a,
     client: Option<&'a Client>,
-) -> impl Stream<Item = (usize, Result<TrafficStats>)> + 'a {
+    path: &'a str,
+) -> impl Stream<Item = (usize, Result<T>)> + 'a {
     let wanted = AT_ONCE + OTHER_FILES;
     let files = rlimit::increase_nofile_limit(wanted.into())
         .ok()
         .and_then(|it| it.try_into().ok())
         .unwrap_or(wanted);
     let reads =
-        agents.map(move |(number, agent)| async move { (number, one(agent, client).await) });
+        agents.map(move |(number, agent)| async move { (number, one(agent, client, path).await) });
     stream::iter(reads).buffer_unordered(files.saturating_sub(OTHER_FILES).clamp(1, AT_ONCE).into())
 }
 
-async fn one(agent: &Agent, client: Option<&Client>) -> Result<TrafficStats> {
+async fn one<T: DeserializeOwned>(agent: &Agent, client: Option<&Client>, path: &str) -> Result<T> {
     let seconds = if matches!(agent, Agent::Direct(_)) { 3 } else { 10 };
     let read = async {
         match agent {
-            Agent::Direct(address) => get(TcpStream::connect(address.as_str()).await?).await,
+            Agent::Direct(address) => get(TcpStream::connect(address.as_str()).await?, path).await,
             Agent::Forwarded(pod) => {
-                forwarded(pod, client.context("there is no API server")?).await
+                forwarded(pod, client.context("there is no API server")?, path).await
             }
         }
     };
@@ -54,7 +55,7 @@ async fn one(agent: &Agent, client: Option<&Client>) -> Result<TrafficStats> {
         .map_err(|_| anyhow!("no answer in {seconds} s"))?
 }
 
-async fn forwarded(pod: &AgentPod, client: &Client) -> Result<TrafficStats> {
+async fn forwarded<T: DeserializeOwned>(pod: &AgentPod, client: &Client, path: &str) -> Result<T> {
     let mut first_fault = None;
     for port in &pod.ports {
         let mut tunnel = pod
@@ -64,10 +65,10 @@ async fn forwarded(pod: &AgentPod, client: &Client) -> Result<TrafficStats> {
             .map_err(api::failure)
             .context("no port-forward")?;
         let outcome =
-            get(tunnel.take_stream(*port).context("the port-forward has no stream")?).await;
+            get(tunnel.take_stream(*port).context("the port-forward has no stream")?, path).await;
         tunnel.abort();
         match outcome {
-            Ok(traffic_stats) => return Ok(traffic_stats),
+            Ok(answer) => return Ok(answer),
             Err(fault) => {
                 _ = first_fault
                     .get_or_insert(fault.context(format!("on its loopback port {port}")));
@@ -77,19 +78,18 @@ async fn forwarded(pod: &AgentPod, client: &Client) -> Result<TrafficStats> {
     Err(first_fault.context("it has no metrics port")?)
 }
 
-async fn get(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<TrafficStats> {
+async fn get<T: DeserializeOwned>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    path: &str,
+) -> Result<T> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    let request =
-        Request::get(traffic_stats::PATH).header(HOST, "localhost").body(Empty::<Bytes>::new())?;
+    let request = Request::get(path).header(HOST, "localhost").body(Empty::<Bytes>::new())?;
     let exchange = async move {
         let (head, body) = sender.send_request(request).await?.into_parts();
         match head.status {
             StatusCode::OK => {}
             StatusCode::NOT_FOUND => {
-                bail!(
-                    "it has no {}, and so is kube-proxy or an earlier release",
-                    traffic_stats::PATH
-                )
+                bail!("it has no {path}, and so is kube-proxy or an earlier release")
             }
             status => bail!("it answers {status}"),
         }

@@ -4,7 +4,10 @@ use std::{pin::pin, time::Duration};
 
 use anyhow::{Result, anyhow};
 use futures::StreamExt;
-use lb_core::text::printable;
+use lb_core::{
+    text::printable,
+    traffic_stats::{PATH, TrafficStats},
+};
 use lb_kube::Session;
 use tokio::time::{Instant, timeout_at};
 
@@ -26,7 +29,8 @@ impl Roles {
     pub(crate) async fn ask(agents: &Agents, session: Option<&Session>) -> Result<Self> {
         let (agents, client) =
             (agents.find(session).await?, session.map(Session::client).transpose()?);
-        let mut answers = pin!(read::all(agents.iter().enumerate(), client.as_ref()));
+        let mut answers =
+            pin!(read::all::<TrafficStats>(agents.iter().enumerate(), client.as_ref(), PATH));
         let (mut roles, mut until) = (Self::default(), Instant::now() + PATIENCE);
         let mut fault = format!("none has answered in {PATIENCE:?}");
         while let Ok(Some((number, answer))) = timeout_at(until, answers.next()).await {

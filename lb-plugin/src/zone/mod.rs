@@ -2,6 +2,7 @@
 
 mod preview;
 mod state;
+mod watch;
 
 use std::{collections::BTreeMap, io::Write, time::Duration};
 
@@ -10,16 +11,18 @@ use clap::{Args, Subcommand};
 use ipnet::IpNet;
 use jiff::Timestamp;
 use lb_core::{
+    discovery::Found,
     text::{duration, printable},
     zone_config::ZoneConfig,
 };
 use lb_kube::zones::{
-    self, DRAINED_UNTIL, FAIL_HEALTH_CHECKS, NODE_RANGES, RANGES, REGION, RESTORED,
+    self, DRAINED_UNTIL, FAIL_HEALTH_CHECKS, NAMED_RANGES, NAT_GATEWAY, NODE_RANGES, RANGES,
+    REGION, RESTORED, label,
 };
 use log::warn;
 use serde_json::{Value, json};
 
-use self::state::{Found, State};
+use self::state::State;
 use crate::{
     api::{self, Access},
     explain::Objects,
@@ -63,34 +66,86 @@ enum Action {
         #[arg(short, long, default_value = "table")]
         output: Format,
     },
-    /// Record a zone's region and addresses
-    Set {
-        #[arg(value_parser = label)]
-        zone: String,
-        /// The zone's region
-        #[arg(long, value_parser = label)]
-        region: Option<String>,
-        /// The zone's addresses. Repeat it for each range; they replace those that were set before
-        #[arg(long = "range", value_name = "CIDR", value_delimiter = ',', value_parser = zones::range)]
-        ranges: Vec<IpNet>,
-    },
+    /// Record a zone's region, addresses and NAT gateway
+    Set(Settings),
     /// Record each zone's region, and the addresses of its Nodes and their pods
-    Discover,
+    Discover {
+        /// Follow them for ever, in a ConfigMap of its own that only counting goes by. The chart runs this
+        #[arg(long)]
+        watch: bool,
+    },
+}
+
+#[derive(Clone, Debug, Args)]
+struct Settings {
+    #[arg(value_parser = label)]
+    zone: String,
+    /// The zone's region
+    #[arg(long, value_parser = label)]
+    region: Option<String>,
+    /// The zone's addresses, with a name if they are outside the cluster. Repeat it for each range; they replace those that were set before
+    #[arg(long = "range", value_name = "[NAME=]CIDR", value_delimiter = ',', value_parser = named_range)]
+    ranges: Vec<NamedRange>,
+    /// The zone of the NAT gateway through which this zone reaches the internet, or empty for none
+    #[arg(long, value_name = "ZONE", value_parser = label_or_nothing)]
+    nat_gateway: Option<String>,
+}
+
+impl Settings {
+    fn apply(&self, state: &mut State) -> Result<()> {
+        let Self { zone, region, ranges, nat_gateway } = self;
+        ensure!(
+            region.is_some() || !ranges.is_empty() || nat_gateway.is_some(),
+            "give --region, --range or --nat-gateway"
+        );
+        for (other, it) in
+            state.zone_config().0.zones().iter().filter(|(other, _)| ***other != **zone)
+        {
+            if let Some(range) = it.ranges().find(|range| ranges.iter().any(|it| it.1 == *range)) {
+                bail!("the range {range} is already that of zone {}", printable(other));
+            }
+        }
+        region.iter().try_for_each(|it| state.set(zone, REGION, &it.as_str().into()))?;
+        if !ranges.is_empty() {
+            let named = by_name(ranges.iter().map(|(name, range)| (name.as_deref(), *range)));
+            state.set(zone, RANGES, &json!(ranges.iter().map(|it| it.1).collect::<Vec<_>>()))?;
+            state.set(zone, NAMED_RANGES, &json!(Some(named).filter(|it| !it.is_empty())))?;
+        }
+        if let Some(gateway) = nat_gateway.as_deref().map(|it| Some(it).filter(|it| !it.is_empty()))
+        {
+            state.set(zone, NAT_GATEWAY, &gateway.into())?;
+            gateway.map(|it| state.expect_known(it)).transpose()?;
+        }
+        Ok(())
+    }
 }
 
 fn length(text: &str) -> Result<Duration> {
     Some(duration(text)?).filter(|it| it.as_secs() > 0).context("expected a second or more")
 }
 
-fn label(text: &str) -> Result<String> {
-    let is_label = text.len() <= 63
-        && text.starts_with(|it: char| it.is_ascii_alphanumeric())
-        && text.chars().all(|it| it.is_ascii_alphanumeric() || "-_.".contains(it));
-    ensure!(
-        is_label,
-        "expected what a label can hold: at most 63 letters, digits, dashes, underscores and dots"
-    );
-    Ok(text.into())
+type NamedRange = (Option<String>, IpNet);
+
+fn named_range(text: &str) -> Result<NamedRange> {
+    match text.split_once('=') {
+        Some((name, range)) => Ok((Some(label(name)?), zones::range(range)?)),
+        None => Ok((None, zones::range(text)?)),
+    }
+}
+
+fn label_or_nothing(text: &str) -> Result<String> {
+    if text.is_empty() { Ok(String::new()) } else { label(text) }
+}
+
+/// The ranges that have names, by their names.
+fn by_name<'a>(
+    ranges: impl Iterator<Item = (Option<&'a str>, IpNet)>,
+) -> BTreeMap<&'a str, Vec<IpNet>> {
+    let mut all = BTreeMap::<_, Vec<_>>::new();
+    for (name, range) in ranges.filter_map(|(name, range)| Some((name?, range))) {
+        all.entry(name).or_default().push(range);
+    }
+    all
 }
 
 fn until(time: Timestamp) -> String {
@@ -107,7 +162,8 @@ fn listing(
         let rows = zone_config.zones().iter().map(|(name, zone)| {
             let drain = zone_config.drain(Some(name));
             json!({
-                "zone": name, "region": zone.region, "nodes": nodes(name), "ranges": zone.ranges, "drained": drain.is_some(),
+                "zone": name, "region": zone.region, "nodes": nodes(name), "ranges": zone.ranges().collect::<Vec<_>>(), "drained": drain.is_some(),
+                "named_ranges": by_name(zone.given_ranges.iter().map(|(range, name)| (name.as_deref(), *range))), "nat_gateway": zone.nat_gateway,
                 "drained_until": drain.map(|it| it.until).filter(|it| *it != Timestamp::MAX).map(until),
                 "fails_health_checks": drain.is_some_and(|it| it.fails_health_checks),
             })
@@ -122,7 +178,12 @@ fn listing(
                 if it.fails_health_checks { ", failing /healthz" } else { "" }
             )
         });
-        let ranges = list(zone.ranges.iter().map(ToString::to_string), 3);
+        let given = zone.given_ranges.iter().map(|(range, name)| {
+            name.as_ref().map_or_else(|| range.to_string(), |name| format!("{name}={range}"))
+        });
+        let gateway = zone.nat_gateway.iter().map(|it| format!("NAT gateway in {it}"));
+        let ranges =
+            list(gateway.chain(given).chain(zone.node_ranges.iter().map(ToString::to_string)), 3);
         [
             name.to_string(),
             zone.region.as_deref().unwrap_or("-").into(),
@@ -167,22 +228,8 @@ impl Action {
                     .try_for_each(|field| state.set(zone, field, &Value::Null))?;
                 return Ok(format!("Zone {zone} is in service."));
             }
-            Self::Set { zone, region, ranges } => {
-                ensure!(region.is_some() || !ranges.is_empty(), "give --region, --range or both");
-                for (other, it) in
-                    state.zone_config().0.zones().iter().filter(|(other, _)| ***other != **zone)
-                {
-                    if let Some(range) = ranges.iter().find(|range| it.ranges.contains(range)) {
-                        bail!("the range {range} is already that of zone {}", printable(other));
-                    }
-                }
-                region.iter().try_for_each(|it| state.set(zone, REGION, &it.as_str().into()))?;
-                Some(ranges)
-                    .filter(|it| !it.is_empty())
-                    .iter()
-                    .try_for_each(|it| state.set(zone, RANGES, &json!(it)))?;
-            }
-            Self::Discover => {
+            Self::Set(settings) => settings.apply(state)?,
+            Self::Discover { .. } => {
                 ensure!(!found.is_empty(), "no Node has the label {}", lb_kube::ZONE_LABEL);
                 for zone in state.zone_config().0.zones().keys() {
                     let Found { regions, ranges, .. } =
@@ -190,11 +237,7 @@ impl Action {
                     state.set(
                         zone,
                         NODE_RANGES,
-                        &if ranges.is_empty() {
-                            Value::Null
-                        } else {
-                            json!(IpNet::aggregate(&ranges))
-                        },
+                        &if ranges.is_empty() { Value::Null } else { json!(ranges) },
                     )?;
                     match &Vec::from_iter(regions)[..] {
                         [] => {}
@@ -232,7 +275,11 @@ pub(crate) fn run(request: &Zone, out: &mut impl Write) -> Result<()> {
     api::block_on(async {
         let session = request.access.open()?;
         let client = session.client()?;
-        let found = state::read_nodes(&client).await?;
+        if matches!(request.action, Action::Discover { watch: true }) {
+            return watch::run(&session, request.dry_run, out).await;
+        }
+        let found =
+            state::read_nodes(&client, matches!(request.action, Action::Discover { .. })).await?;
         for attempt in 0..ATTEMPTS {
             let mut state = State::read(&client, &found).await?;
             let (outcome, (zone_config, faults)) =

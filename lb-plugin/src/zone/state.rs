@@ -1,57 +1,40 @@
 //! The zones' ConfigMap, and the Nodes beside it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use ipnet::IpNet;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{ConfigMap, Node};
-use kube::{
-    Api, Client,
-    api::{ListParams, PostParams},
-};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::{Api, Client, api::PostParams};
 use lb_core::{
+    discovery::{Found, discover},
     text::printable,
     zone_config::{self, ConfigMapData, ZoneConfig},
 };
-use lb_kube::{ZONE_LABEL, zones};
+use lb_kube::zones;
 use serde_json::Value;
 
 use crate::api;
 
-const REGION_LABEL: &str = "topology.kubernetes.io/region";
-
-/// What the Nodes of one zone have.
-#[derive(Clone, Default)]
-pub(super) struct Found {
-    pub nodes: usize,
-    pub regions: BTreeSet<String>,
-    pub ranges: Vec<IpNet>,
-}
-
-pub(super) async fn read_nodes(client: &Client) -> Result<BTreeMap<String, Found>> {
-    let mut all = BTreeMap::<_, Found>::new();
-    let take = |node: Node| {
-        let label =
-            |key| node.metadata.labels.as_ref()?.get(key).filter(|it| !it.is_empty()).cloned();
-        let Some(zone) = label(ZONE_LABEL) else { return };
-        let own = node
-            .status
-            .iter()
-            .flat_map(|it| it.addresses.iter().flatten())
-            .filter(|it| it.type_.ends_with("IP"))
-            .map(|it| &it.address);
-        let pods = node.spec.iter().flat_map(|it| it.pod_cidrs.iter().flatten());
-        let found = all.entry(zone).or_default();
-        found.nodes += 1;
-        found.regions.extend(label(REGION_LABEL));
-        found.ranges.extend(own.chain(pods).filter_map(|it| zones::range(it).ok()));
-    };
-    api::list(client, &api::collection("api/v1", None, "nodes"), ListParams::default(), take)
-        .await
-        .map_err(api::failure)
-        .context("cannot list the Nodes")?;
-    Ok(all)
+/// What the Nodes of each zone have. Pods that are in no Node's range add theirs, if they are wanted.
+pub(super) async fn read_nodes(
+    client: &Client,
+    with_pods: bool,
+) -> Result<BTreeMap<String, Found>> {
+    let (nodes, mut pods) = (api::nodes(client).await?, Vec::new());
+    if with_pods
+        && let Err(error) =
+            api::running_pods(client, None, |it| pods.push((it.node, it.addresses))).await
+    {
+        log::warn!(
+            "only the Nodes' own ranges are found, as the Pods cannot be listed: {:#}",
+            api::failure(error)
+        );
+    }
+    let pods = pods.iter().flat_map(|(node, all)| all.iter().map(move |it| (&**node, *it)));
+    let mut found = discover(nodes.iter().map(|(name, it)| (&**name, it)), pods);
+    found.remove(zone_config::NO_ZONE);
+    Ok(found)
 }
 
 /// The ConfigMap as it was read, with any changes.

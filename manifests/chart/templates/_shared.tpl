@@ -80,3 +80,77 @@ affinity: {{- set $affinity "nodeAffinity" $nodes | toYaml | nindent 2 }}
 - {name: netns, hostPath: {path: {{ . }}, type: DirectoryOrCreate}}
 {{- end }}
 {{- end }}
+
+{{- /* `helm upgrade --reuse-values` brings no default for a value that the last chart did not have. */}}
+{{- define "zonelb.counting" -}}
+{{ mergeOverwrite (dict "watchPods" true) (default dict .Values.counting) | toYaml }}
+{{- end }}
+
+{{- /* The pod of a Deployment that runs lbctl. It takes the chart, the Deployment's name and values, and the command. */}}
+{{- define "zonelb.helper" -}}
+{{- $chart := .chart -}}
+replicas: 1
+# Two would overwrite each other's ConfigMap.
+strategy:
+  type: Recreate
+selector:
+  matchLabels:
+    app.kubernetes.io/name: zonelb-{{ .name }}
+template:
+  metadata:
+    labels:
+      app.kubernetes.io/name: zonelb-{{ .name }}
+  spec:
+    serviceAccountName: zonelb-{{ .name }}
+    enableServiceLinks: false
+    {{- include "zonelb.nodeSelector" (default dict .values.nodeSelector) | nindent 4 }}
+    {{- with .values.tolerations }}
+    tolerations: {{- toYaml . | nindent 6 }}
+    {{- end }}
+    {{- with $chart.Values.imagePullSecrets }}
+    imagePullSecrets: {{- toYaml . | nindent 6 }}
+    {{- end }}
+    containers:
+      - name: {{ .name }}
+        {{- include "zonelb.image" $chart | nindent 8 }}
+        command: [{{ .command }}]
+        {{- with .values.resources }}
+        resources: {{- toYaml . | nindent 10 }}
+        {{- end }}
+        securityContext:
+          runAsNonRoot: true
+          runAsUser: 65534
+          allowPrivilegeEscalation: false
+          readOnlyRootFilesystem: true
+          capabilities:
+            drop: [ALL]
+          seccompProfile:
+            type: RuntimeDefault
+{{- end }}
+
+{{- /* A ServiceAccount, bound to the ClusterRole and the Role of its name. */}}
+{{- define "zonelb.account" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .name }}
+  namespace: {{ .namespace }}
+{{- range $kind := list "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $.name }}
+  {{- if eq $kind "Role" }}
+  namespace: kube-system
+  {{- end }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ $kind }}
+  name: {{ $.name }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ $.name }}
+    namespace: {{ $.namespace }}
+{{- end }}
+{{- end }}

@@ -1,4 +1,5 @@
 {{- $opensMetrics := or .Values.metrics.open .Values.balance.enabled .Values.podMonitor.enabled -}}
+{{- $counting := include "zonelb.counting" . | fromYaml -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -61,6 +62,15 @@ spec:
             - --metrics-override=0.0.0.0:{{ include "zonelb.metricsPort" . }}
             {{- else if .Values.metrics.port }}
             - --metrics-override=127.0.0.1:{{ .Values.metrics.port }}
+            {{- end }}
+            {{- if not $counting.watchPods }}
+            - --watch-pods=false
+            {{- end }}
+            {{- with $counting.podLabels }}
+            - {{ printf "--pod-labels=%s" (join "," .) | quote }}
+            {{- end }}
+            {{- if $counting.opencostMetrics }}
+            - --opencost-metrics
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}

@@ -26,7 +26,9 @@ metadata:
   name: zonelb
   namespace: {{ .Release.Namespace }}
   labels: {{- toYaml .Values.prometheusRule.labels | nindent 4 }}
-spec: {{- .Files.Get "monitoring/alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- $alerts := .Files.Get "monitoring/alerts.yaml" | fromYaml }}
+{{- $rules := .Files.Get "monitoring/rules.yaml" | fromYaml }}
+spec: {{- dict "groups" (concat $alerts.groups $rules.groups) | toYaml | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
 ---

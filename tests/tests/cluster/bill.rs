@@ -30,10 +30,13 @@ pub(crate) struct Opened<'a>(&'a Cluster);
 
 impl<'a> Opened<'a> {
     pub(crate) fn new(cluster: &'a Cluster) -> Result<Self> {
-        cluster
-            .nodes
-            .iter()
-            .try_for_each(|node| node.spawn_proxy(&["--metrics-bind-address=0.0.0.0:10249"]))?;
+        Self::with(cluster, &[])
+    }
+
+    /// The agents get these flags too.
+    pub(crate) fn with(cluster: &'a Cluster, flags: &[&str]) -> Result<Self> {
+        let flags = [&["--metrics-override=0.0.0.0:10249"], flags].concat();
+        cluster.nodes.iter().try_for_each(|node| node.spawn_proxy(&flags))?;
         cluster.nodes.iter().try_for_each(|node| expect_logged(node, "the tables are complete"))?;
         Ok(Self(cluster))
     }

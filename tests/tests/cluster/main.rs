@@ -14,6 +14,7 @@ mod cni_plugins;
 mod configuration;
 mod coredns;
 mod differential;
+mod every_byte;
 mod explain;
 mod external;
 mod fallback;
@@ -25,6 +26,7 @@ mod floods;
 mod foreign;
 mod ftp;
 mod health;
+mod history;
 mod host_rules;
 mod keepalived;
 mod leases;
@@ -44,6 +46,7 @@ mod observe;
 mod order;
 mod outage;
 mod outliers;
+mod owners;
 mod pins;
 mod prelude;
 mod pressure;
@@ -167,6 +170,9 @@ const SCENARIOS: &[&[Scenario]] = &[
     observe::ALL,
     trace::ALL,
     bill::ALL,
+    every_byte::ALL,
+    owners::ALL,
+    history::ALL,
     topology::ALL,
     zones::ALL,
     outliers::ALL,

@@ -177,7 +177,10 @@ fn agents_begin_with_different_servers_and_resolve_names_again(cluster: &Cluster
 /// All that an agent asks of the API server, and nothing else of it.
 async fn watch_as_an_agent(report: impl Fn(Update)) -> Result<()> {
     let servers = Servers::new(lb_kube::client_config(Some(KUBECONFIG.as_ref()))?, &[])?;
-    futures::join!(lb_kube::watch_all(&servers, "a1", report, |_, _| {}), servers.heartbeat(|| {}));
+    futures::join!(
+        lb_kube::watch_all(&servers, "a1", report, |_, _| {}, Some(drop)),
+        servers.heartbeat(|| {})
+    );
     Ok(())
 }
 

@@ -27,7 +27,7 @@ fn readiness(node: &Node) -> Result<(u16, String)> {
     http_get(&node.host, ([127, 0, 0, 1], 10346).into(), "/readyz").map(|it| (it.status, it.body))
 }
 
-fn observe(node: &Node) -> Result<()> {
+pub(crate) fn observe(node: &Node) -> Result<()> {
     node.spawn_proxy(&["--observe"])?;
     eventually("the observer is ready", || {
         readiness(node).and_then(|it| (it.0 == 200).then_some(()).context(it.1))

@@ -287,8 +287,12 @@ fn every_path_counts_each_packet_once() -> Result<()> {
         expected.request_bytes += 3 * 100;
         expected.reply_bytes += 3 * 1000;
         expected.connections += 1;
-        let traffic = datapath.maps.traffic()?.read()?.remove(&entry.service);
-        assert_eq!(*traffic.context("no traffic")?.of(Locality::SAME_ZONE), expected);
+        let mut counted = TrafficCounters::default();
+        for (key, counters) in datapath.maps.usage()?.read()? {
+            assert_eq!((key.service(), key.locality), (Some(entry.service), Locality::SAME_ZONE));
+            counted += counters;
+        }
+        assert_eq!(counted, expected);
     }
     for counter in [Counter::StackPackets, Counter::FastPathPackets, Counter::XdpPackets] {
         assert_eq!(datapath.counter(counter)?, 4, "{counter:?}");

@@ -5,8 +5,8 @@ use std::{collections::HashMap, net::SocketAddr};
 use anyhow::Result;
 use jiff::Timestamp;
 use lb_common::{
-    Backend, Client, Frontend, FrontendFlags, FrontendKey, FrontendKind, Locality, Membership,
-    PortId, PortInfo, Protocol, SetRef, TrafficCounters,
+    Backend, Client, Frontend, FrontendFlags, FrontendKey, FrontendKind, Membership, PortId,
+    PortInfo, Protocol, SetRef,
 };
 use lb_core::{force::InForce, model::ObjectName, tables::shares, traffic_stats};
 use lb_plugin::output::rounded;
@@ -155,20 +155,16 @@ pub(super) fn traffic(maps: &Maps, filter: Option<&str>) -> Result<Vec<TrafficRo
     let is_wanted =
         |name: &ObjectName| filter.is_none_or(|it| it == &*name.name || it == name.to_string());
     let mut rows = Vec::new();
-    for (name, traffic) in named::traffic(maps)?.iter().filter(|(name, _)| is_wanted(name)) {
-        let used = Locality::ALL
-            .into_iter()
-            .zip(traffic.0)
-            .filter(|(_, it)| *it != TrafficCounters::default());
-        rows.extend(used.map(
-            |(locality, TrafficCounters { request_bytes, reply_bytes, connections })| TrafficRow {
-                service: name.to_string(),
-                locality: locality.name(),
-                connections,
-                request_bytes,
-                reply_bytes,
-            },
-        ));
+    for row in named::ledger(maps)?.traffic_stats().services {
+        let traffic_stats::Entry { key, request_bytes, reply_bytes, connections } = row;
+        let name = ObjectName::new(&key.namespace, &key.service);
+        rows.extend(is_wanted(&name).then(|| TrafficRow {
+            service: name.to_string(),
+            locality: key.locality.name(),
+            connections,
+            request_bytes,
+            reply_bytes,
+        }));
     }
     Ok(rows)
 }

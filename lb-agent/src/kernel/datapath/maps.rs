@@ -13,14 +13,14 @@ use aya::maps::{Map, MapData, PerCpuArray};
 use ipnet::IpNet;
 use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendHealth, BackendKey, Bucket, Client,
-    ClientBackend, ConfigMapPart, Counter, DeviceFlags, Endpoint, Entry, Frontend, FrontendKey,
-    Headless, HealthCheck, LAYOUT_VERSION, MemberKey, Name, Permit, PortId, PortInfo, Protocol,
-    RangeKey, ServiceId, SetRef, Settings, StatusLine, Target, Tracer, Tuple, Unanswered,
+    ClientBackend, Counter, DeviceFlags, Endpoint, Entry, Frontend, FrontendKey, Headless,
+    HealthCheck, LAYOUT_VERSION, MemberKey, Name, PeerId, Permit, PortId, PortInfo, Protocol,
+    RangeKey, ServiceId, SetRef, Settings, StatusLine, Target, TextPart, Tracer, Tuple, Unanswered,
 };
 use nix::time::{ClockId, clock_gettime};
 
 use super::{
-    Table, TrafficMap, events,
+    Table, UsageMaps, events,
     growth::{self, Growth},
     name::MapName,
     sys, traffic,
@@ -118,7 +118,7 @@ macro_rules! maps {
 
             /// The names of all pinned maps.
             pub(crate) fn names() -> impl Iterator<Item = MapName> {
-                let others = [COUNTERS, traffic::NAME, traffic::BY_ZONE, traffic::BY_CLIENT];
+                let others = [COUNTERS, traffic::USAGE, traffic::USAGE_REST];
                 let tables = [$(MapName(stringify!($name))),*];
                 others.into_iter().chain(events::pins()).chain(growth::pins()).chain(tables)
             }
@@ -186,7 +186,13 @@ maps! {
     /// What the health check node ports say, by port.
     checks: u32 => HealthCheck = 16_384,
     /// What the ConfigMaps last said.
-    config_maps: u32 => ConfigMapPart = 2 * ConfigMapPart::PARTS,
+    config_maps: u32 => TextPart = 2 * Self::CONFIG_MAP_PARTS,
+    /// Where the addresses are that no Service accounts for.
+    peers: RangeKey => PeerId,
+    /// What has been counted, by name.
+    ledger: u32 => TextPart = 2 * Self::LEDGER_PARTS,
+    /// Under key zero, which parts that has.
+    ledger_edition: u32 => [u32; 2] = 1,
     /// What the agent could not do.
     status: u32 => StatusLine = 16 * StatusLine::MOST,
     /// What the agent has added to each counter, by its slot.
@@ -200,6 +206,10 @@ maps! {
 impl Maps {
     /// A key that no zone's code can be.
     pub(crate) const OWN_ZONE: u32 = u32::MAX;
+    /// How many parts one ConfigMap's text can have: twice what it can hold.
+    pub(super) const CONFIG_MAP_PARTS: u32 = 1024;
+    /// How many one ledger can have, which is more than its tables come to when they are full.
+    pub(super) const LEDGER_PARTS: u32 = 16_384;
 
     /// The folder of this release's maps under `pin_dir`. Fails if a later layout is pinned there.
     pub(crate) fn folder(pin_dir: &Path) -> Result<PathBuf> {
@@ -285,9 +295,9 @@ impl Maps {
         self.agent_counters.put(&(counter as u32), &before.wrapping_add(count))
     }
 
-    /// The map of each Service's traffic.
-    pub fn traffic(&self) -> Result<TrafficMap> {
-        TrafficMap::open(&self.dir)
+    /// The maps that the programs count traffic in.
+    pub fn usage(&self) -> Result<UsageMaps> {
+        UsageMaps::open(&self.dir)
     }
 
     /// Begins to listen to the programs' events.

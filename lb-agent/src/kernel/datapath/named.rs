@@ -1,18 +1,17 @@
 //! What the maps have counted, by name. `lbctl`, the metrics and the cluster's `top` all show it.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
-use lb_common::{
-    Addr, Locality, Place, PortInfo, ServiceId, StatsKey, Target, Traffic, TrafficCounters,
-};
+use lb_common::{DeviceFlags, Locality, Place, PortInfo, ServiceId, Target};
 use lb_core::{
     model::ObjectName,
-    tables::service_id,
-    traffic_stats::{Client, Entry, Key, TrafficStats},
+    tables::{domain, service_id},
+    traffic_stats::{Key, TrafficStats},
+    usage::{Ledger, Moment, Reading, ServiceName},
 };
 
-use super::{Maps, now, outliers::Ejections};
+use super::{Maps, now, now_seconds, outliers::Ejections};
 
 pub(crate) fn service_name(info: &PortInfo) -> ObjectName {
     ObjectName::new(info.namespace.as_str(), info.service.as_str())
@@ -51,11 +50,17 @@ pub(crate) fn find(maps: &Maps, wanted: &str) -> Result<ServiceId> {
     }
 }
 
-/// Those of the cross-zone `targets` that this node gives no new connections to.
-fn outdated<'a>(maps: &Maps, targets: impl Iterator<Item = &'a Target>) -> Result<HashSet<Target>> {
-    let mut outdated: HashSet<_> = targets.filter(|it| it.place.is_direct == 0).copied().collect();
+/// Those of the cross-zone `rows` whose zone gets none of this node's new connections to their Service.
+fn outdated<'a>(maps: &Maps, rows: impl Iterator<Item = &'a Key>) -> Result<Vec<Key>> {
+    let target = |key: &Key| {
+        let zone = key.backend_zone.as_ref().map(|it| domain(it.as_bytes())).unwrap_or_default();
+        let service = service_id(&ObjectName::new(&key.namespace, &key.service));
+        Target::new(service, Place::new(Locality::CROSS_ZONE, zone))
+    };
+    let mut outdated: HashMap<_, _> =
+        rows.filter(|it| !it.direct).map(|it| (target(it), it)).collect();
     let (services, mut sets): (HashSet<_>, _) =
-        (outdated.iter().map(|it| it.service).collect(), HashMap::new());
+        (outdated.keys().map(|it| it.service).collect(), HashMap::new());
     maps.frontends.for_each(|key, it| {
         sets.extend(services.contains(&it.service).then_some((it.cluster.id, (*it, key.protocol))));
     })?;
@@ -72,88 +77,51 @@ fn outdated<'a>(maps: &Maps, targets: impl Iterator<Item = &'a Target>) -> Resul
             ));
         }
     }
-    Ok(outdated)
+    Ok(outdated.into_values().cloned().collect())
 }
 
-/// The traffic of each Service that has had a connection.
-pub(crate) fn traffic(maps: &Maps) -> Result<BTreeMap<ObjectName, Traffic>> {
-    let counted = maps.traffic()?.read()?;
-    let names = services(maps, |id| counted.contains_key(&id))?;
-    Ok(names.into_iter().map(|(id, it)| (it.name, counted[&id])).collect())
-}
-
-/// All that has been counted. The clients take longest to read, and can be left out.
-pub(crate) fn traffic_stats(maps: &Maps, with_clients: bool) -> Result<TrafficStats> {
-    let traffic = maps.traffic()?;
-    let (seconds, totals, by_zone) = (
-        std::time::Duration::from_nanos(now()?).as_secs_f64(),
-        traffic.read()?,
-        traffic.zones.read()?,
-    );
-    let by_client = if with_clients { traffic.clients.read()? } else { HashMap::new() };
-    let names = services(maps, |id| totals.contains_key(&id))?;
-    let zones = maps.zones.entries()?;
-    let zone = |code: u32| zones.iter().find(|it| it.0 == code).map(|it| it.1.as_str().to_owned());
-    let entry = |Target { service, place, .. }: Target, client, counters| {
-        let Named { name, is_headless } = names.get(&service)?;
-        let key = Key {
-            namespace: name.namespace.to_string(),
-            service: name.name.to_string(),
-            headless: *is_headless,
-            locality: place.locality.into(),
-            backend_zone: zone(place.zone.into()).filter(|_| place.zone != 0),
-            direct: place.is_direct != 0,
-            client,
-        };
-        Some(Entry::new(key, counters))
-    };
-    let whole = |service, locality| Target::new(service, Place { locality, ..Place::default() });
-    let each = totals.iter().flat_map(|(id, it)| {
-        Locality::ALL.into_iter().zip(it.0).map(|(locality, it)| (whole(*id, locality), it))
-    });
-    let mut rest: HashMap<_, _> =
-        each.filter(|(_, counters)| *counters != TrafficCounters::default()).collect();
-    let services =
-        rest.iter().filter_map(|(target, counters)| entry(*target, None, *counters)).collect();
-    let mut clients = Vec::new();
-    for (StatsKey { target, client }, counters) in by_client {
-        if let Some(left) = rest.get_mut(&whole(target.service, target.place.locality)) {
-            left.request_bytes = left.request_bytes.saturating_sub(counters.request_bytes);
-            left.reply_bytes = left.reply_bytes.saturating_sub(counters.reply_bytes);
-            left.connections = left.connections.saturating_sub(counters.connections);
-        }
-        clients.extend(entry(target, Some(who(maps, client)?), counters));
+/// What the programs have counted, with what `ledger` needs to book that.
+pub(crate) fn reading(maps: &Maps, ledger: &Ledger) -> Result<Reading> {
+    let (rows, mut reading) = (maps.usage()?.read()?, Reading::default());
+    let pods = maps.devices.entries()?.into_iter().filter(|it| it.1.contains(DeviceFlags::POD));
+    reading.moment = Moment { now: now_seconds()?, links: pods.map(|it| it.0).collect() };
+    maps.zones.for_each(|code, name| match u16::try_from(*code) {
+        Ok(code) => _ = reading.zones.insert(code, name.as_str().into()),
+        Err(_) => reading.zone = Some(name.as_str().into()),
+    })?;
+    for address in rows.keys().map(|it| it.local).collect::<HashSet<_>>() {
+        reading.own.extend(maps.is_own(address)?.then_some(address));
     }
-    rest.retain(|_, counters| with_clients && *counters != TrafficCounters::default());
-    clients.extend(
-        rest.into_iter()
-            .filter_map(|(target, counters)| entry(target, Some(Client::Rest), counters)),
-    );
-    let outdated = if with_clients { outdated(maps, by_zone.keys())? } else { HashSet::new() };
-    Ok(TrafficStats {
-        outdated: outdated
-            .into_iter()
-            .filter_map(|target| Some(entry(target, None, TrafficCounters::default())?.key))
-            .collect(),
-        node: None,
-        zone: zone(Maps::OWN_ZONE),
-        observing: maps.read_settings()?.is_observing(),
-        seconds,
-        services,
-        zones: by_zone
-            .into_iter()
-            .filter_map(|(target, counters)| entry(target, None, counters))
-            .collect(),
-        clients,
-    })
+    let unnamed = ledger.unnamed(&rows);
+    if !unnamed.is_empty() {
+        let found = services(maps, |id| unnamed.contains(&id))?.into_iter();
+        reading
+            .services
+            .extend(found.map(|(id, it)| (id, ServiceName::new(&it.name, it.is_headless))));
+    }
+    Ok(Reading { rows, ..reading })
 }
 
-fn who(maps: &Maps, client: Addr) -> Result<Client> {
-    Ok(if client.is_unspecified() {
-        Client::Outside
-    } else if maps.is_own(client)? {
-        Client::Node
-    } else {
-        Client::Pod(client.into())
+/// The ledger as the agent would have it now, whether or not one is running.
+pub(crate) fn ledger(maps: &Maps) -> Result<Ledger> {
+    loop {
+        let edition = maps.ledger_edition()?;
+        let outcome = maps.load_ledger(edition).and_then(|mut ledger| {
+            ledger.absorb(&reading(maps, &ledger)?);
+            Ok(ledger)
+        });
+        if maps.ledger_edition()? == edition {
+            return outcome;
+        }
+    }
+}
+
+/// Adds to a ledger's figures how the node routes now.
+pub(crate) fn complete(maps: &Maps, stats: TrafficStats) -> Result<TrafficStats> {
+    Ok(TrafficStats {
+        seconds: std::time::Duration::from_nanos(now()?).as_secs_f64(),
+        observing: maps.read_settings()?.is_observing(),
+        outdated: outdated(maps, stats.zones.iter().map(|it| &it.key))?,
+        ..stats
     })
 }

@@ -1,17 +1,16 @@
-//! The maps of the traffic that has been counted, which have a value for each CPU.
+//! The maps that the programs count traffic in, which have a value for each CPU.
 
 use std::{collections::HashMap, hash::Hash, marker::PhantomData, path::Path};
 
 use anyhow::{Context, Result};
-use aya::maps::{Map, MapData, MapError, PerCpuHashMap};
+use aya::maps::{Map, MapData, MapError, PerCpuHashMap, PerCpuValues};
 use bytemuck::Pod;
-use lb_common::{ServiceId, StatsKey, Target, Traffic, TrafficCounters};
+use lb_common::{TrafficCounters, UsageKey};
 
 use super::name::MapName;
 
-pub(super) const NAME: MapName = MapName("traffic");
-pub(super) const BY_ZONE: MapName = MapName("zone_traffic");
-pub(super) const BY_CLIENT: MapName = MapName("client_traffic");
+pub(super) const USAGE: MapName = MapName("usage");
+pub(super) const USAGE_REST: MapName = MapName("usage_rest");
 
 /// A map whose keys and values are so many words, which are types that aya knows.
 pub(crate) struct Counts<K, V, const KEY: usize, const VALUE: usize> {
@@ -24,7 +23,7 @@ fn is_absent(error: &MapError) -> bool {
 }
 
 impl<K: Pod + Eq + Hash, V: Pod, const KEY: usize, const VALUE: usize> Counts<K, V, KEY, VALUE> {
-    fn open(dir: &Path, name: MapName) -> Result<Self> {
+    pub(crate) fn open(dir: &Path, name: MapName) -> Result<Self> {
         let path = dir.join(name);
         let open = || PerCpuHashMap::try_from(Map::from_map_data(MapData::from_pin(&path)?)?);
         let map = open().with_context(|| format!("cannot open {}", path.display()))?;
@@ -44,54 +43,53 @@ impl<K: Pod + Eq + Hash, V: Pod, const KEY: usize, const VALUE: usize> Counts<K,
         Ok(all)
     }
 
-    /// Returns whether it was there.
-    pub(crate) fn delete(&mut self, key: K) -> Result<bool> {
+    fn put(&mut self, key: K, value: V) -> Result<()> {
+        let mut per_cpu = vec![[0; VALUE]; aya::util::nr_cpus().map_err(|it| it.1)?];
+        per_cpu[0] = bytemuck::cast(value);
+        let key: [u64; KEY] = bytemuck::cast(key);
+        self.map
+            .insert(key, PerCpuValues::try_from(per_cpu)?, 0)
+            .context("cannot write a count of traffic")
+    }
+
+    fn delete(&mut self, key: K) -> Result<()> {
         match self.map.remove(&bytemuck::cast(key)) {
             Err(error) if !is_absent(&error) => {
                 Err(error).context("cannot delete a count of traffic")
             }
-            outcome => Ok(outcome.is_ok()),
+            _ => Ok(()),
         }
     }
-
-    fn delete_if(&mut self, is_gone: impl Fn(&K) -> bool) -> Result<()> {
-        self.read()?.into_keys().filter(is_gone).try_for_each(|key| self.delete(key).map(drop))
-    }
 }
 
-/// The counts of the Services that have had a connection.
-pub struct TrafficMap {
-    services: Counts<ServiceId, Traffic, 1, 12>,
-    pub(crate) zones: Counts<Target, TrafficCounters, 2, 3>,
-    pub(crate) clients: Counts<StatsKey, TrafficCounters, 4, 3>,
+/// All that the programs have counted, until the ledger lets a row go.
+pub struct UsageMaps {
+    detailed: Counts<UsageKey, TrafficCounters, 4, 3>,
+    rest: Counts<UsageKey, TrafficCounters, 4, 3>,
 }
 
-impl TrafficMap {
+impl UsageMaps {
     pub(super) fn open(dir: &Path) -> Result<Self> {
-        Ok(Self {
-            services: Counts::open(dir, NAME)?,
-            zones: Counts::open(dir, BY_ZONE)?,
-            clients: Counts::open(dir, BY_CLIENT)?,
-        })
+        Ok(Self { detailed: Counts::open(dir, USAGE)?, rest: Counts::open(dir, USAGE_REST)? })
     }
 
-    /// Each Service's, summed over the CPUs.
-    pub fn read(&self) -> Result<HashMap<ServiceId, Traffic>> {
-        self.services.read()
+    /// Each row, summed over the CPUs.
+    pub fn read(&self) -> Result<HashMap<UsageKey, TrafficCounters>> {
+        let mut all = self.detailed.read()?;
+        all.extend(self.rest.read()?);
+        Ok(all)
     }
 
-    pub(crate) fn forget_all(
-        &mut self,
-        services: impl IntoIterator<Item = ServiceId>,
-    ) -> Result<()> {
-        let mut gone = std::collections::HashSet::new();
-        for service in services {
-            gone.extend(self.services.delete(service)?.then_some(service));
-        }
-        if !gone.is_empty() {
-            self.zones.delete_if(|it| gone.contains(&it.service))?;
-            self.clients.delete_if(|it| gone.contains(&it.target.service))?;
-        }
-        Ok(())
+    fn map_of(&mut self, key: &UsageKey) -> &mut Counts<UsageKey, TrafficCounters, 4, 3> {
+        let is_rest = key.link >= UsageKey::INHERITED && key.local == lb_common::Addr::default();
+        if is_rest { &mut self.rest } else { &mut self.detailed }
+    }
+
+    pub(crate) fn put(&mut self, key: UsageKey, counters: TrafficCounters) -> Result<()> {
+        self.map_of(&key).put(key, counters)
+    }
+
+    pub(crate) fn delete(&mut self, key: UsageKey) -> Result<()> {
+        self.map_of(&key).delete(key)
     }
 }

@@ -16,6 +16,7 @@ pub(crate) mod node_ports;
 pub(crate) mod routes;
 pub(crate) mod sockets;
 mod sysctl;
+pub(crate) mod uplinks;
 pub(crate) mod xdp_features;
 
 pub(crate) use name::node_name;

@@ -6,6 +6,7 @@
 //! 3. The old programs lose their frontends, and then their flows one by one.
 //! 4. What is left of layout 1 is removed. Its TC programs do nothing until they are replaced.
 
+mod counts;
 mod flows;
 mod gate;
 mod hooks;
@@ -78,7 +79,9 @@ pub(crate) fn begin(pin_dir: &Path, sizes: Sizes, logs_packets: bool) -> Result<
             fs::create_dir(&draft)?;
             tables::share(&old, &draft)?;
             let programs = Programs::in_folder(&draft, tables::sizes(&old, sizes)?, logs_packets)?;
-            tables::fill(&old, &Maps::open_in(draft.clone())?)?;
+            let maps = Maps::open_in(draft.clone())?;
+            tables::fill(&old, &maps)?;
+            counts::copy(&old, &maps)?;
             fs::rename(&draft, &new)?;
             anyhow::Ok(programs)
         };
@@ -115,6 +118,7 @@ pub(crate) fn finish(
     folders.iter().try_for_each(|it| converter.take_flows(it))?;
     converter.renew_passages(&old_folder(pin_dir), conntrack::established_timeout(sysctls)?)?;
     converter.report();
+    counts::copy(&old_folder(pin_dir), maps)?;
     remove(pin_dir, netns_dir)
 }
 

@@ -1,4 +1,4 @@
-//! Carries the Service tables, the counts and session affinity over.
+//! Carries the Service tables and session affinity over.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -23,12 +23,9 @@ use crate::kernel::{
 };
 
 /// The maps that both layouts' programs write to, by their old and new names.
-const SHARED: [(&str, &str); 9] = [
+const SHARED: [(&str, &str); 6] = [
     ("affinity", "affinity"),
     ("counters", "counters"),
-    ("traffic", "traffic"),
-    ("zone_traffic", "zone_traffic"),
-    ("client_traffic", "client_traffic"),
     ("suspects", "suspects"),
     ("standings", "backend_health"),
     ("silences", "unanswered"),

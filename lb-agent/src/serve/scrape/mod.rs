@@ -2,6 +2,7 @@
 
 mod datapath;
 mod services;
+mod traffic;
 
 use std::{
     net::SocketAddr,
@@ -10,14 +11,23 @@ use std::{
 
 use anyhow::{Context, Result};
 use hyper::StatusCode;
-use lb_core::traffic_stats::{self, TrafficStats};
+use lb_core::{
+    traffic_stats::{self, TrafficStats},
+    usage,
+};
 use lb_kube::Servers;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 
 use super::http::{Reply, Stack, not_found, reply, serve, text_reply};
 use crate::{
-    kernel::datapath::{named, now_seconds},
-    tasks::metrics::{Metrics, gauge},
+    kernel::{
+        datapath::{named, now_seconds},
+        node::uplinks,
+    },
+    tasks::{
+        books::Books,
+        metrics::{Metrics, gauge},
+    },
 };
 
 fn scrape(metrics: &Metrics, is_watching: bool) -> Result<String> {
@@ -35,15 +45,28 @@ fn scrape(metrics: &Metrics, is_watching: bool) -> Result<String> {
         datapath::read(maps, metrics, &now)?;
         services::read(maps, &now)?;
     }
+    if let Some(books) = metrics.books.get() {
+        books.with(|ledger, _| traffic::read(ledger, &now))??;
+    }
     Ok(TextEncoder::new().encode_to_string(
         &metrics.registry.gather().into_iter().chain(now.gather()).collect::<Vec<_>>(),
     )?)
 }
 
-fn traffic(metrics: &Metrics) -> Result<String> {
-    let traffic_stats =
-        named::traffic_stats(metrics.maps.get().context("the agent is starting")?, true)?;
-    Ok(serde_json::to_string(&TrafficStats { node: Some(metrics.node.clone()), ..traffic_stats })?)
+fn traffic_stats(books: &Books, node: &str) -> Result<TrafficStats> {
+    let stats = books.with(|ledger, _| {
+        let uplink_bytes = uplinks::bytes(&books.maps).ok();
+        TrafficStats { node: Some(node.into()), uplink_bytes, ..ledger.traffic_stats() }
+    })?;
+    named::complete(&books.maps, stats)
+}
+
+fn json<T: serde::Serialize>(metrics: &Metrics, read: impl Fn(&Books, &str) -> Result<T>) -> Reply {
+    let books = metrics.books.get().context("the agent is starting");
+    match books.and_then(|it| Ok(serde_json::to_string(&read(it, &metrics.node)?)?)) {
+        Ok(text) => reply(StatusCode::OK, "application/json", text),
+        Err(error) => text_reply(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
+    }
 }
 
 fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
@@ -52,17 +75,15 @@ fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
             Ok(text) => reply(StatusCode::OK, TEXT_FORMAT, text),
             Err(error) => text_reply(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")),
         },
-        traffic_stats::PATH => match traffic(metrics) {
-            Ok(text) => reply(StatusCode::OK, "application/json", text),
-            Err(error) => text_reply(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}\n")),
-        },
+        traffic_stats::PATH => json(metrics, traffic_stats),
+        usage::PATH => json(metrics, |books, node| books.with(|ledger, _| ledger.held(node))),
         "/proxyMode" => text_reply(StatusCode::OK, "zonelb".into()),
         "/healthz" => text_reply(StatusCode::OK, "ok".into()),
         _ => not_found(),
     }
 }
 
-/// Answers `/metrics`, `/traffic` and `/proxyMode`, and never returns. A scrape of many Services takes a while,
+/// Answers `/metrics`, `/traffic`, `/usage` and `/proxyMode`, and never returns. A scrape of many Services takes a while,
 /// so this wants a thread of its own.
 pub(crate) fn serve_metrics(
     address: SocketAddr,

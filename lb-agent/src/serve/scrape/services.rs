@@ -1,14 +1,13 @@
-//! The metrics of each Service: its traffic, and the scope in force.
+//! The metrics of each Service: its skipped backends, and the scope in force.
 
 use std::collections::HashMap;
 
 use anyhow::Result;
-use lb_common::{FrontendKind, Locality};
+use lb_common::FrontendKind;
 use lb_core::{
     force::{InForce, Words},
     model::Preference,
     select::Scope,
-    traffic_stats::{Entry, Nearness},
 };
 use prometheus::Registry;
 
@@ -18,12 +17,10 @@ use crate::{
         named::{self, Named},
         outliers::Ejections,
     },
-    tasks::metrics::{counters, gauges},
+    tasks::metrics::gauges,
 };
 
 pub(super) fn read(maps: &Maps, to: &Registry) -> Result<()> {
-    read_traffic(maps, to)?;
-    read_zones(maps, to)?;
     read_skips(maps, to)?;
     read_scopes(maps, to)
 }
@@ -58,45 +55,6 @@ fn read_skips(maps: &Maps, to: &Registry) -> Result<()> {
                     if *is_for_all { "all" } else { "some" },
                 ])
                 .inc();
-        }
-    }
-    Ok(())
-}
-
-fn read_traffic(maps: &Maps, to: &Registry) -> Result<()> {
-    let labels = ["namespace", "service", "locality", "direction"];
-    let help = "Bytes of IP packets, by where the backend is";
-    let bytes = counters(to, "zonelb_service_bytes_total", help, &labels)?;
-    let help = "Connections, by where the backend is";
-    let connections = counters(to, "zonelb_service_connections_total", help, &labels[..3])?;
-    for (name, traffic) in named::traffic(maps)? {
-        for (locality, counters) in Locality::ALL.into_iter().zip(traffic.0) {
-            let labels = |direction| [&*name.namespace, &*name.name, locality.name(), direction];
-            bytes.with_label_values(&labels("request")).inc_by(counters.request_bytes);
-            bytes.with_label_values(&labels("reply")).inc_by(counters.reply_bytes);
-            connections.with_label_values(&labels("")[..3]).inc_by(counters.connections);
-        }
-    }
-    Ok(())
-}
-
-fn read_zones(maps: &Maps, to: &Registry) -> Result<()> {
-    let labels = ["namespace", "service", "client_zone", "backend_zone", "direction"];
-    let bytes = counters(
-        to,
-        "zonelb_traffic_bytes_total",
-        "Bytes of IP packets, by the zones of client and backend",
-        &labels,
-    )?;
-    let traffic_stats = named::traffic_stats(maps, false)?;
-    let near = traffic_stats.services.iter().filter(|it| it.key.locality != Nearness::CrossZone);
-    for Entry { key, request_bytes, reply_bytes, .. } in near.chain(&traffic_stats.zones) {
-        let zones = [traffic_stats.zone.as_deref(), key.zone_from(traffic_stats.zone.as_deref())];
-        let [from, to] = zones.map(|zone| zone.unwrap_or("unknown"));
-        for (direction, count) in [("request", request_bytes), ("reply", reply_bytes)] {
-            bytes
-                .with_label_values(&[&*key.namespace, &key.service, from, to, direction])
-                .inc_by(*count);
         }
     }
     Ok(())

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock, atomic::AtomicU32};
 
 use anyhow::Result;
 use hyper::StatusCode;
-use lb_core::prices::Provider;
+use lb_core::prices::{PRICED, Provider};
 use prometheus::{GaugeVec, IntCounter, IntGauge, IntGaugeVec, Opts, Registry};
 
 use self::register::registered;
@@ -15,6 +15,7 @@ pub(crate) use self::{
     proxy::ProxyMetrics,
     register::{counters, gauge, gauges, level},
 };
+use super::books::Books;
 use crate::kernel::datapath::{Maps, now_seconds};
 
 /// A table whose use is reported.
@@ -54,6 +55,8 @@ pub(crate) struct Metrics {
     pub unattached: IntGauge,
     /// Set once the maps exist.
     pub maps: OnceLock<Arc<Maps>>,
+    /// Set once the programs count in those.
+    pub books: OnceLock<Arc<Books>>,
     /// When the tables were last known to match the API, on the datapath's clock.
     pub fresh_at: AtomicU32,
 }
@@ -98,6 +101,7 @@ impl Metrics {
             )?,
             node: node.into(),
             maps: OnceLock::new(),
+            books: OnceLock::new(),
             fresh_at: now_seconds()?.into(),
             registry,
         })
@@ -109,8 +113,11 @@ impl Metrics {
 
     /// A Node's provider never changes once it is set.
     pub(crate) fn set_prices(&self, provider: Provider) {
-        let cross_zone = self.list_prices.with_label_values(&[provider.name(), "cross_zone"]);
-        cross_zone.set(provider.cross_zone_per_gb());
+        for class in PRICED {
+            self.list_prices
+                .with_label_values(&[provider.name(), class.name()])
+                .set(provider.per_gb(class));
+        }
     }
 
     pub(crate) fn count_probe(&self, path: &str, status: StatusCode) {

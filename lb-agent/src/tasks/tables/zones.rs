@@ -161,8 +161,8 @@ pub(super) fn near_api_servers(cluster: &Cluster) -> Vec<IpNet> {
     });
     near.extend(
         own.and_then(|zone| steering.zone_config.zones().get(zone))
-            .iter()
-            .flat_map(|it| &it.ranges),
+            .into_iter()
+            .flat_map(zone_config::Zone::ranges),
     );
     near
 }

@@ -106,9 +106,10 @@ fn remedy(stream: &Stream, outlook: Option<&Outlook>, latitude: Replicas) -> Opt
     let cause = outlook.and_then(|it| it.zones.get(stream.from.as_deref()?));
     Some(match stream.nearness {
         Nearness::Unknown => Remedy::LabelZones,
-        Nearness::CrossZone if stream.is_direct => Remedy::ClientsChoose,
-        Nearness::CrossZone if stream.is_outdated && cause.is_none() => Remedy::Reconnect,
-        Nearness::CrossZone => match cause? {
+        Nearness::SameNode | Nearness::SameZone | Nearness::Internet => return None,
+        _ if stream.is_direct => Remedy::ClientsChoose,
+        _ if stream.is_outdated && cause.is_none() => Remedy::Reconnect,
+        Nearness::CrossZone | Nearness::CrossRegion => match cause? {
             CrossZoneCause::Local => Remedy::Reconnect,
             CrossZoneCause::Capped | CrossZoneCause::Drained if stream.is_observed => return None,
             CrossZoneCause::Capped | CrossZoneCause::WithoutEndpoint
@@ -123,7 +124,6 @@ fn remedy(stream: &Stream, outlook: Option<&Outlook>, latitude: Replicas) -> Opt
             CrossZoneCause::Unasked => Remedy::PreferSameZone,
             CrossZoneCause::Unhinted => Remedy::MendHints,
         },
-        Nearness::SameNode | Nearness::SameZone => return None,
     })
 }
 
@@ -142,15 +142,16 @@ impl<'a> Adviser<'a> {
     }
 
     /// The change for a stream, and what it saves on that one.
-    pub(super) fn advise(&self, stream: &Stream, rate: Rate) -> Option<Change> {
-        let known = self.outlooks.get(&stream.service);
+    pub(super) fn advise(&self, stream: &Stream, bytes_per_second: f64) -> Option<Change> {
+        let service = stream.destination.service()?;
+        let known = self.outlooks.get(service);
         let (outlook, latitude) = known.map_or((None, Replicas::Fixed), |it| (Some(&it.0), it.1));
         let remedy = remedy(stream, outlook, latitude)?;
         let outlook = outlook.filter(|_| remedy.saves());
         Some(Change {
-            service: stream.service.to_string(),
+            service: service.to_string(),
             remedy,
-            saved_bytes_per_second: if remedy.saves() { rate.bytes.round() } else { 0.0 },
+            saved_bytes_per_second: if remedy.saves() { bytes_per_second.round() } else { 0.0 },
             hottest_load: outlook
                 .and_then(|it| it.hottest_load)
                 .filter(|_| !matches!(remedy, Remedy::AddReplica | Remedy::MoveReplicas)),
@@ -159,7 +160,7 @@ impl<'a> Adviser<'a> {
                 .map(|it| it.replicas.clone())
                 .unwrap_or_default(),
             needs_proxy: stream.is_observed && matches!(remedy, Remedy::Prefer | Remedy::Reconnect),
-            name: stream.service.clone(),
+            name: service.clone(),
             zones: stream.from.iter().cloned().collect(),
             latitude,
             is_observed: stream.is_observed,
@@ -170,7 +171,7 @@ impl<'a> Adviser<'a> {
     /// The largest saving first.
     pub(super) fn changes(&self, streams: &BTreeMap<Stream, Rate>) -> Vec<Change> {
         let mut all = BTreeMap::<_, Change>::new();
-        for change in streams.iter().filter_map(|(stream, rate)| self.advise(stream, *rate)) {
+        for change in streams.iter().filter_map(|(stream, rate)| self.advise(stream, rate.bytes)) {
             all.entry((change.name.clone(), change.remedy))
                 .and_modify(|it| it.join(&change))
                 .or_insert(change);

@@ -11,6 +11,7 @@ fn entry(service: &str, locality: Nearness, bytes: u64) -> Entry {
         backend_zone: None,
         direct: false,
         client: None,
+        tenancy: None,
     };
     Entry {
         key,
@@ -25,7 +26,7 @@ fn shown(by: By, before: &TrafficStats, after: TrafficStats) -> String {
         interval: Duration::ZERO,
         count: NonZeroUsize::new(1),
         limit: None,
-        price: Some(0.02),
+        prices: Prices { price_per_gb: Some(0.02), ..Prices::default() },
         output: Format::Table,
         by,
     };
@@ -34,8 +35,11 @@ fn shown(by: By, before: &TrafficStats, after: TrafficStats) -> String {
         Measurement { nodes: vec![NodeRates::between(before, &after)], ..Measurement::default() },
         Vec::new(),
     );
-    view.show(Sample::new(measurement, &Names::default(), None, None, view.price), &mut out)
-        .unwrap();
+    view.show(
+        Sample::new(measurement, &Names::default(), Scope::default(), &view.prices),
+        &mut out,
+    )
+    .unwrap();
     String::from_utf8(out).unwrap().trim_end().into()
 }
 
@@ -96,7 +100,7 @@ CLIENT           SERVICE    ZONES         CROSS-ZONE      COST/MONTH  ADVICE
 (other clients)  shop/cart  a -> b        10.0 kB/s       0.53
 (other clients)  shop/db    a -> unknown  up to 4.0 kB/s  unknown     a zone is not known; label the endpoint's node, or run zone set --range
 total                                     30.0 kB/s       1.58
-4.0 kB/s may or may not cross zones, as the client's node or the endpoint has no zone.
+4.0 kB/s may or may not cross zones, as the client's node or the other end has no zone.
 Costs are for a month of 730 hours at the rates of these 2 s. A GB between zones costs 0.02, as given."
     );
 }

@@ -24,8 +24,6 @@ use crate::output::list;
 
 /// A longer list ends with a count.
 const MOST_NAMED: usize = 10;
-/// Moving replicas is worth it if the busiest has this many times the load that it need have.
-pub(super) const NEAR_ENOUGH: f64 = 1.1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

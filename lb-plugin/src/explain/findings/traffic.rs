@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use lb_core::{
     demand::Demand,
     model::{Policy, Preference, SliceEndpoint},
-    overload::{ANNOTATION, real},
+    overload::ANNOTATION,
     select::served_zone,
     steering::Tier,
 };
 use lb_kube::ZONE_LABEL;
 
-use super::{Finding, NEAR_ENOUGH, Subject, info, named, outage, warning};
+use super::{Finding, Subject, info, named, outage, warning};
 use crate::explain::routing::Routing;
 
 impl Subject<'_> {
@@ -28,7 +28,7 @@ impl Subject<'_> {
                 return vec![outage(
                     "no_endpoints",
                     message,
-                    "Run a replica in another zone, or plan for this outage.",
+                    "If its pods have no state, run a replica in another zone. Otherwise plan for this outage.",
                 )];
             }
             if draining.is_empty() {
@@ -111,13 +111,7 @@ impl Subject<'_> {
     fn of_demand(&self, demand: &Demand, mut counts: BTreeMap<&str, usize>) -> Option<Finding> {
         let all: usize = counts.values().sum();
         let needed = demand.replicas(all);
-        let hottest = |counts: &BTreeMap<&str, usize>| {
-            let load = |(zone, share): (&str, f64)| {
-                share * real(all) / real(counts.get(zone).copied().unwrap_or(0))
-            };
-            demand.shares().filter(|it| it.1 > 0.0).map(load).fold(0.0, f64::max)
-        };
-        if hottest(&counts) <= NEAR_ENOUGH * hottest(&needed) {
+        if demand.is_met_by(all, |zone| counts.get(zone).copied().unwrap_or(0)) {
             return None;
         }
         counts.retain(|_, count| *count > 0);
@@ -129,7 +123,7 @@ impl Subject<'_> {
             "replicas_unlike_demand",
             format!("The ready endpoints are not spread as the clients are: {}.", spread(&counts)),
             format!(
-                "For each zone to keep its own traffic, with the most even load that so many replicas allow, run {}.",
+                "For each zone to keep its own traffic, with the most even load that so many replicas allow, run {}. That is only for pods without state.",
                 spread(&needed)
             ),
         ))

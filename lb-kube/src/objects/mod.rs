@@ -1,5 +1,7 @@
 //! Reads just the fields that matter from each API object, so that no full object is ever held.
 
+mod pod;
+
 use std::{borrow::Cow, collections::BTreeMap, fmt::Debug, net::IpAddr, str::FromStr};
 
 use anyhow::{Context, Result, bail};
@@ -33,6 +35,7 @@ const MANAGER: (&str, &str) =
 pub const SERVICE_NAME_LABEL: &str = "kubernetes.io/service-name";
 /// The label that holds a Node's zone.
 pub const ZONE_LABEL: &str = "topology.kubernetes.io/zone";
+const REGION_LABEL: &str = "topology.kubernetes.io/region";
 const DELETION_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
 
@@ -145,6 +148,8 @@ macro_rules! fields {
         }
     )*};
 }
+
+use fields;
 
 fn null_as_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(
     deserializer: D,
@@ -453,10 +458,11 @@ impl Kind for Node {
 
     fn reduce(fields: NodeFields, _: &mut Faults) -> Result<Option<Self>> {
         let NodeFields { metadata, spec, status } = fields;
-        let mut addresses = Vec::new();
+        let (mut addresses, mut all_addresses) = (Vec::new(), Vec::new());
         for kind in ["InternalIP", "ExternalIP"] {
             let listed = status.addresses.iter().filter(|address| address.r#type == kind);
             for ip in listed.filter_map(|address| usable_ip(&address.address)) {
+                all_addresses.push(ip);
                 if Family::of(ip).among(&addresses).next().is_none() {
                     addresses.push(ip);
                 }
@@ -465,7 +471,9 @@ impl Kind for Node {
         addresses.sort();
         Ok(Some(Self {
             zone: metadata.label(ZONE_LABEL),
+            region: metadata.label(REGION_LABEL),
             addresses,
+            all_addresses,
             provider: Provider::of(&spec.provider_id),
             pod_cidrs: spec.pod_cidrs.iter().filter_map(|text| lenient::cidr(text)).collect(),
             eligible: metadata.deletion_timestamp.is_none()

@@ -17,7 +17,7 @@ use std::{fs, path::PathBuf, process::Stdio, time::Duration};
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 use lb_tests::{
-    cluster::{Cluster, Node, NodeSpec},
+    cluster::{Cluster, KUBECONFIG, Node, NodeSpec},
     network::Network,
     proxy::Proxy,
     sandbox,
@@ -72,6 +72,8 @@ impl Options {
 const ZONELB: &str = "zonelb";
 /// zonelb without its fast path.
 const OFF: &str = "off";
+/// zonelb with `--observe`, beside kube-proxy in nftables mode.
+const OBSERVE: &str = "observe";
 const XDP: &str = "xdp";
 const NFTABLES: &str = "nftables";
 const IPTABLES: &str = "iptables";
@@ -143,6 +145,8 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
         ("nft2", Proxy::KubeProxy("nftables")),
         ("none2", Proxy::None),
         ("limit2", Proxy::None),
+        (OBSERVE, Proxy::KubeProxy("nftables")),
+        ("observe2", Proxy::KubeProxy("nftables")),
         (OFF, Proxy::Zonelb(&["--fast-path=off"])),
         ("off2", Proxy::Zonelb(&["--fast-path=off"])),
     ];
@@ -150,10 +154,13 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
     let cluster = Cluster::start(Network::KIND, &specs, |step| eprintln!("... {step}"))?;
     cluster.stop_controller();
     let (rounds, services) = if options.quick { (3, 500) } else { (60, 5000) };
-    let netperf = netperf::Netperf::start(&cluster)?;
+    // The nodes know each other's ranges, as they do under the chart.
+    cluster.switch.run(&format!("lbctl zone discover --kubeconfig {KUBECONFIG}"))?;
+    let mut netperf = netperf::Netperf::start(&cluster)?;
     if options.has(Part::Traffic) {
         netperf.compare(report, rounds, &options.rows)?;
     }
+    netperf.stop_observers();
     if options.has(Part::Forwarding) {
         forwarding::compare(&cluster, report, rounds.min(21))?;
     }

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, net::IpAddr};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use lb_tests::{
     cluster::Cluster,
     eventually,
@@ -10,18 +10,20 @@ use lb_tests::{
     netperf::{CONTROL_PORT, DATA_PORT, TCP_CRR, TCP_RR, TCP_STREAM, Test, UDP_RR},
     objects::Service,
     process::Daemon,
+    proxy::Proxy,
     traffic::{Client, Transport},
 };
 use serde_json::json;
 
-use super::{LIMIT, NFTABLES, NO_PROXY, OFF, XDP, ZONELB, node, pair::Pair};
+use super::{LIMIT, NFTABLES, NO_PROXY, OBSERVE, OFF, XDP, ZONELB, node, pair::Pair};
 use crate::report::{Measure, Report, Samples};
 
 /// netperf takes one number for both the port that it connects to and the one that it serves.
 const FIRST_NODE_PORT: u16 = 30_100;
-const CONTENDERS: [(&str, &str); 5] = [
+const CONTENDERS: [(&str, &str); 6] = [
     (ZONELB, "zonelb2"),
     (OFF, "off2"),
+    (OBSERVE, "observe2"),
     (NFTABLES, "nft2"),
     (NO_PROXY, "none2"),
     (LIMIT, "limit2"),
@@ -66,6 +68,7 @@ pub(super) struct Netperf<'a> {
     paths: HashMap<(&'static str, Way), Path>,
     services: Vec<Service>,
     servers: Vec<Daemon>,
+    observers: Vec<Daemon>,
     pairs: Vec<Pair<'a>>,
 }
 
@@ -76,6 +79,21 @@ impl<'a> Netperf<'a> {
             Client::connect(pod, Transport::Tcp, pod.ips.at(Family::V4, CONTROL_PORT))
         })
         .map(drop)
+    }
+
+    fn observe(&mut self, node: &Host) -> Result<()> {
+        let mut command = Proxy::Zonelb(&["--observe"]).command(node, &[])?.context("no agent")?;
+        let agent = Daemon::start(&format!("observer-{}", node.name), &mut command)?;
+        eventually("it observes", || {
+            agent.log().contains("the tables are complete").then_some(()).context("not yet")
+        })?;
+        self.observers.push(agent);
+        Ok(())
+    }
+
+    /// They would be in the way of the control plane's measurements.
+    pub(super) fn stop_observers(&mut self) {
+        self.observers.clear();
     }
 
     /// Returns its ClusterIPs. With `node_ports`, data goes to the second of those.
@@ -100,6 +118,7 @@ impl<'a> Netperf<'a> {
             paths: HashMap::new(),
             services: Vec::new(),
             servers: Vec::new(),
+            observers: Vec::new(),
             pairs: Vec::new(),
         };
         let (usual, mut node_ports) =
@@ -110,7 +129,9 @@ impl<'a> Netperf<'a> {
                 Pair::new([node(cluster, name)?, node(cluster, other)?])?,
             );
             let (has_proxy, address) =
-                ([ZONELB, OFF, NFTABLES].contains(&name), |pod: &Host| pod.ips.of(Family::V4));
+                ([ZONELB, OFF, OBSERVE, NFTABLES].contains(&name), |pod: &Host| {
+                    pod.ips.of(Family::V4)
+                });
             for (ways, from, pod) in [
                 (&[Way::Far, Way::Far6][..], &near.client, &far.servers[0]),
                 (&[Way::Near, Way::Near6], &near.client, &near.servers[0]),
@@ -139,6 +160,9 @@ impl<'a> Netperf<'a> {
                     (name, way),
                     Path { from: cluster.outside.clone(), to: address(&near.host), ports },
                 );
+            }
+            if name == OBSERVE {
+                [near, far].into_iter().try_for_each(|it| this.observe(&it.host))?;
             }
             if name == LIMIT {
                 pair.attach_limit()?;

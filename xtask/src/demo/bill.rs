@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use lb_tests::{
     api::SERVICES,
-    cluster::KUBECONFIG,
+    cluster::{Cluster, KUBECONFIG},
     eventually,
     host::Family,
     load,
@@ -45,6 +45,25 @@ impl Demo<'_> {
         Ok(())
     }
 
+    /// Starts what the chart's Deployment runs. The API server is on the switch, and the machine outside is a database.
+    fn place_peers(&self) -> Result<Daemon> {
+        let Cluster { outside, switch, api, .. } = self.cluster;
+        let mut command = outside.command("kubectl-zonelb");
+        let discovery = Daemon::start(
+            "discovery",
+            command.args(["zone", "discover", "--watch", "--kubeconfig", KUBECONFIG]),
+        )?;
+        eventually("the ranges are found", || {
+            api.get("/api/v1/namespaces/kube-system/configmaps/zonelb-ranges")
+        })?;
+        let (server, database) = (switch.ips.of(Family::V4), outside.ips.of(Family::V4));
+        outside.run(&format!(
+            "kubectl-zonelb zone set a --range api-server={server} --kubeconfig {KUBECONFIG}"
+        ))?;
+        self.plugin(&format!("zone set c --range orders-db={database}"))?;
+        Ok(discovery)
+    }
+
     pub(super) fn bill(&self) -> Result<()> {
         let (cluster, [a1, a2, b1, c1]) = (self.cluster, self.cluster.nodes()?);
         println!(
@@ -73,7 +92,13 @@ impl Demo<'_> {
         cluster.api.create(SERVICES, &kafka)?;
         self.await_endpoints(&api, self.servers.len())?;
         let producer = Client::connect(&a1.client, Tcp, broker.ips.at(Family::V4, SERVER_PORT))?;
+        let _zones = self.place_peers()?;
+        let _spark = Pod::create(&cluster.api, "spark", &b1.servers[1])?;
+        let others = [(&b1.servers[1], a2.servers[1].ips), (&a2.client, cluster.outside.ips)]
+            .map(|(from, to)| Client::connect(from, Tcp, to.at(Family::V4, SERVER_PORT)));
+        let others = others.into_iter().collect::<Result<Vec<_>>>()?;
         let round = || {
+            others.iter().try_for_each(|it| it.exchange(3000).map(drop))?;
             for node in &cluster.nodes {
                 let client = Client::connect(&node.client, Tcp, api.at(Family::V4))?;
                 client.exchange(10_000).and_then(|_| client.abort())?;
@@ -98,6 +123,15 @@ impl Demo<'_> {
             }
             self.plugin(top)
         })?;
+        println!(
+            "\nA job exchanges 31 MB with Kafka and is deleted, and an idle pod gets its address. There is no Prometheus here."
+        );
+        let job = Pod::create(&cluster.api, "job", &a1.servers[1])?;
+        Client::connect(&a1.servers[1], Tcp, broker.ips.at(Family::V4, SERVER_PORT))
+            .and_then(|it| (0..31).try_for_each(|_| it.exchange(500_000).map(drop)))?;
+        drop(job);
+        let _idle = Pod::create(&cluster.api, "idle", &a1.servers[1])?;
+        self.plugin("bill --by workload")?;
         for node in &cluster.nodes {
             node.host.nft("delete table ip kube-proxy\ndelete table ip6 kube-proxy")?;
         }

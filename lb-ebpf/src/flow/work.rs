@@ -11,6 +11,7 @@ use crate::{
     pick::failover::Choice,
     sys::{
         kernel,
+        layout::rarely,
         map::{Map, Value},
         maps,
     },
@@ -19,6 +20,8 @@ use crate::{
 pub struct Work {
     pub headers: Headers,
     pub now: u64,
+    /// The tick in which `now` was read.
+    tick: u64,
     /// Read before conntrack is, so that a lease never outlives the epoch of what it was made from.
     pub epoch: u32,
     /// The key of an entry that is looked for.
@@ -55,6 +58,10 @@ pub fn begin(skb: Skb, l3: usize) -> Option<Value<Work>> {
     let family = Family::of(skb.ether_type() as u16).filter(|_| !skb.is_in_vlan())?;
     let mut work = get(Place::Packet)?;
     work.headers.read(&skb, family, l3)?;
-    (work.now, work.epoch) = (kernel::now(), maps::epoch());
+    let tick = kernel::tick();
+    if rarely(work.tick != tick) {
+        (work.now, work.tick) = (kernel::now(), tick);
+    }
+    work.epoch = maps::epoch();
     Some(work)
 }

@@ -1,11 +1,13 @@
 //! Finds the addresses and ports of an IPv4 or IPv6 packet. What does not parse is left to the
 //! table's fallback.
 
+use core::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use lb_common::{Addr, Direction, Port, Protocol, Segment, TcpFlags, Tuple};
 
 use super::bytes::Packet;
-use crate::sys::layout::rarely;
+use crate::sys::{atomic, layout::rarely};
 
 /// The length of an Ethernet header.
 pub const ETHERNET: usize = 14;
@@ -127,7 +129,10 @@ impl Headers {
             Protocol::SCTP if P::VARIABLE_HEADERS => self.read_sctp(packet)?,
             _ => return None,
         };
-        ([self.tuple.src_port, self.tuple.dst_port], self.l4_len) = (ports, len);
+        let mut tuple = Tuple::default();
+        ([tuple.src_port, tuple.dst_port], tuple.protocol) = (ports, self.tuple.protocol);
+        self.set_words(&tuple, 4..5);
+        self.l4_len = len;
         (self.l4 + usize::from(len) <= self.end as usize && self.end as usize <= packet.len())
             .then_some(())
     }
@@ -160,6 +165,21 @@ impl Headers {
         Some(())
     }
 
+    /// The tuple is hashed by whole words next, and a CPU stalls on a word that was just written in parts.
+    #[inline(always)]
+    fn set_words(&mut self, from: &Tuple, words: Range<usize>) {
+        let (from, to): (&[u64; 5], &mut [u64; 5]) =
+            (bytemuck::cast_ref(from), bytemuck::cast_mut(&mut self.tuple));
+        words.for_each(|at| atomic::write(&mut to[at], from[at]));
+    }
+
+    #[inline(always)]
+    fn set_addresses(&mut self, src: Addr, dst: Addr) {
+        let mut tuple = Tuple::default();
+        (tuple.src, tuple.dst) = (src, dst);
+        self.set_words(&tuple, 0..4);
+    }
+
     /// BIG TCP leaves the length field zero, as the packet is too long for it.
     #[inline(always)]
     fn set_end<P: Packet>(&mut self, packet: &P, from: usize, len: u16) {
@@ -176,7 +196,7 @@ impl Headers {
             }
             self.l4 = self.l3 + usize::from(header.version_and_len & 0xf) * 4;
         }
-        (self.tuple.src, self.tuple.dst) = (Addr::v4(header.src), Addr::v4(header.dst));
+        self.set_addresses(Addr::v4(header.src), Addr::v4(header.dst));
         self.tuple.protocol = header.protocol;
         self.set_end(packet, self.l3, header.total_len);
         (self.ipv4_checksum, self.ttl, self.class) = (header.checksum, header.ttl, header.class);
@@ -193,7 +213,7 @@ impl Headers {
         if first_word >> 28 != 6 || header.src.is_v4() || header.dst.is_v4() {
             return None;
         }
-        (self.tuple.src, self.tuple.dst) = (header.src, header.dst);
+        self.set_addresses(header.src, header.dst);
         self.tuple.protocol = header.protocol;
         self.set_end(packet, self.l4, header.payload_len);
         (self.ttl, self.class) = (header.ttl, (first_word >> 20) as u8);

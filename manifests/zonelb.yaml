@@ -86,7 +86,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [zonelb-zones, zonelb-demand, zonelb-ranges]
+    resourceNames: [zonelb-zones, zonelb-demand, zonelb-ranges, zonelb-defaults]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -25,13 +25,17 @@ use tokio::{
 
 use crate::{
     config::{Config, Loaded, Switch},
+    ctl::check,
     kernel::{
         datapath::{self, Hooks, Maps, Programs, pin_guard::PinGuard, preflight, resize},
         inherited, nftables,
         node::{bridges, conntrack, devices::devices, links},
         upgrade,
     },
-    serve::{probes, scrape::serve_metrics},
+    serve::{
+        probes,
+        scrape::{Checks, serve_metrics},
+    },
     tasks::{
         attribution,
         books::Books,
@@ -134,7 +138,9 @@ pub fn run(Loaded { config, unused, file_text }: Loaded) -> Result<()> {
         };
         if let Some(address) = config.metrics_address() {
             let (metrics, servers) = (Arc::clone(&metrics), Arc::clone(&servers));
-            start.workers.spawn("metrics", move || serve_metrics(address, metrics, servers))?;
+            let pin_dir = config.pin_dir.clone();
+            let checks = Checks::new(Box::new(move |maps| check::failures(&pin_dir, maps)));
+            start.workers.spawn("metrics", move || serve_metrics(address, metrics, servers, checks))?;
         }
         if mode == Mode::AwaitingHandover {
             let report = report.clone();
@@ -254,7 +260,8 @@ impl Start {
 
         let ((wake, wakes), (attribution, changes), (stale, reviews)) =
             (mpsc::channel(), mpsc::channel(), mpsc::channel());
-        let followers = Followers { devices: wake.clone(), attribution, stale };
+        let recount = self.judge(&maps, report.clone())?;
+        let followers = Followers { devices: wake.clone(), attribution, stale, recount };
         let tables = Reconciler::new(options, node_name, Arc::clone(&maps), followers, reporter)?;
         if is_upgrade {
             upgrade::finish(
@@ -291,6 +298,17 @@ impl Start {
         let metrics = Arc::clone(&self.metrics);
         self.workers.spawn("tidy", move || tidy::run(&maps, &metrics))?;
         Ok(tables)
+    }
+
+    /// Starts the thread that judges the backends.
+    fn judge(&self, maps: &Arc<Maps>, report: mpsc::Sender<Input>) -> Result<mpsc::Sender<bool>> {
+        let ((recount, recounts), maps, metrics) =
+            (mpsc::channel(), Arc::clone(maps), Arc::clone(&self.metrics));
+        self.workers.spawn("backends", move || {
+            metrics.backends.run(&maps, &recounts, |it| drop(report.send(Input::Health(it))));
+            Ok(())
+        })?;
+        Ok(recount)
     }
 
     /// Starts the threads that say what traffic counts for.

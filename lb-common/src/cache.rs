@@ -13,8 +13,8 @@ pub use self::{
     tcp::{Credence, Segment, Sequence, TcpFlags},
 };
 use crate::{
-    Addr, Domain, Endpoint, EventKind, PeerId, Place, Protocol, Route, SECOND, ServiceId, Tag,
-    Tuple, UsageKey, code,
+    Addr, Awaited, Domain, Endpoint, EventKind, PeerId, Place, Protocol, Route, SECOND,
+    ServiceBackend, ServiceId, Tag, Tally, Tuple, UsageKey, code,
 };
 
 /// A live backend answers a SYN with an acknowledgement, but Linux does so only twice a second.
@@ -206,8 +206,16 @@ pub struct Entry {
     pub peer: PeerId,
     /// Nonzero if its requests leave by a pod's link.
     pub stays_on_node: u8,
-    /// Zero.
-    pub spare: [u8; 3],
+    /// Where it is counted while it is open.
+    pub tally: Tally,
+    /// Nonzero while its packets are timed. In a sample, so many more segments of the request are.
+    pub timed: u8,
+    /// What that waits for.
+    pub awaited: Awaited,
+    /// Since when, in microseconds.
+    pub asked_at: u32,
+    /// Where that request ends. For UDP, the replies' [`Turns::sent`] at the last review.
+    pub asked_up_to: u32,
 }
 
 /// The two places that an entry can have.
@@ -252,6 +260,12 @@ impl Entry {
     #[inline]
     pub fn backend(&self) -> Endpoint {
         if self.role == Role::CLIENT { self.translated.destination() } else { self.key.source() }
+    }
+
+    /// What its backend's health and load are counted under.
+    #[inline]
+    pub fn service_backend(&self) -> ServiceBackend {
+        ServiceBackend::new(self.service, self.backend())
     }
 
     /// The link of a local client, or zero.

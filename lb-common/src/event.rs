@@ -21,6 +21,8 @@ code! {
         FAILED_OVER = 5 "failed_over",
         /// The detail is the number of a counter.
         REFUSED = 6 "refused",
+        /// Its backend has not answered, and it is about to fail over.
+        GIVEN_UP = 7 "given_up",
     }
 }
 

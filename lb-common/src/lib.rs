@@ -7,6 +7,7 @@
 
 #![cfg_attr(not(test), no_std)]
 
+mod balancing;
 mod cache;
 mod conntrack;
 mod counter;
@@ -19,6 +20,7 @@ mod status;
 mod tag;
 mod traffic;
 
+pub use balancing::{Algorithm, Awaited, ServiceBackend, Tally, Vitals, Weighting, rendezvous};
 pub use cache::{
     Bucket, Credence, Direction, Entry, InStack, Lease, PastXdp, Progress, Role, Segment, Sequence,
     TcpFlags, Transmit, Turns,
@@ -55,12 +57,12 @@ macro_rules! assert_sizes {
 assert_sizes! {
     Affinity = 32,
     AffinityKey = 24,
-    Backend = 36,
+    Backend = 40,
     BackendHealth = 40,
     BackendKey = 8,
     ClientBackend = 36,
     Endpoint = 20,
-    Entry = 216,
+    Entry = 224,
     Event = 72,
     Frontend = 64,
     FrontendKey = 20,
@@ -69,6 +71,7 @@ assert_sizes! {
     MemberKey = 32,
     PortInfo = 200,
     RangeKey = 28,
+    ServiceBackend = 32,
     Settings = 96,
     StatusLine = 256,
     Target = 16,
@@ -77,6 +80,7 @@ assert_sizes! {
     Tuple = 40,
     Unanswered = 24,
     UsageKey = 32,
+    Vitals = 36,
 }
 
 /// Declares a one-byte code with named values. An enum would be undefined behaviour on the first

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::{Addr, Endpoint, Port, Protocol, ServiceId, Tag, code, flags};
+use crate::{Addr, Algorithm, Endpoint, Port, Protocol, ServiceId, Tag, Weighting, code, flags};
 
 /// Identifies one port of one Service in one family. It is a hash of their names, so it is the
 /// same after a restart. Zero stands for no Service.
@@ -98,8 +98,10 @@ pub struct Frontend {
     pub kind: FrontendKind,
     /// The switches.
     pub flags: FrontendFlags,
+    /// How a backend is picked from a set.
+    pub algorithm: Algorithm,
     /// Zero.
-    pub spare: [u16; 9],
+    pub spare: [u8; 17],
 }
 
 /// Who a new connection is from, in kube-proxy's terms.
@@ -206,6 +208,10 @@ pub struct Backend {
     pub alias: u32,
     /// Its name in the nftables table. No other backend of its port has it.
     pub tag: Tag,
+    /// Its share, where the set's greatest is [`u16::MAX`]. It is zero if all shares are equal.
+    pub weight: u16,
+    /// Why that is so.
+    pub weighting: Weighting,
 }
 
 /// Asks whether an endpoint still serves a Service port. Only ports with UDP or session affinity

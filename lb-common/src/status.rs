@@ -25,6 +25,8 @@ code! {
         NODE_PORTS = 8 "node_ports",
         /// The text says why the agent cannot use its changed configuration file.
         CONFIG_FILE = 9 "config_file",
+        /// The text is the algorithm that the IPVS scheduler in the agent's flags stands for.
+        ALGORITHM = 10 "algorithm",
     }
 }
 

@@ -1,14 +1,16 @@
 //! The agent's picture of the cluster, and which Services each change touches.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    net::IpAddr,
     sync::Arc,
 };
 
 use crate::{
+    defaults::Defaults,
     demand::Demand,
     model::{Node, ObjectName, Service, Slice, Viewpoint},
-    steering::Steering,
+    steering::{Health, Steering},
     zone_config::ZoneConfig,
 };
 
@@ -112,6 +114,20 @@ pub struct SharedService {
     pub slices: Box<[NamedSlice]>,
 }
 
+/// Returns the name if that is a change.
+fn replace<T: PartialEq>(
+    all: &mut HashMap<ObjectName, T>,
+    name: &ObjectName,
+    value: Option<T>,
+) -> Option<ObjectName> {
+    if all.get(name) == value.as_ref() {
+        return None;
+    }
+    all.remove(name);
+    all.extend(value.map(|it| (name.clone(), it)));
+    Some(name.clone())
+}
+
 /// The Services, their slices and this Node.
 #[derive(Default)]
 pub struct Cluster {
@@ -123,6 +139,9 @@ pub struct Cluster {
     owners: HashMap<ObjectName, Box<str>>,
     zone_config: ZoneConfig,
     demands: HashMap<ObjectName, Demand>,
+    defaults: Defaults,
+    health: HashMap<ObjectName, Health>,
+    warming: HashMap<ObjectName, BTreeMap<IpAddr, f64>>,
     listings: [Listing; 3],
     touched: BTreeSet<ObjectName>,
 }
@@ -232,14 +251,40 @@ impl Cluster {
         self.demands = demands;
     }
 
-    /// All that steers a Service. Its annotation wins over the measured demand.
+    /// Replaces the defaults.
+    pub fn set_defaults(&mut self, defaults: Defaults) {
+        if defaults != self.defaults {
+            self.defaults = defaults;
+            self.touch_all();
+        }
+    }
+
+    /// Replaces what is known of a Service's backends. None stands for nothing wrong.
+    pub fn set_health(&mut self, name: &ObjectName, health: Option<Health>) {
+        self.touched.extend(replace(&mut self.health, name, health));
+    }
+
+    /// Replaces the weights of a Service's endpoints that are in their slow start.
+    pub fn set_warming(&mut self, name: &ObjectName, weights: BTreeMap<IpAddr, f64>) {
+        self.touched.extend(replace(
+            &mut self.warming,
+            name,
+            Some(weights).filter(|it| !it.is_empty()),
+        ));
+    }
+
+    /// All that steers a Service.
     pub fn steering(&self, name: &ObjectName) -> Steering<'_> {
-        let service = self.service(name);
+        static GOOD: Health = Health::GOOD;
+        let said = self
+            .service(name)
+            .map(|it| self.defaults.apply(name, it, self.demands.get(name)))
+            .unwrap_or_default();
         Steering {
-            cap: service.and_then(|it| it.max_overload),
-            demand: service.and_then(|it| it.demand.as_ref()).or(self.demands.get(name)),
-            tiers: service.and_then(|it| it.tiers.as_ref()),
+            warming: self.warming.get(name).unwrap_or(said.warming),
+            health: self.health.get(name).unwrap_or(&GOOD),
             zone_config: &self.zone_config,
+            ..said
         }
     }
 
@@ -251,6 +296,11 @@ impl Cluster {
     /// Has [`Self::take_touched`] name every Service.
     pub fn touch_all(&mut self) {
         self.touched.extend(self.services.keys().cloned());
+    }
+
+    /// What [`Self::take_touched`] would return.
+    pub const fn touched(&self) -> &BTreeSet<ObjectName> {
+        &self.touched
     }
 
     /// The Services that changes have touched since the last call.

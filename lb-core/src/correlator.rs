@@ -35,12 +35,17 @@ pub enum TraceEvent {
     FailedOver,
     /// It has ended.
     Closed,
+    /// One side keeps sending the same data, and the other does not acknowledge it.
+    Stalled,
 }
 
 impl TraceEvent {
     /// Whether the client has not got through.
     pub const fn is_failure(self) -> bool {
-        matches!(self, Self::Refused | Self::Dropped | Self::LostInStack | Self::Unanswered)
+        matches!(
+            self,
+            Self::Refused | Self::Dropped | Self::LostInStack | Self::Unanswered | Self::Stalled
+        )
     }
 }
 
@@ -100,7 +105,10 @@ pub struct Line {
     pub frontend: SocketAddr,
     /// The backend, if there is one.
     pub backend: Option<SocketAddr>,
-    /// Where that is.
+    /// The backend that it has failed over from.
+    #[serde(default)]
+    pub previous_backend: Option<SocketAddr>,
+    /// Where `backend` is.
     pub locality: Option<String>,
     /// Why it was refused, dropped or closed.
     pub reason: Option<Reason>,
@@ -136,6 +144,15 @@ pub struct Step {
     pub reason: Option<Reason>,
     /// To which connection.
     pub event: Event,
+    /// The backend that it has failed over from.
+    pub previous: Option<Endpoint>,
+}
+
+impl Step {
+    /// One that needs no more words.
+    pub const fn new(kind: TraceEvent, event: Event) -> Self {
+        Self { kind, reason: None, event, previous: None }
+    }
 }
 
 type Key = (Protocol, Endpoint, Endpoint);
@@ -157,25 +174,29 @@ impl Correlator {
     /// so with `is_inside_node` no further event is waited for.
     pub fn hear(&mut self, event: Event, is_inside_node: bool, now: Instant) -> Option<Step> {
         let key = (event.protocol, event.client, event.frontend);
-        let step = |kind, reason| Some(Step { kind, reason, event });
+        let step = |kind, reason| Some(Step { reason, ..Step::new(kind, event) });
         match event.kind {
             EventKind::HANDED => {
                 self.waiting.entry(key).or_insert(Waiting { event, since: now, has_left: false });
                 None
             }
+            EventKind::GIVEN_UP => {
+                self.waiting.insert(key, Waiting { event, since: now, has_left: true });
+                None
+            }
             EventKind::OPENED | EventKind::FAILED_OVER => {
-                self.waiting.remove(&key);
+                let before = self.waiting.remove(&key);
                 if !is_inside_node && self.waiting.len() < MOST_WAITING {
                     self.waiting.insert(key, Waiting { event, since: now, has_left: false });
                 }
-                step(
-                    if event.kind == EventKind::OPENED {
-                        TraceEvent::Opened
-                    } else {
-                        TraceEvent::FailedOver
-                    },
-                    None,
-                )
+                Some(if event.kind == EventKind::OPENED {
+                    Step::new(TraceEvent::Opened, event)
+                } else {
+                    Step {
+                        previous: before.map(|it| it.event.backend),
+                        ..Step::new(TraceEvent::FailedOver, event)
+                    }
+                })
             }
             EventKind::LEFT => {
                 self.waiting.entry(key).and_modify(|it| it.has_left = true);
@@ -223,10 +244,11 @@ impl Correlator {
         let mut overdue: Vec<_> =
             self.waiting.extract_if(|_, it| it.since <= limit).map(|(_, it)| it).collect();
         overdue.sort_by_key(|it| it.since);
-        let step = |Waiting { event, has_left, .. }| Step {
-            kind: if has_left { TraceEvent::Unanswered } else { TraceEvent::LostInStack },
-            reason: None,
-            event,
+        let step = |Waiting { event, has_left, .. }| {
+            Step::new(
+                if has_left { TraceEvent::Unanswered } else { TraceEvent::LostInStack },
+                event,
+            )
         };
         overdue.into_iter().map(step).collect()
     }

@@ -1,6 +1,6 @@
 //! What is in force on a frontend, as `dump`, `explain` and the metrics all say it.
 
-use lb_common::{Client, Frontend, FrontendFlags, Locality, PortInfo};
+use lb_common::{Client, Frontend, FrontendFlags, Locality, PortInfo, Weighting};
 use serde::{Serialize, Serializer};
 
 use crate::{
@@ -58,7 +58,7 @@ impl InForce {
         Self::new(Scope::from_code(info.scope), is_local.then_some(1)).on(Course::of(info))
     }
 
-    /// Whether the backends have unequal shares.
+    /// Whether the cap sends some of the zone's connections to others.
     pub const fn is_capped(self) -> bool {
         matches!(self, Self::Selected(Scope::Capped) | Self::Steered(Scope::Capped, _))
     }
@@ -68,11 +68,12 @@ impl InForce {
         let (scope, (reason, why)) = match self {
             Self::Selected(scope) => (scope.name(), scope.reason()),
             Self::Steered(scope, course) => {
-                let is_region = course.tier == Some(Tier::Region) && !self.is_capped();
-                (
-                    if is_region { "same_region" } else { scope.name() },
-                    course.reason(self.is_capped()).unwrap_or(scope.reason()),
-                )
+                let name = match course.tier {
+                    _ if course.weighting.contains(Weighting::AVOIDED) => "weighted",
+                    Some(Tier::Region) if !self.is_capped() => "same_region",
+                    _ => scope.name(),
+                };
+                (name, course.reason(self.is_capped()).unwrap_or(scope.reason()))
             }
             Self::Local => ("local", ("local_policy", "the policy is Local")),
             Self::NoLocalEndpoints => {

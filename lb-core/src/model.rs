@@ -9,7 +9,7 @@ use std::{
 use ipnet::IpNet;
 use lb_common::Protocol;
 
-use crate::{demand::Demand, overload::Overload, tiers::Tiers};
+use crate::settings::Settings;
 
 /// An address family. Each is proxied on its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -158,14 +158,10 @@ pub struct Service {
     pub affinity_seconds: u32,
     /// Where load balancers ask about local endpoints.
     pub health_check_port: Option<u16>,
-    /// What it asks for. Only reports use this.
+    /// What it asks for. If that is anything, no default for `zonelb/prefer` applies to it.
     pub preference: Preference,
-    /// Its cap on the load of an endpoint.
-    pub max_overload: Option<Overload>,
-    /// Where its annotation says that its clients are.
-    pub demand: Option<Demand>,
-    /// What its annotation prefers.
-    pub tiers: Option<Tiers>,
+    /// What its `zonelb/` annotations say, if it has any.
+    pub settings: Option<Box<Settings>>,
     /// Whether the controller writes its slices.
     pub has_selector: bool,
 }
@@ -275,6 +271,8 @@ pub struct Node {
     pub pod_cidrs: Vec<IpNet>,
     /// Whether load balancers should send it traffic: it is not about to be deleted.
     pub eligible: bool,
+    /// Whether it has a Ready condition that is not true.
+    pub is_down: bool,
     /// Its cloud.
     pub provider: Option<crate::prices::Provider>,
 }

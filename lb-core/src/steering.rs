@@ -1,6 +1,12 @@
 //! What selection takes into account beyond kube-proxy's rules, and what that has changed.
 
-use lb_common::PortInfo;
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use lb_common::{Algorithm, PortInfo, Weighting};
 
 pub use crate::tiers::{Tier, Tiers};
 use crate::{
@@ -24,13 +30,46 @@ pub struct Steering<'a> {
     pub demand: Option<&'a Demand>,
     /// What takes the place of the hints.
     pub tiers: Option<&'a Tiers>,
+    /// How a backend is picked among those that are selected.
+    pub algorithm: Algorithm,
+    /// How long a new endpoint's share takes to grow.
+    pub slow_start: Option<Duration>,
+    /// The weight of each endpoint that is in its slow start.
+    pub warming: &'a BTreeMap<IpAddr, f64>,
+    /// What this node has found out about the backends. Only `adaptive` goes by it.
+    pub health: &'a Health,
     /// The zones.
     pub zone_config: &'a ZoneConfig,
 }
 
+/// What a node has found out about one Service's backends.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Health {
+    /// The part of its share that each outlier keeps.
+    pub weights: BTreeMap<SocketAddr, f64>,
+    /// The share of the new TCP connections for the backends that would else get none.
+    pub probes: f64,
+}
+
+impl Health {
+    /// Where nothing is wrong. The probes give the preferred backends something to be compared with.
+    pub const GOOD: Self = Self { weights: BTreeMap::new(), probes: 0.02 };
+}
+
 impl Default for Steering<'_> {
     fn default() -> Self {
-        Self { cap: None, demand: None, tiers: None, zone_config: &EMPTY }
+        static WARM: BTreeMap<IpAddr, f64> = BTreeMap::new();
+        static UNMEASURED: Health = Health { weights: BTreeMap::new(), probes: 0.0 };
+        Self {
+            cap: None,
+            demand: None,
+            tiers: None,
+            algorithm: Algorithm::RANDOM,
+            slow_start: None,
+            warming: &WARM,
+            health: &UNMEASURED,
+            zone_config: &EMPTY,
+        }
     }
 }
 
@@ -84,12 +123,15 @@ pub struct Course {
     pub tier: Option<Tier>,
     /// What a drain has done.
     pub detour: Detour,
+    /// Whether any backend is avoided, or is in its slow start.
+    pub weighting: Weighting,
 }
 
 impl Course {
     /// For [`PortInfo::spare`].
     pub fn codes(self) -> [u8; 6] {
-        [self.tier.map_or(0, |it| it as u8), self.detour as u8, 0, 0, 0, 0]
+        let [low, high] = self.weighting.bits().to_le_bytes();
+        [self.tier.map_or(0, |it| it as u8), self.detour as u8, low, high, 0, 0]
     }
 
     /// As the port table has it.
@@ -102,14 +144,24 @@ impl Course {
                 .into_iter()
                 .find(|it| *it as u8 == info.spare[1])
                 .unwrap_or_default(),
+            weighting: Weighting::from_bits_truncate(u16::from_le_bytes([
+                info.spare[2],
+                info.spare[3],
+            ])),
         }
     }
 
     /// The reason, for scripts and for people, where it is not that of the scope.
     pub const fn reason(self, is_capped: bool) -> Option<(&'static str, &'static str)> {
         Some(match (self.detour, self.tier) {
+            _ if self.weighting.contains(Weighting::AVOIDED) => {
+                ("outliers", "adaptive, and outliers are avoided")
+            }
             (Detour::Taken, _) => ("zone_drain", "a drained zone is left out"),
             (Detour::Impossible, _) => ("only_drained", "only a drained zone has endpoints"),
+            _ if self.weighting.contains(Weighting::WARMING) => {
+                ("slow_start", "a new endpoint is in its slow start")
+            }
             (Detour::None, None) => return None,
             _ if is_capped => return None,
             (_, Some(Tier::Node)) => ("prefer_node", "zonelb/prefer, and this node has one"),

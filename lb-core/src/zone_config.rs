@@ -19,7 +19,9 @@ pub const ZONES: &str = "zonelb-zones";
 pub const DEMAND: &str = "zonelb-demand";
 /// The one that `zone discover --watch` keeps, with the keys of [`ZONES`]. It bears only on counting.
 pub const RANGES: &str = "zonelb-ranges";
-/// Its key for the Nodes that have no zone. No label has this value.
+/// The one with the [defaults](crate::defaults::Defaults) of the `zonelb/` settings.
+pub const DEFAULTS: &str = "zonelb-defaults";
+/// The key in [`RANGES`] for the Nodes that have no zone. No label has this value.
 pub const NO_ZONE: &str = "_none";
 
 /// A ConfigMap's data.

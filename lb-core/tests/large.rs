@@ -206,7 +206,9 @@ fn the_cap_divides_among_as_many_zones_as_endpoints() {
     let node = Node { zone: Some("0".into()), ..Node::default() };
     agent.cluster.apply(Update::Node(Change::Set(ObjectName::new("", "a1"), Some(node))));
     agent.add("zones", 1, 0, |it| {
-        (it.max_overload, it.demand) = ("1".parse().ok(), "0=1".parse().ok());
+        for (key, text) in [("max-overload", "1"), ("demand", "0=1")] {
+            it.settings.get_or_insert_default().set(key, text).unwrap();
+        }
     });
     let mut slice = slice("zones", 1, 100_000);
     for (zone, endpoint) in slice.endpoints.iter_mut().enumerate() {

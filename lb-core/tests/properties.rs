@@ -17,6 +17,7 @@ use lb_core::{
         Viewpoint,
     },
     select::{Scope, SlicesByPort, select},
+    settings::{Setting, Settings},
     steering::Steering,
     tables::{Entry, Tables},
 };
@@ -85,7 +86,7 @@ prop_compose! {
             internal_policy: policies[0],
             external_policy: policies[1],
             affinity_seconds,
-            max_overload: cap.map(|it| it.parse().unwrap()),
+            settings: cap.map(|it| Settings { cap: Setting::On(it.parse().unwrap()), ..Settings::default() }.into()),
             ..Service::default()
         }
     }

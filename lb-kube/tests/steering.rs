@@ -69,6 +69,7 @@ impl Scene<'_> {
             demand: demand.as_ref(),
             tiers: tiers.as_ref(),
             zone_config: &zone_config,
+            ..Steering::default()
         };
         let selection = select(
             &port,

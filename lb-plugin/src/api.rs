@@ -128,3 +128,9 @@ pub(crate) async fn apply_config_map(
         .map(drop)
         .map_err(failure)
 }
+
+/// The data of a ConfigMap of ours, which is empty if there is none.
+pub(crate) async fn config_map(client: Client, name: &str) -> Result<ConfigMapData> {
+    let map = Api::<ConfigMap>::namespaced(client, zone_config::NAMESPACE).get_opt(name).await;
+    Ok(ConfigMapData(map.map_err(failure)?.and_then(|it| it.data).unwrap_or_default()))
+}

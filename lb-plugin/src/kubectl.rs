@@ -16,10 +16,12 @@ use crate::{
         report::{self, Report},
         top::{By, View, interval},
     },
+    defaults,
     explain::{self, Caller, Explain},
     output::Format,
     program,
     rebalance::Rebalance,
+    status::{self, Status},
     why::{self, Why},
     zone::{self, Zone},
 };
@@ -43,7 +45,7 @@ enum Command {
     Explain(Explain),
     /// Show who sends how much across zones, what it costs, and what to change
     Top(Top),
-    /// Reset a Service's connections whose backend new ones would no longer get, on every node
+    /// Reset a Service's connections whose backend new ones would no longer get, or even them out, on every node
     Rebalance(Rebalance),
     #[command(flatten)]
     Shared(Shared),
@@ -58,6 +60,10 @@ pub enum Shared {
     Advise(Advise),
     /// Show what each namespace, workload or team has sent in a month or another period, and what that cost
     Bill(Bill),
+    /// List what is wrong with the zones, the nodes and the backends, and fail if anything is
+    Status(Status),
+    /// Set, unset and list the zonelb/ settings of the Services that say nothing themselves
+    Defaults(defaults::Request),
     /// Find out why a pod cannot reach a Service
     Why(Why),
     /// Drain or restore a zone, and record the zones' regions and addresses
@@ -68,8 +74,10 @@ pub enum Shared {
 
 impl Shared {
     /// Runs it.
-    pub fn run(&self, out: &mut impl Write) -> Result<()> {
+    pub fn run(&self, out: &mut impl Write) -> Result<ExitCode> {
         match self {
+            Self::Status(request) => return status::run(request, out),
+            Self::Defaults(request) => defaults::run(request, out),
             Self::Report(request) => report::run(request, out),
             Self::Advise(request) => advise::run(request, out),
             Self::Bill(request) => history::run(request, out),
@@ -77,6 +85,7 @@ impl Shared {
             Self::Zone(request) => zone::run(request, out),
             Self::Balance(request) => balance::run(request, out),
         }
+        .map(|()| ExitCode::SUCCESS)
     }
 }
 
@@ -141,7 +150,7 @@ pub fn main() -> ExitCode {
             Command::Explain(request) => explain::run(&request, Caller::Kubectl, out),
             Command::Top(request) => request.run(out),
             Command::Rebalance(request) => request.run_everywhere(out),
-            Command::Shared(command) => command.run(out),
+            Command::Shared(command) => return command.run(out),
         }
         .map(|()| ExitCode::SUCCESS)
     })

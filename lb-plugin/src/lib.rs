@@ -5,6 +5,7 @@ mod api;
 pub mod arguments;
 mod balance;
 pub mod bill;
+mod defaults;
 pub mod deployment;
 pub mod explain;
 mod fleet;
@@ -12,6 +13,7 @@ pub mod kubectl;
 pub mod output;
 pub mod program;
 pub mod rebalance;
+mod status;
 mod why;
 mod zone;
 

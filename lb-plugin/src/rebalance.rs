@@ -10,15 +10,19 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use futures::{StreamExt, stream};
-use lb_core::text::{duration, printable};
+use futures::{StreamExt, TryStreamExt, stream};
+use kube::Client;
+use lb_core::{
+    even::{self, Move, Pool},
+    text::{duration, printable},
+};
 use log::warn;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{self, Access},
     explain,
-    fleet::pods,
+    fleet::pods::{self, AgentPod},
     output::Format,
 };
 
@@ -44,8 +48,13 @@ impl FromStr for Pace {
     }
 }
 
+/// What one node is to do for `--even`.
+#[derive(Clone, Debug)]
+pub struct Moves(pub Vec<Move>);
+
 /// Which connections to move, and how fast.
 #[derive(Clone, Debug, Args)]
+#[expect(clippy::struct_excessive_bools, reason = "each is a flag of its own")]
 pub struct Rebalance {
     /// The Service
     #[arg(value_name = "[NAMESPACE/]NAME")]
@@ -53,7 +62,10 @@ pub struct Rebalance {
     /// How many TCP connections to reset in a second
     #[arg(long, default_value = "5/s")]
     pub rate: Pace,
-    /// Reset only connections that have been idle for this long [default: busy ones too]
+    /// Also reset just enough connections for each backend to carry its share, and steer their clients to the backends that are short
+    #[arg(long)]
+    pub even: bool,
+    /// Reset only connections that have been idle for this long [default: 0s, or with --even wait for 1s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub idle: Option<Duration>,
     /// List the connections, and reset none
@@ -62,6 +74,12 @@ pub struct Rebalance {
     /// The format. JSON is one line for each connection
     #[arg(short, long, default_value = "table")]
     pub output: Format,
+    /// Print this node's pools, for a plan for the whole cluster
+    #[arg(long, hide = true, requires = "even")]
+    pub census: bool,
+    /// This node's part of that plan
+    #[arg(long, hide = true, requires = "even", value_parser = |it: &str| serde_json::from_str(it).map(Moves))]
+    pub moves: Option<Moves>,
     /// With --kubeconfig, do not ask for confirmation
     #[arg(short, long)]
     yes: bool,
@@ -118,13 +136,14 @@ impl Rebalance {
         self.access.is_given()
     }
 
-    fn arguments(&self, service: &str, is_dry: bool) -> Vec<String> {
+    fn arguments(&self, service: &str, task: Option<&String>, is_dry: bool) -> Vec<String> {
         let mut all = vec![
             "rebalance".into(),
             service.into(),
             format!("--rate={}/s", 1.0 / self.rate.0.as_secs_f64()),
         ];
         all.extend(self.idle.map(|it| format!("--idle={}ms", it.as_millis())));
+        all.extend(task.into_iter().flat_map(|it| ["--even".into(), it.clone()]));
         all.extend(is_dry.then(|| "--dry-run".into()));
         all
     }
@@ -141,6 +160,28 @@ impl Rebalance {
         Ok(out.flush()?)
     }
 
+    /// For `--even`, the flag with each agent's moves. No node could tell by its own connections alone.
+    async fn plan(
+        &self,
+        client: &Client,
+        agents: &[AgentPod],
+        service: &str,
+    ) -> Result<Vec<String>> {
+        let arguments = self.arguments(service, Some(&"--census".into()), true);
+        let asked = agents.iter().map(|it| it.lbctl::<Pool>(client.clone(), arguments.clone()));
+        let census: Vec<_> = stream::iter(asked)
+            .buffered(AT_ONCE)
+            .try_collect()
+            .await
+            .context("nothing is changed")?;
+        let mut moves = even::plan(&census.concat()).into_iter();
+        let flag = |pools: &Vec<Pool>| {
+            let own: Vec<_> = moves.by_ref().take(pools.len()).flatten().collect();
+            Ok(format!("--moves={}", serde_json::to_string(&own)?))
+        };
+        census.iter().map(flag).collect()
+    }
+
     /// Lists on every node, asks, and then takes the nodes one by one, so that the rate is the cluster's.
     pub fn run_everywhere(&self, out: &mut impl Write) -> Result<()> {
         api::block_on(async {
@@ -155,8 +196,16 @@ impl Rebalance {
             .1
             .to_string();
             let agents = pods::find(&client, None).await?;
-            let lists = agents.iter().map(async |agent| {
-                (agent, agent.lbctl::<Moved>(client.clone(), self.arguments(&service, true)).await)
+            let tasks =
+                if self.even { self.plan(&client, &agents, &service).await? } else { Vec::new() };
+            let lists = agents.iter().enumerate().map(async |(number, agent)| {
+                let task = tasks.get(number);
+                (
+                    (agent, task),
+                    agent
+                        .lbctl::<Moved>(client.clone(), self.arguments(&service, task, true))
+                        .await,
+                )
             });
             let (mut found, mut failures) = (Vec::new(), 0);
             let mut fail = |error: anyhow::Error| {
@@ -171,13 +220,16 @@ impl Rebalance {
             if self.dry_run {
                 found
                     .iter()
-                    .try_for_each(|(agent, list)| self.print(&agent.node, list, true, out))?;
+                    .try_for_each(|((agent, _), list)| self.print(&agent.node, list, true, out))?;
             }
             eprintln!("{service}: {}", summary(counts(found.iter().flat_map(|it| &it.1)), true));
             if !self.dry_run && !found.is_empty() {
                 ensure!(self.yes || agrees()?, "nothing is changed (answer y, or pass --yes)");
-                for (agent, _) in found {
-                    match agent.lbctl(session.client()?, self.arguments(&service, false)).await {
+                for ((agent, task), _) in found {
+                    match agent
+                        .lbctl(session.client()?, self.arguments(&service, task, false))
+                        .await
+                    {
                         Ok(moved) => self.print(&agent.node, &moved, false, out)?,
                         Err(error) => fail(error),
                     }

@@ -69,6 +69,10 @@ balance:
       cpu: 10m
       memory: 32Mi
 
+# The zonelb/ settings of the Services that say nothing themselves, such as {prefer: zone, max-overload: 1.25}.
+# A key such as shop.algorithm is for one namespace. With any here, the chart owns the ConfigMap zonelb-defaults.
+defaults: {}
+
 # For a rollout node by node.
 nodeSelector: {}
 # The chart adds to it that no pod goes to a Fargate or virtual-kubelet node.

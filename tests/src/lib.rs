@@ -13,6 +13,7 @@ pub mod host;
 pub mod kubelet;
 pub mod load;
 pub mod metrics;
+pub mod moody;
 pub mod netperf;
 pub mod network;
 pub mod objects;

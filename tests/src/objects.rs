@@ -148,6 +148,11 @@ impl Service {
         self.api.patch(&format!("{SERVICES}/{}", self.name), patch).map(drop)
     }
 
+    /// Sets these annotations, and removes those that are null.
+    pub fn annotate(&self, annotations: &Value) -> Result<()> {
+        self.patch(&json!({ "metadata": { "annotations": annotations } }))
+    }
+
     /// Sets `status.loadBalancer.ingress`, as a cloud controller would.
     pub fn set_ingress(&self, ips: Ips, mode: &str) -> Result<()> {
         let ingress = ips.0.map(|ip| json!({ "ip": ip, "ipMode": mode }));

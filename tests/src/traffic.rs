@@ -73,7 +73,7 @@ pub fn serve(host: &Host, name: &str, address: SocketAddr) -> Result<()> {
     thread::spawn(move || {
         for stream in listener.incoming().flatten() {
             let name = own.clone();
-            thread::spawn(move || echo(&name, &stream));
+            thread::spawn(move || echo(&name, &stream, Duration::ZERO));
         }
     });
     let name = name.to_owned();
@@ -95,7 +95,7 @@ pub fn answer_datagram(name: &str, socket: &UdpSocket, buffer: &mut [u8]) -> io:
 }
 
 /// Each request is a line with a length, and that many bytes. They come back after the greeting.
-fn echo(name: &str, mut stream: &TcpStream) -> Result<()> {
+pub(crate) fn echo(name: &str, mut stream: &TcpStream, delay: Duration) -> Result<()> {
     stream.set_nodelay(true)?;
     let mut reader = BufReader::new(stream);
     loop {
@@ -103,6 +103,7 @@ fn echo(name: &str, mut stream: &TcpStream) -> Result<()> {
         reader.read_line(&mut line)?;
         let mut body = vec![0; line.trim().parse()?];
         reader.read_exact(&mut body)?;
+        thread::sleep(delay);
         stream.write_all(&[greeting(name, stream.peer_addr()?).as_bytes(), &body].concat())?;
     }
 }

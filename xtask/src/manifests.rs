@@ -37,7 +37,7 @@ pub(crate) fn write() -> Result<()> {
 }
 
 /// Each value, and a line that it must bring about.
-const VALUES: [(&str, &str); 29] = [
+const VALUES: [(&str, &str); 30] = [
     ("apiServers={a:1,b:2}", "--api-server=a:1,b:2"),
     ("clusterCIDR={10.0.0.0/8}", "--cluster-cidr=10.0.0.0/8"),
     ("kubeProxyConfigMap=kube-proxy,metrics.open=true", "--metrics-override=0.0.0.0:10249"),
@@ -49,13 +49,14 @@ const VALUES: [(&str, &str); 29] = [
     ("extraArgs={--metrics-override=0.0.0.0}", "{name: metrics, containerPort: 10249}"),
     ("probePort=9200", "--readyz-bind-address=127.0.0.1:9200"),
     ("prometheusRule.enabled=true", "alert: ZonelbAgentDown"),
-    ("dashboard.enabled=true", "zonelb_traffic_bytes_total"),
+    ("dashboard.enabled=true", "zonelb_workload_bytes_total"),
     ("balance.enabled=true", "lbctl, balance"),
     ("prometheusRule.enabled=true", "record: workload:zonelb_bytes:increase5m"),
     ("counting.watchPods=false", "resources: [nodes, services]"),
     ("counting.watchPods=false", "--watch-pods=false"),
     ("counting.podLabels={team,app}", "--pod-labels=team,app"),
     ("counting.opencostMetrics=true", "--opencost-metrics"),
+    ("defaults.max-overload=1.25", r#""max-overload": "1.25""#),
     ("nodeSelector.pool=a", "pool: \"a\""),
     ("affinity.nodeAffinity.any=thing", "any: thing"),
     ("tolerations[0].key=spot", "key: spot"),

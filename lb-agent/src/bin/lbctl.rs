@@ -48,7 +48,7 @@ enum Command {
     Explain(Explain),
     #[command(flatten)]
     Shared(kubectl::Shared),
-    /// Reset this node's connections to backends that a new connection would no longer go to. With --kubeconfig, do so on every node
+    /// Reset this node's connections to backends that a new connection would no longer go to, or even them out. With --kubeconfig, do so on every node
     Rebalance(Rebalance),
     /// Find out whether zonelb can run here, and whether it does. Changes nothing
     Check(check::Check),
@@ -78,7 +78,7 @@ fn run(Cli { pin_dir, command }: &Cli, out: &mut impl Write) -> Result<ExitCode>
         Command::Trace(request) => trace::run(pin_dir, request, out)?,
         Command::Rebalance(request) if request.is_for_cluster() => request.run_everywhere(out)?,
         Command::Rebalance(request) => rebalance::run(pin_dir, request, out)?,
-        Command::Shared(command) => command.run(out)?,
+        Command::Shared(command) => return command.run(out),
         Command::Explain(request) => explain::run(request, Caller::Lbctl, out)?,
         Command::Check(request) => {
             if !check::run(pin_dir, request, out)? {

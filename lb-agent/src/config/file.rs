@@ -14,7 +14,7 @@ const KIND: &str = "KubeProxyConfiguration";
 const MAX_MEBIBYTES: u64 = 1;
 
 /// The flags that lose to the file, even where it is silent, as they do in kube-proxy.
-pub(super) const REPLACED_FLAGS: [&str; 20] = [
+pub(super) const REPLACED_FLAGS: [&str; 21] = [
     "bind_address",
     "cluster_cidr",
     "conntrack_max_per_core",
@@ -28,6 +28,7 @@ pub(super) const REPLACED_FLAGS: [&str; 20] = [
     "healthz_bind_address",
     "iptables_localhost_nodeports",
     "iptables_masquerade_bit",
+    "ipvs_scheduler",
     "masquerade_all",
     "metrics_bind_address",
     "nodeport_addresses",
@@ -133,6 +134,11 @@ impl Fields {
             conntrack.tcp_be_liberal = "conntrack.tcpBeLiberal", parsed;
             conntrack.udp = "conntrack.udpTimeout", duration;
             conntrack.udp_stream = "conntrack.udpStreamTimeout", duration;
+        }
+        // One that means nothing here stays among the fields that have no effect.
+        config.ipvs_scheduler = self.0["ipvs"]["scheduler"].as_str().map(Into::into);
+        if config.algorithm().is_some() {
+            self.take("ipvs.scheduler")?;
         }
         config.metrics_bind_address = self.get("metricsBindAddress", parsed)?;
         config.oom_score_adj = self.get("oomScoreAdj", parsed)?;

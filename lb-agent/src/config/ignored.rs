@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgMatches};
 
-const WITH_VALUE: [&str; 24] = [
+const WITH_VALUE: [&str; 23] = [
     "config-sync-period",
     "feature-gates",
     "healthz-port",
@@ -11,7 +11,6 @@ const WITH_VALUE: [&str; 24] = [
     "iptables-sync-period",
     "ipvs-exclude-cidrs",
     "ipvs-min-sync-period",
-    "ipvs-scheduler",
     "ipvs-sync-period",
     "ipvs-tcp-timeout",
     "ipvs-tcpfin-timeout",

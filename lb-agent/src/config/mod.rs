@@ -11,6 +11,7 @@ use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
 use anyhow::Result;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, parser::ValueSource};
 use hyper::Uri;
+use lb_common::Algorithm;
 pub use lb_core::text::duration;
 use lb_core::traffic_stats::{OBSERVER_PORT, PROXY_PORT};
 
@@ -18,7 +19,7 @@ pub use self::values::{DetectLocal, Listen, ProxyMode, Switch, TcChoice};
 use crate::kernel::{datapath::Sizes, node::node_name, upgrade::Namespaces};
 use crate::{
     kernel::node::{
-        PortRange,
+        PortRange, ipvs,
         node_ports::{NodePortAddresses, Ranges},
     },
     tasks::devices::XdpChoice,
@@ -124,6 +125,9 @@ pub struct Config {
     /// Serve NodePorts on the same addresses as this mode of kube-proxy does by default
     #[arg(long, value_name = "MODE", default_value = "iptables", help_heading = "Traffic")]
     pub proxy_mode: ProxyMode,
+    /// With --proxy-mode=ipvs, sh and mh make source-hash the default algorithm, and lc and its like least-connections
+    #[arg(long, value_name = "NAME", help_heading = "Traffic")]
+    pub ipvs_scheduler: Option<String>,
     /// Serve NodePorts on 127.0.0.1, as iptables mode does
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true, default_value_t = true, default_missing_value = "true", help_heading = "Traffic")]
     pub iptables_localhost_nodeports: bool,
@@ -237,6 +241,8 @@ impl Config {
                 replaced.map(|id| format!("--{} (--config replaces it)", id.replace('_', "-"))),
             );
             unused.extend(file::apply(&path, text, &mut config)?);
+        } else if config.ipvs_scheduler.is_some() && config.algorithm().is_none() {
+            unused.push("--ipvs-scheduler".into());
         }
         Ok(Loaded { config, unused, file_text })
     }
@@ -282,6 +288,13 @@ impl Config {
         } else {
             self.nodeport_addresses.clone()
         }
+    }
+
+    /// The algorithm that the IPVS scheduler stands for, if there is one.
+    pub fn algorithm(&self) -> Option<Algorithm> {
+        ipvs::algorithm(
+            self.ipvs_scheduler.as_deref().filter(|_| self.proxy_mode == ProxyMode::Ipvs)?,
+        )
     }
 
     /// Whether 127.0.0.1 may have NodePorts.

@@ -91,6 +91,7 @@ impl Config {
                 pod_device: self.pod_device(),
                 node_ports: self.node_ports(),
             },
+            algorithm: self.algorithm().unwrap_or_default(),
             has_failover: self.failover_on_retry,
             primary_address: Some(self.bind_address).filter(|it| !it.is_unspecified()),
             pod_sources: match self.detect_local_mode {

@@ -25,7 +25,16 @@ pub(crate) struct Flow {
 }
 
 /// Visits each connection whose destination is translated, whichever proxy has opened it.
-pub(crate) fn for_each(maps: &Maps, mut visit: impl FnMut(Flow) -> Result<()>) -> Result<()> {
+pub(crate) fn for_each(maps: &Maps, visit: impl FnMut(Flow) -> Result<()>) -> Result<()> {
+    for_each_wanted(maps, |_| true, visit)
+}
+
+/// [`for_each`], which reads no map for the others.
+pub(crate) fn for_each_wanted(
+    maps: &Maps,
+    is_wanted: impl Fn(&Connection) -> bool,
+    mut visit: impl FnMut(Flow) -> Result<()>,
+) -> Result<()> {
     ensure!(
         maps.read_settings()?.netns_cookie == sockets::netns_cookie()?,
         "cannot see the connections from outside the agent's network namespace (run this on the node \
@@ -33,7 +42,7 @@ pub(crate) fn for_each(maps: &Maps, mut visit: impl FnMut(Flow) -> Result<()>) -
     );
     let status = if ipvs::is_there() { TrackedStatus::empty() } else { TrackedStatus::DNAT };
     Conntrack::open()?.for_each(None, [status; 2], |connection| {
-        if !connection.is_dnat() {
+        if !(connection.is_dnat() && is_wanted(&connection)) {
             return Ok(());
         }
         let flow = Flow::of(maps, connection)?;
@@ -130,6 +139,11 @@ impl Flow {
     /// How long ago a hook last saw a packet of it, if one has.
     pub(crate) fn silence(&self, now: u64) -> Option<Duration> {
         self.known().map(|it| Duration::from_nanos(it.silence(now))).min()
+    }
+
+    /// When it began or was first seen, or zero.
+    pub(crate) fn opened_at(&self) -> u64 {
+        self.counting().map_or(0, |it| it.opened_at)
     }
 
     /// How long ago it began, or was first seen.

@@ -1,6 +1,7 @@
 //! The agent's threads, which keep the kernel in step, and what they report of it.
 
 pub(crate) mod attribution;
+pub(crate) mod backends;
 pub(crate) mod books;
 pub(crate) mod devices;
 pub(crate) mod fast_path;

@@ -44,6 +44,13 @@ impl Segment {
         self.flags == TcpFlags::SYN
     }
 
+    /// Whether it carries data.
+    #[inline]
+    pub fn has_data(&self) -> bool {
+        self.end.wrapping_sub(self.seq)
+            > u32::from(self.flags.intersects(TcpFlags::SYN | TcpFlags::FIN))
+    }
+
     /// Whether it neither begins nor ends a connection.
     #[inline]
     pub const fn is_ordinary(&self) -> bool {
@@ -76,7 +83,8 @@ pub struct Sequence {
     pub is_astray: u8,
     /// Nonzero if its last segment on the stack path had only data that it had sent before.
     pub is_retransmitting: u8,
-    pad: u8,
+    /// Nonzero if its last segment was more than an acknowledgement.
+    pub has_last_word: u8,
 }
 
 #[inline]
@@ -107,6 +115,7 @@ impl Sequence {
     /// Takes in a segment that is near.
     #[inline]
     pub const fn advance(&mut self, segment: &Segment) {
+        self.has_last_word = (segment.end != segment.seq) as u8;
         if is_after(segment.end, self.sent) {
             self.sent = segment.end;
         }

@@ -3,13 +3,14 @@
 
 mod ports;
 mod spill;
+mod weigh;
 
 use std::sync::Arc;
 
-use lb_common::Locality;
+use lb_common::{Locality, Protocol, Weighting};
 
-pub use self::ports::SlicesByPort;
-use self::spill::Spill;
+pub use self::{ports::SlicesByPort, weigh::Share};
+use self::{spill::Spill, weigh::weigh};
 use crate::{
     model::{Candidate, Family, ServicePort, SliceEndpoint, Viewpoint, is_local},
     overload::real,
@@ -113,13 +114,15 @@ pub struct Selection<'a> {
     /// Under the Cluster policy. It is empty only if no endpoint anywhere can be used.
     pub cluster: Vec<Candidate<'a>>,
     /// The share of new connections that each of `cluster` gets, unless all get the same.
-    pub shares: Option<Vec<f64>>,
+    pub shares: Option<Vec<Share>>,
     /// Why `cluster` is what it is.
     pub scope: Scope,
     /// What steering has done to `cluster`.
     pub course: Course,
     /// Under the Local policy, which ignores hints.
     pub local: Vec<Candidate<'a>>,
+    /// Their shares, unless all get the same.
+    pub local_shares: Option<Vec<Share>>,
     /// Every endpoint of the port, whatever its conditions.
     pub all: Vec<Candidate<'a>>,
 }
@@ -127,7 +130,7 @@ pub struct Selection<'a> {
 impl Selection<'_> {
     /// The share of new connections of the backend at this place of `cluster`.
     pub fn share(&self, place: usize) -> f64 {
-        self.shares.as_ref().map_or(1.0 / real(self.cluster.len()), |shares| shares[place])
+        self.shares.as_ref().map_or(1.0 / real(self.cluster.len()), |shares| shares[place].part)
     }
 }
 
@@ -161,22 +164,38 @@ pub fn select<'a>(
         };
         let spill = Spill { steering, ready: &pool, usable, near: &near };
         match (is_ready && steering.cap.is_some()).then(|| spill.shares(here)).flatten() {
-            Some((cluster, shares)) => (cluster, Some(shares), Scope::Capped, tier),
-            None => (near, None, scope, tier),
+            Some((cluster, parts)) => {
+                let share = |part| Share { part, weighting: Weighting::empty() };
+                ((cluster, Some(parts.into_iter().map(share).collect())), Scope::Capped, tier)
+            }
+            None => ((near, None), scope, tier),
         }
     };
-    let (mut choice, mut detour) = (choose(&pool), Detour::None);
+    let (mut choice, mut detour, mut undrained) = (choose(&pool), Detour::None, None);
     if pool.iter().any(|it| steering.is_drained(it.endpoint, here)) {
         let usable = filter(&pool, |endpoint| !steering.is_drained(endpoint, here));
         if usable.is_empty() {
             detour = Detour::Impossible;
         } else {
-            let usual = std::mem::replace(&mut choice, choose(&usable));
-            detour = if usual.0 == choice.0 { Detour::None } else { Detour::Taken };
+            let (usual, ..) = std::mem::replace(&mut choice, choose(undrained.insert(usable)));
+            detour = if usual.0 == choice.0.0 { Detour::None } else { Detour::Taken };
         }
     }
-    let (cluster, shares, scope, tier) = choice;
-    Selection { cluster, shares, scope, course: Course { tier, detour }, local, all }
+    let ((usual, scope, tier), is_tcp) = (choice, port.protocol == Protocol::TCP);
+    let usable = undrained.as_ref().unwrap_or(&pool);
+    let (cluster, shares) = weigh(usual, usable, |it| choose(it).0, steering, is_tcp);
+    let (local, local_shares) =
+        weigh((local.clone(), None), &local, |it| (it.to_vec(), None), steering, is_tcp);
+    let weighting = shares.iter().flatten().map(|it| it.weighting - Weighting::SPARE).collect();
+    Selection {
+        cluster,
+        shares,
+        scope,
+        course: Course { tier, detour, weighting },
+        local,
+        local_shares,
+        all,
+    }
 }
 
 fn follow_tiers<'a>(

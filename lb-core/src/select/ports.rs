@@ -42,6 +42,13 @@ impl<'a> SlicesByPort<'a> {
         listings.map(|it| it.endpoints).sum()
     }
 
+    /// How many endpoints a port has in one family.
+    pub fn count(&self, port: &ServicePort, family: Family) -> usize {
+        let listing = self.0.get(&(&*port.name, port.protocol));
+        let endpoints = listing.iter().flat_map(|it| &it.slices).flat_map(|it| &it.0.endpoints);
+        endpoints.filter(|it| Family::of(it.ip) == family).count()
+    }
+
     /// A port's endpoints in one family, in address order.
     pub(super) fn candidates(
         &self,

@@ -15,7 +15,7 @@ use crate::{
     cluster::Cluster,
     limits::{Limits, address_pairs},
     model::{Candidate, Family, ObjectName, Policy, Service, ServicePort, Viewpoint},
-    select::{SlicesByPort, locality, select},
+    select::{Share, SlicesByPort, locality, select},
     steering::{Detour, Tier},
 };
 
@@ -257,7 +257,8 @@ impl Planner<'_> {
         let frontends: BTreeMap<_, _> = won
             .iter()
             .map(|&(key, kind)| {
-                let mut frontend = self.frontend(kind);
+                let mut frontend =
+                    Frontend { algorithm: steering.algorithm, ..self.frontend(kind) };
                 frontend.flags.set(FrontendFlags::HAS_ENDPOINTS, !selection.cluster.is_empty());
                 let guarded = kind == FrontendKind::LOAD_BALANCER && !ranges.is_empty();
                 frontend.flags.set(FrontendFlags::GUARDED, guarded);
@@ -282,10 +283,12 @@ impl Planner<'_> {
             backend.tag = place.map_or(Tag::NONE, |place| tags[place]);
             backend
         };
-        let mut cluster: Vec<_> = selection.cluster.iter().map(backend).collect();
-        if let Some(shares) = &selection.shares {
-            set_shares(&mut cluster, shares);
-        }
+        let set = |candidates: &[Candidate], shares: Option<&[Share]>| {
+            let mut set: Vec<_> = candidates.iter().map(backend).collect();
+            shares.filter(|_| !set.is_empty()).into_iter().for_each(|it| set_shares(&mut set, it));
+            set
+        };
+        let cluster = set(&selection.cluster, selection.shares.as_deref());
         let ready = selection.all.iter().filter(|it| it.endpoint.ready && !is_drained(it));
         let has_wider = self.has_failover
             && self.port.protocol != Protocol::SCTP
@@ -315,7 +318,7 @@ impl Planner<'_> {
             frontends,
             cluster,
             wider: ready.filter(|_| has_wider).map(backend).collect(),
-            local: selection.local.iter().map(backend).collect(),
+            local: set(&selection.local, selection.local_shares.as_deref()),
             members: serving.filter(|_| has_members).map(member).collect(),
             ranges,
         }

@@ -2,15 +2,20 @@
 
 use lb_common::Backend;
 
-use crate::overload::real;
+use crate::{overload::real, select::Share};
 
 const DRAWS: f64 = 4_294_967_296.0;
 
 /// Gives each backend its share. The shares add up to one.
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "both are in range")]
-pub(super) fn set_shares(set: &mut [Backend], shares: &[f64]) {
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "all are in range")]
+pub(super) fn set_shares(set: &mut [Backend], shares: &[Share]) {
+    let greatest = shares.iter().map(|it| it.part).fold(0.0, f64::max);
+    for (backend, share) in set.iter_mut().zip(shares) {
+        backend.weight = (share.part / greatest * f64::from(u16::MAX)).ceil() as u16;
+        backend.weighting = share.weighting;
+    }
     // How many places' worth of draws each backend is still owed.
-    let mut owed: Vec<_> = shares.iter().map(|share| share * real(set.len())).collect();
+    let mut owed: Vec<_> = shares.iter().map(|share| share.part * real(set.len())).collect();
     let (mut light, mut heavy): (Vec<_>, Vec<_>) =
         (0..set.len()).partition(|place| owed[*place] < 1.0);
     while let (Some(place), Some(&alias)) = (light.pop(), heavy.last()) {

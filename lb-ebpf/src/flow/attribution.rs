@@ -4,7 +4,7 @@ use lb_common::{
     AddressFlags, Chooser, Entry, EventKind, Locality, Place, Protocol, Role, ServiceId,
 };
 
-use super::{events, meter, work::Work};
+use super::{events, load, meter, vitals, work::Work};
 use crate::{
     pick::service,
     sys::{global::global, maps},
@@ -55,7 +55,7 @@ global!(
         let is_told = chooser == Chooser::ZONELB
             && entry.role == Role::BACKEND_ONLY
             && protocol == Protocol::TCP;
-        if settle(entry) && !is_told {
+        if settle(work, entry) && !is_told {
             // The fallback has chosen, and a hook must choose the same for the client's next connection.
             if is_dnat && work.frontend.affinity_seconds != 0 {
                 service::remember_affinity(&work.frontend, &entry.client().addr, &entry.backend());
@@ -66,13 +66,17 @@ global!(
 );
 
 /// Counts what an entry has held until its Service and place were known. Returns whether that
-/// includes a new connection.
+/// includes a new connection. If it is translated, `work` has its frontend.
 #[inline(always)]
-pub fn settle(entry: &mut Entry) -> bool {
+pub fn settle(work: &mut Work, entry: &mut Entry) -> bool {
     let is_new = core::mem::take(&mut entry.is_new) != 0;
     let held = if core::mem::replace(&mut entry.is_attributed, 1) == 0 { entry.bytes } else { 0 };
     if entry.service != ServiceId::NONE && (is_new || held != 0) {
         meter::count_for_service(entry, 0, held, is_new.into());
+    }
+    if is_new && entry.is_dnat != 0 {
+        load::note_opening(entry, &work.frontend);
+        vitals::note_opening(work, entry);
     }
     is_new
 }

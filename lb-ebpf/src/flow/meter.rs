@@ -3,8 +3,10 @@
 use lb_common::{Addr, Direction, Entry, PeerId, ServiceId, TrafficCounters, UsageKey};
 
 use crate::sys::{
+    atomic,
     global::global,
-    maps::{USAGE, USAGE_REST},
+    layout::rarely,
+    maps::{BACKEND_BYTES, MEASURING, USAGE, USAGE_REST},
 };
 
 static NOTHING: TrafficCounters =
@@ -30,6 +32,11 @@ const fn direction(is_reply: u64) -> Direction {
 global!(
     pub fn count_for_service(entry: &Entry, is_reply: u64, bytes: u64, connections: u64) {
         add(entry.service_key(), direction(is_reply), bytes, connections);
+        if rarely(MEASURING.get(&0).is_some_and(|it| *it != 0))
+            && let Some(mut sum) = BACKEND_BYTES.get_or(&entry.service_backend(), &0)
+        {
+            atomic::add_double(&mut sum, bytes);
+        }
     }
 );
 

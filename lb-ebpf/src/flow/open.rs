@@ -5,7 +5,7 @@ use lb_common::{
     Role, ServiceId,
 };
 
-use super::{attribution, cache, events, peer, work::Work};
+use super::{attribution, cache, events, load, peer, work::Work};
 use crate::{
     packet::{
         log::note,
@@ -29,7 +29,8 @@ pub fn caller(entry: &Entry) -> Caller {
         return Caller::node(entry.key.protocol);
     }
     let origin = if entry.is_local_client == 0 { Origin::OUTSIDE } else { Origin::POD };
-    Caller { addr: entry.key.src, link: entry.arrives_on, origin, protocol: entry.key.protocol }
+    let (addr, link, protocol) = (entry.key.src, entry.arrives_on, entry.key.protocol);
+    Caller { addr, link, origin, protocol, trusts_others: true }
 }
 
 global!(
@@ -69,7 +70,7 @@ pub fn open(skb: Skb, work: &mut Work, entry: &mut Entry) {
 
 #[inline(always)]
 fn prepare_choice(work: &mut Work, entry: &Entry, device: DeviceFlags) {
-    (work.choice.caller, work.choice.source) = (caller(entry), entry.key.src);
+    (work.choice.caller, work.choice.draw.source) = (caller(entry), entry.key.src);
     work.choice.client = service::client(&entry.key.src, device);
 }
 
@@ -111,7 +112,7 @@ global!(
             (backend.endpoint.addr, backend.endpoint.port);
         (entry.place, entry.is_dnat) = (Place::new(backend.locality, backend.domain), 1);
         count(Counter::FlowsOpened);
-        attribution::settle(entry);
+        attribution::settle(work, entry);
         let kind =
             if entry.has_failed_over == 0 { EventKind::OPENED } else { EventKind::FAILED_OVER };
         events::tell(work, entry, kind, Chooser::ZONELB.0);
@@ -140,6 +141,8 @@ pub fn fail_over(skb: Skb, work: &mut Work, entry: &mut Entry) -> bool {
         return false;
     }
     note(Counter::Failovers, &entry.key);
+    events::tell(work, entry, EventKind::GIVEN_UP, 0);
+    load::note_closing(entry);
     (entry.has_failed_over, entry.is_new, entry.opened_at) = (1, 1, work.now);
     (entry.is_tracked, entry.review_at, entry.progress.has_left) = (0, 0, 0);
     assign(work, entry);

@@ -1,11 +1,11 @@
 //! Compares an entry with conntrack: for each new connection, and then at most once a second.
 
 use lb_common::{
-    Client, Counter, DeviceFlags, Entry, Protocol, Role, SECOND, SettingsFlags, Tag, TcpState,
-    TrackedStatus, Tuple,
+    Client, Counter, DeviceFlags, Entry, Protocol, Role, SECOND, ServiceId, SettingsFlags, Tag,
+    TcpState, TrackedStatus, Tuple,
 };
 
-use super::{attribution, cache, open, peer, work::Work};
+use super::{attribution, cache, open, peer, vitals, work::Work};
 use crate::{
     packet::skb::Skb,
     pick::{outliers, service},
@@ -145,6 +145,9 @@ fn adopt(skb: Skb, work: &mut Work, entry: &mut Entry, is_leaving: u64) {
     if entry.is_counting() {
         attribution::attribute(work, entry);
         peer::place_peer(entry);
+        if entry.is_dnat != 0 && entry.service != ServiceId::NONE {
+            vitals::sample(work, entry);
+        }
     }
 }
 
@@ -217,7 +220,7 @@ fn adopt_untracked(skb: Skb, work: &mut Work, entry: &mut Entry) {
 
 /// Ends conntrack's entry if the packet at hand, which could open a connection, is to do that.
 #[inline(always)]
-fn end_if_outdated(skb: Skb, work: &mut Work, entry: &Entry) -> bool {
+fn end_if_outdated(skb: Skb, work: &mut Work, entry: &mut Entry) -> bool {
     let settings = maps::settings().map(|it| it.flags).unwrap_or_default();
     // Otherwise the tables do not tell what another proxy serves.
     let is_serving = !settings.intersects(SettingsFlags::OBSERVING | SettingsFlags::DRAINING);
@@ -233,7 +236,7 @@ fn end_if_outdated(skb: Skb, work: &mut Work, entry: &Entry) -> bool {
 }
 
 #[inline(always)]
-fn has_lost_backend(work: &mut Work, entry: &Entry) -> bool {
+fn has_lost_backend(work: &mut Work, entry: &mut Entry) -> bool {
     if attribution::find_frontend(work, entry) {
         return has_left_service(work, entry);
     }
@@ -242,8 +245,19 @@ fn has_lost_backend(work: &mut Work, entry: &Entry) -> bool {
 }
 
 global!(
+    /// A UDP flow that was given an ejected backend, for lack of another, stays. So does one that is
+    /// being answered, whatever other clients say of its backend.
+    fn has_ejected_backend(entry: &mut Entry) -> bool {
+        let replies = cache::opposite(entry).map_or(0, |it| it.turns.sent.into());
+        let trusts_others = core::mem::replace(&mut entry.asked_up_to, replies) == replies;
+        let caller = outliers::Caller { trusts_others, ..open::caller(entry) };
+        outliers::is_ejected_since(&caller, &entry.backend(), entry.opened_at)
+    }
+);
+
+global!(
     /// Forged SYNs can make a connection look abandoned, but cannot take its backend out of the Service.
-    fn has_left_service(work: &Work, entry: &Entry) -> bool {
+    fn has_left_service(work: &Work, entry: &mut Entry) -> bool {
         let (frontend, backend) = (&work.frontend, entry.backend());
         let member = service::member(frontend.port, &backend);
         // An external IP can be its own backend.
@@ -253,10 +267,8 @@ global!(
         }
         let (is_served, counter) = if entry.key.protocol == Protocol::UDP {
             let client = service::client(&entry.key.src, maps::device(entry.arrives_on));
-            // A flow that was given an ejected backend, for lack of another, stays.
             let is_served = member.is_some_and(|it| frontend.keeps(&it, client))
-                && !(maps::settings().is_some_and(|it| it.fails_over())
-                    && outliers::is_ejected_since(&open::caller(entry), &backend, entry.opened_at));
+                && !(outliers::are_skipped(frontend) && has_ejected_backend(entry));
             (is_served, Counter::UdpHealed)
         } else {
             let has = |set| service::set_contains(set, &backend);

@@ -22,6 +22,8 @@ pub struct Work {
     pub now: u64,
     /// The tick in which `now` was read.
     tick: u64,
+    /// When this CPU last began to time an exchange as a sample.
+    pub sampled_at: u64,
     /// Read before conntrack is, so that a lease never outlives the epoch of what it was made from.
     pub epoch: u32,
     /// The key of an entry that is looked for.

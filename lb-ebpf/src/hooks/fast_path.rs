@@ -6,7 +6,7 @@ use crate::{
     flow::{
         cache,
         lease::{self, Arrival},
-        meter,
+        meter, vitals,
     },
     packet::{
         bytes::Packet,
@@ -57,6 +57,7 @@ pub fn follow(entry: &mut Entry, headers: &Headers, now: u64) {
     entry.sequence.advance(&headers.segment);
     (entry.heard_at, entry.turns.sent) = (now, entry.turns.sent.wrapping_add(1));
     meter::count_packet(entry, entry.direction(), headers.size);
+    vitals::follow(entry, entry.direction(), &headers.segment);
 }
 
 /// The stack leaves a packet in a pod's queue, which handing the next to the peer would jump. TCP

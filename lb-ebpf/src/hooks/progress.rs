@@ -3,7 +3,7 @@
 use lb_common::{Direction, Entry, EventKind, Protocol, TcpFlags};
 
 use crate::{
-    flow::{events, meter, open, work::Work},
+    flow::{events, load, meter, open, vitals, work::Work},
     pick::outliers,
     sys::{global::global, layout::rarely, maps},
 };
@@ -12,24 +12,31 @@ use crate::{
 #[inline(always)]
 pub fn follow(work: &mut Work, entry: &mut Entry, direction: Direction, is_believed: bool) {
     let (segment, was_opening) = (&work.headers.segment, entry.is_opening());
+    let was_timed = entry.timed != 0;
     let is_ignored = segment.flags.contains(TcpFlags::RST) && !is_believed;
     let step = if is_ignored { None } else { entry.observe(direction, segment, work.now) };
+    if !is_ignored {
+        vitals::follow(entry, direction, segment);
+    }
     if !entry.is_counting() {
         return;
     }
     meter::count_packet(entry, direction, work.headers.size);
     if rarely(was_opening) && entry.is_dnat != 0 && entry.key.protocol == Protocol::TCP {
-        note_handshake(work, entry, direction as u64);
+        note_handshake(work, entry, direction as u64, was_timed.into());
     }
     if let Some(step) = step {
+        if step == EventKind::CLOSED {
+            load::note_closing(entry);
+        }
         let detail = if step == EventKind::CLOSED { entry.progress.reset } else { 0 };
         events::tell(work, entry, step, detail);
     }
 }
 
 global!(
-    fn note_handshake(work: &Work, entry: &Entry, is_reply: u64) {
-        if !maps::settings().is_some_and(|it| it.fails_over()) {
+    fn note_handshake(work: &Work, entry: &Entry, is_reply: u64, is_timed: u64) {
+        if is_timed == 0 && !maps::settings().is_some_and(|it| it.fails_over()) {
         } else if is_reply != 0 {
             outliers::note_answer(&open::caller(entry), &entry.backend());
         } else if work.headers.segment.opens() {

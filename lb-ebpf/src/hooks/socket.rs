@@ -117,6 +117,7 @@ global!(
     fn pick_for_socket(work: &mut Work, entry: &mut Entry) -> bool {
         (entry.key, entry.translated) = (work.key.reversed(), work.key.reversed());
         (entry.role, entry.is_local_client, entry.is_attributed) = (Role::BACKEND_ONLY, 1, 0);
+        (entry.is_dnat, entry.timed) = (1, 0);
         if !attribution::find_frontend(work, entry) {
             return false;
         }
@@ -126,7 +127,7 @@ global!(
             return false;
         }
         let Work { choice, frontend, key, .. } = work;
-        (choice.caller, choice.source) = (Caller::node(Protocol::TCP), key.src);
+        (choice.caller, choice.draw.source) = (Caller::node(Protocol::TCP), key.src);
         choice.client = Client::Inside;
         if !failover::choose(choice, frontend) {
             return false;
@@ -145,7 +146,7 @@ global!(
         // The egress hook counts the connection, unless its packets never leave the node.
         entry.is_new = service::own(&entry.key.src).is_some().into();
         count(Counter::SocketsTranslated);
-        attribution::settle(entry);
+        attribution::settle(work, entry);
         events::tell(work, entry, EventKind::OPENED, Chooser::ZONELB.0);
     }
 );

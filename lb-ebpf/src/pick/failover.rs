@@ -2,19 +2,21 @@
 
 use core::ops::ControlFlow;
 
+use bytemuck::Zeroable;
 use lb_common::{
-    Addr, Backend, BackendKey, Client, Counter, Frontend, Locality, Membership, Protocol, SECOND,
-    SetRef, Settings,
+    Addr, Algorithm, Backend, BackendKey, Client, Counter, Frontend, Locality, Membership,
+    Protocol, SECOND, ServiceBackend, SetRef, Weighting,
 };
 
 use super::{
+    algorithm::Draw,
     outliers::{self, Caller},
     service,
 };
 use crate::sys::{
     global::global,
     kernel,
-    maps::{self, BACKENDS, SUSPECTS, count},
+    maps::{BACKENDS, SUSPECTS, VITALS, count},
 };
 
 /// How long a backend that left a SYN unanswered is the last choice for other retries.
@@ -38,7 +40,7 @@ pub enum Cause {
 /// The choice of a backend for one connection. It is too large for the stack.
 pub struct Choice {
     pub caller: Caller,
-    pub source: Addr,
+    pub draw: Draw,
     pub client: Client,
     /// The one that is chosen, or that is to be passed over.
     pub backend: Backend,
@@ -55,22 +57,40 @@ pub struct Choice {
 global!(
     /// Chooses for the choice's caller, source and client.
     pub fn choose(choice: &mut Choice, frontend: &Frontend) -> bool {
-        let Some(backend) = service::pick(frontend, choice.client, &choice.source) else {
+        let protocol = choice.caller.protocol;
+        let Some(backend) = service::pick(&mut choice.draw, frontend, choice.client, protocol)
+        else {
             return false;
         };
-        choice.backend = *backend;
+        (choice.backend, choice.caller.trusts_others) = (*backend, !choice.draw.is_bound);
+        if frontend.algorithm == Algorithm::ADAPTIVE
+            && protocol == Protocol::TCP
+            && !choice.draw.is_bound
+        {
+            note_rank(choice, frontend);
+        }
         true
+    }
+);
+
+global!(
+    /// The agent judges the preferred backends by the spare ones too.
+    fn note_rank(choice: &Choice, frontend: &Frontend) {
+        let key = ServiceBackend::new(frontend.service, choice.backend.endpoint);
+        if let Some(mut vitals) = VITALS.get_or(&key, &Zeroable::zeroed()) {
+            vitals.is_spare = choice.backend.weighting.contains(Weighting::SPARE).into();
+        }
     }
 );
 
 /// Replaces the backend that [`choose`] has chosen, if it is ejected and there is another.
 #[inline(always)]
 pub fn avoid_ejected(choice: &mut Choice, frontend: &Frontend) {
-    if maps::settings().is_some_and(|it| Settings::fails_over(&it))
+    if outliers::are_skipped(frontend)
         && choice.caller.protocol != Protocol::SCTP
         && outliers::is_skipped(&choice.caller, &choice.backend.endpoint)
     {
-        choice.cause = Cause::Ejected;
+        (choice.cause, choice.caller.trusts_others) = (Cause::Ejected, true);
         if choose_another(choice, frontend) {
             count(Counter::Skips);
         }
@@ -95,14 +115,17 @@ fn rank(choice: &Choice, backend: &Backend) -> u32 {
     }
     let answers = SUSPECTS.get(&backend.endpoint).is_none_or(|until| *until <= kernel::now());
     let is_apart = backend.domain != choice.backend.domain;
-    let is_preferred = choice.is_preferred && (is_apart || choice.cause != Cause::SilentToo);
+    let is_avoided = backend.weighting.contains(Weighting::AVOIDED);
+    let is_usual = !is_avoided && !backend.weighting.contains(Weighting::SPARE);
+    let is_preferred =
+        choice.is_preferred && is_usual && (is_apart || choice.cause != Cause::SilentToo);
     let is_near = matches!(backend.locality, Locality::SAME_NODE | Locality::SAME_ZONE);
     let is_in_region = backend.membership.contains(Membership::IN_REGION);
     let rank = if is_first && is_preferred {
         u32::MAX
     } else {
         u32::from(is_healthy) << 5
-            | u32::from(answers || is_first) << 4
+            | u32::from((answers || is_first) && !is_avoided) << 4
             | u32::from(is_preferred) << 3
             | u32::from(is_apart && !is_first) << 2
             | u32::from(is_near) << 1
@@ -139,7 +162,8 @@ global!(
         }
         // Affinity does not hold outside the preferred set, so such a client always draws the same lots.
         let is_sticky = frontend.affinity_seconds != 0;
-        choice.seed = if is_sticky { mix(&choice.source, 0) } else { kernel::random() };
+        let is_hashed = is_sticky || frontend.algorithm == Algorithm::SOURCE_HASH;
+        choice.seed = if is_hashed { mix(&choice.draw.source, 0) } else { kernel::random() };
         (choice.score, choice.place) = (0, BackendKey { set: 0, index: 0 });
         consider(choice, frontend.set(choice.client), true);
         if frontend.policy(choice.client) == Membership::CLUSTER
@@ -150,7 +174,7 @@ global!(
         let Some(backend) = BACKENDS.get(&{ choice.place }) else { return false };
         choice.backend = *backend;
         if is_sticky {
-            service::remember_affinity(frontend, &choice.source, &choice.backend.endpoint);
+            service::remember_affinity(frontend, &choice.draw.source, &choice.backend.endpoint);
         }
         true
     }

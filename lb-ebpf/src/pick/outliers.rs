@@ -1,14 +1,17 @@
 //! Outlier detection: learns which backends leave SYNs unanswered, and says who is to skip them.
 
 use bytemuck::Zeroable;
-use lb_common::{Addr, BackendHealth, ClientBackend, Endpoint, Origin, Port, Protocol, Unanswered};
+use lb_common::{
+    Addr, Algorithm, BackendHealth, ClientBackend, Endpoint, Frontend, Origin, Port, Protocol,
+    Unanswered,
+};
 
 use crate::sys::{
     atomic,
     global::global,
     kernel,
     map::{Map, Value},
-    maps::{BACKEND_HEALTH, OUTSIDE_UNANSWERED, UNANSWERED},
+    maps::{self, BACKEND_HEALTH, OUTSIDE_UNANSWERED, UNANSWERED},
 };
 
 /// A client, as far as outlier detection is concerned.
@@ -20,12 +23,21 @@ pub struct Caller {
     pub link: u32,
     pub origin: Origin,
     pub protocol: Protocol,
+    /// Whether it goes by an ejection for the whole node. One with a session to lose does not, as
+    /// the others may only be denied by a policy.
+    pub trusts_others: bool,
+}
+
+/// Whether a frontend's clients skip ejected backends.
+#[inline(always)]
+pub fn are_skipped(frontend: &Frontend) -> bool {
+    frontend.algorithm == Algorithm::ADAPTIVE || maps::settings().is_some_and(|it| it.fails_over())
 }
 
 impl Caller {
     #[inline(always)]
     pub const fn node(protocol: Protocol) -> Self {
-        Self { addr: Addr([0; 4]), link: 0, origin: Origin::NODE, protocol }
+        Self { addr: Addr([0; 4]), link: 0, origin: Origin::NODE, protocol, trusts_others: true }
     }
 
     #[inline(always)]
@@ -94,7 +106,8 @@ global!(
     pub fn is_ejected_since(caller: &Caller, backend: &Endpoint, time: u64) -> bool {
         let (key, now) = (caller.key(backend), kernel::now());
         let own = caller.unanswered().get(&key).map_or(0, |it| it.skipped_since(now));
-        own.max(BACKEND_HEALTH.get(&key.backend).map_or(0, |it| it.skipped_since(now))) > time
+        let health = BACKEND_HEALTH.get(&key.backend).filter(|_| caller.trusts_others);
+        own.max(health.map_or(0, |it| it.skipped_since(now))) > time
     }
 );
 

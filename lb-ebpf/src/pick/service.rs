@@ -8,6 +8,7 @@ use lb_common::{
     RangeKey, SECOND, SetRef, Target,
 };
 
+use super::algorithm::{self, Draw};
 use crate::sys::{
     global::global,
     kernel,
@@ -87,23 +88,31 @@ global!(
     }
 );
 
-/// The backend for a new connection from `source`.
+/// The backend for a new connection from the draw's source.
 #[inline(always)]
-pub fn pick(frontend: &Frontend, client: Client, source: &Addr) -> Option<Value<Backend>> {
-    if frontend.affinity_seconds == 0 {
-        return draw(frontend.set(client));
-    }
-    let now = kernel::now();
-    if let Some(mut last) = AFFINITY.get(&AffinityKey { port: frontend.port, client: *source })
+pub fn pick(
+    draw: &mut Draw,
+    frontend: &Frontend,
+    client: Client,
+    protocol: Protocol,
+) -> Option<Value<Backend>> {
+    draw.is_bound = false;
+    if frontend.affinity_seconds != 0
+        && let Some(mut last) =
+            AFFINITY.get(&AffinityKey { port: frontend.port, client: draw.source })
+        && let now = kernel::now()
         && last.used_at + u64::from(frontend.affinity_seconds) * SECOND > now
         && let Some(backend) = member(frontend.port, &last.backend)
         && backend.membership.intersects(frontend.policy(client))
     {
-        last.used_at = now;
+        (last.used_at, draw.is_bound) = (now, true);
         return Some(backend);
     }
-    draw(frontend.set(client))
-        .inspect(|backend| remember_affinity(frontend, source, &backend.endpoint))
+    let backend = algorithm::pick(draw, frontend, frontend.set(client), protocol)?;
+    if frontend.affinity_seconds != 0 {
+        remember_affinity(frontend, &draw.source, &backend.endpoint);
+    }
+    Some(backend)
 }
 
 global!(
@@ -112,16 +121,6 @@ global!(
         AFFINITY.put(&AffinityKey { port: frontend.port, client: *source }, &affinity);
     }
 );
-
-#[inline(always)]
-fn draw(set: SetRef) -> Option<Value<Backend>> {
-    let index = ((u64::from(kernel::random()) * u64::from(set.len)) >> 32) as u32;
-    let drawn = BACKENDS.get(&BackendKey { set: set.id, index })?;
-    if drawn.diverted == 0 || kernel::random() >= drawn.diverted {
-        return Some(drawn);
-    }
-    BACKENDS.get(&BackendKey { set: set.id, index: drawn.alias })
-}
 
 /// What traffic to this very port of an endpoint counts for.
 #[inline(always)]

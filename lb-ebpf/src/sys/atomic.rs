@@ -54,3 +54,10 @@ pub fn add(place: &mut u32, amount: u32) -> u32 {
     }
     old
 }
+
+/// [`add`], for a double word.
+#[inline(always)]
+pub fn add_double(place: &mut u64, amount: u64) {
+    // SAFETY: it touches only `place`.
+    unsafe { asm!("lock *(u64 *)({} + 0) += {}", in(reg) place, in(reg) amount) };
+}

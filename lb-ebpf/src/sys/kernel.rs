@@ -2,7 +2,9 @@
 
 use core::{arch::asm, ffi::c_void, ops::ControlFlow, ptr::NonNull};
 
-use aya_ebpf::helpers::{bpf_get_prandom_u32, bpf_jiffies64, bpf_ktime_get_coarse_ns, bpf_loop};
+use aya_ebpf::helpers::{
+    bpf_get_prandom_u32, bpf_jiffies64, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns, bpf_loop,
+};
 use lb_common::Constants;
 
 use super::atomic;
@@ -34,6 +36,13 @@ pub fn non_null<T>(pointer: *mut T) -> Option<NonNull<T>> {
 pub fn now() -> u64 {
     // SAFETY: it takes no arguments.
     unsafe { bpf_ktime_get_coarse_ns() }
+}
+
+/// An exact clock, which wraps around.
+#[inline(always)]
+pub fn microseconds() -> u32 {
+    // SAFETY: it takes no arguments.
+    (unsafe { bpf_ktime_get_ns() } / 1000) as u32
 }
 
 /// The count of timer ticks. The kernel turns this call into one load.

@@ -4,7 +4,8 @@ use aya_ebpf::{macros::map, maps::RingBuf};
 use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendHealth, BackendKey, Bucket,
     ClientBackend, Counter, DeviceFlags, Endpoint, Entry, Frontend, FrontendKey, MemberKey, PeerId,
-    Permit, RangeKey, Settings, Target, Tracer, TrafficCounters, Tuple, Unanswered, UsageKey,
+    Permit, RangeKey, ServiceBackend, ServiceId, Settings, Target, Tracer, TrafficCounters, Tuple,
+    Unanswered, UsageKey, Vitals,
 };
 
 use super::map::{Growing, Map, SIZED_BY_AGENT, Value};
@@ -50,6 +51,21 @@ pub static OUTSIDE_UNANSWERED: Map<ClientBackend, Unanswered> = Map::lru(2048);
 /// Backends that have left a SYN unanswered, and until when that counts against them.
 #[map(name = "suspects")]
 pub static SUSPECTS: Map<Endpoint, u64> = Map::lru(4096);
+
+#[map(name = "vitals")]
+pub static VITALS: Map<ServiceBackend, Vitals> = Map::hash(8192);
+#[map(name = "loads")]
+pub static LOADS: Map<ServiceBackend, u32> = Map::hash(16_384);
+/// Until when a Service's new connections fill vacancies.
+#[map(name = "evening")]
+pub static EVENING: Map<ServiceId, u64> = Map::hash(64);
+#[map(name = "vacancies")]
+pub static VACANCIES: Map<ServiceBackend, u32> = Map::hash(4096);
+/// Nonzero while each backend's bytes are counted.
+#[map(name = "measuring")]
+pub static MEASURING: Map<u32, u32> = Map::array(1);
+#[map(name = "backend_bytes")]
+pub static BACKEND_BYTES: Map<ServiceBackend, u64> = Map::hash(8192);
 
 #[map(name = "counters")]
 static COUNTERS: Map<u32, u64> = Map::per_cpu_array(Counter::SLOTS);

@@ -2,7 +2,7 @@
 
 mod pod;
 
-use std::{borrow::Cow, collections::BTreeMap, fmt::Debug, net::IpAddr, str::FromStr};
+use std::{borrow::Cow, collections::BTreeMap, fmt::Debug, net::IpAddr};
 
 use anyhow::{Context, Result, bail};
 use k8s_openapi::api::{core::v1 as core, discovery::v1 as discovery};
@@ -13,9 +13,8 @@ use lb_core::{
         Family, Node, ObjectName, Policy, Preference, Service, ServicePort, Slice, SliceEndpoint,
         SlicePort,
     },
-    overload,
     prices::Provider,
-    steering,
+    settings::{KEYS, PREFIX, Setting, Settings},
     text::{Faults, excerpt},
     zone_config::ConfigMapData,
 };
@@ -175,6 +174,8 @@ fields! {
         #[serde(rename = "zonelb/max-overload")] max_overload: Option<String>,
         #[serde(rename = "zonelb/demand")] demand: Option<String>,
         #[serde(rename = "zonelb/prefer")] prefer: Option<String>,
+        #[serde(rename = "zonelb/algorithm")] algorithm: Option<String>,
+        #[serde(rename = "zonelb/slow-start")] slow_start: Option<String>,
     }
     PortFields { name: Option<Box<str>>, protocol: Option<String>, port: i64, node_port: i64 }
 
@@ -226,7 +227,9 @@ fields! {
         taints: Vec<Taint>,
     }
     Taint { key: String }
-    NodeStatus { addresses: Vec<NodeAddress> }
+    NodeStatus { addresses: Vec<NodeAddress>, conditions: Vec<NodeCondition> }
+    // In a file, the status may be a bare true.
+    NodeCondition { r#type: String, status: Value }
     NodeAddress { r#type: String, address: String }
 }
 
@@ -302,16 +305,29 @@ fn each<T>(
     snug(texts.into_iter().filter_map(parse).collect())
 }
 
-/// A bad value is ignored alone.
-fn annotation<T: FromStr<Err = anyhow::Error>>(
-    ignored: &mut Faults,
-    key: &str,
-    text: Option<String>,
-) -> Option<T> {
-    let text = text?;
-    text.parse()
-        .inspect_err(|error| ignored.add(format_args!("{key} {:?}: {error}", excerpt(&text))))
-        .ok()
+impl Annotations {
+    /// A bad value is ignored alone.
+    fn settings(&self, ignored: &mut Faults) -> Option<Box<Settings>> {
+        let mut settings = Settings::default();
+        // A Service that has turned topology off has said so for the defaults too.
+        if self.topology_mode().is_some() {
+            settings.tiers = Setting::Off;
+        }
+        let texts =
+            [&self.prefer, &self.max_overload, &self.demand, &self.algorithm, &self.slow_start];
+        for (key, text) in
+            KEYS.into_iter().zip(texts).filter_map(|(key, it)| Some((key, it.as_ref()?)))
+        {
+            let complain =
+                |error| ignored.add(format_args!("{PREFIX}{key} {:?}: {error}", excerpt(text)));
+            settings.set(key, text).unwrap_or_else(complain);
+        }
+        (settings != Settings::default()).then(|| settings.into())
+    }
+
+    fn topology_mode(&self) -> Option<&str> {
+        self.old_topology_mode.as_deref().or(self.topology_mode.as_deref())
+    }
 }
 
 impl Kind for ConfigMapData {
@@ -362,16 +378,12 @@ impl Kind for Service {
         let external_policy = policy(&spec.external_traffic_policy);
         let is_checked = spec.r#type == "LoadBalancer" && external_policy == Policy::Local;
         let timeout = spec.session_affinity_config.client_ip.timeout_seconds;
-        let Annotations { topology_mode, old_topology_mode, max_overload, demand, prefer, .. } =
-            metadata.annotations;
         Ok(Some(Self {
             preference: Preference::of(
-                old_topology_mode.or(topology_mode).as_deref(),
+                metadata.annotations.topology_mode(),
                 &spec.traffic_distribution,
             ),
-            max_overload: annotation(ignored, overload::ANNOTATION, max_overload),
-            demand: annotation(ignored, steering::DEMAND, demand),
-            tiers: annotation(ignored, steering::PREFER, prefer),
+            settings: metadata.annotations.settings(ignored),
             has_selector,
             created: metadata.creation_timestamp,
             cluster_ips: snug(cluster_ips),
@@ -474,6 +486,10 @@ impl Kind for Node {
             region: metadata.label(REGION_LABEL),
             addresses,
             all_addresses,
+            is_down: status
+                .conditions
+                .iter()
+                .any(|it| it.r#type == "Ready" && it.status != "True" && it.status != true),
             provider: Provider::of(&spec.provider_id),
             pod_cidrs: spec.pod_cidrs.iter().filter_map(|text| lenient::cidr(text)).collect(),
             eligible: metadata.deletion_timestamp.is_none()

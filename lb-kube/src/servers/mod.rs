@@ -74,7 +74,7 @@ struct Progress {
 }
 
 struct State {
-    watches: [Progress; 7],
+    watches: [Progress; 8],
     /// Until when each server is to be left alone.
     paused: Vec<Instant>,
     unreached_at: Option<Instant>,
@@ -141,7 +141,7 @@ impl Servers {
             watched_at: None,
         };
         let state =
-            State { watches: [progress; 7], paused: vec![now; urls.len()], unreached_at: None };
+            State { watches: [progress; 8], paused: vec![now; urls.len()], unreached_at: None };
         Ok(Arc::new(Self {
             config,
             urls,

@@ -31,6 +31,7 @@ pub async fn watch_all(
         configs::watch(servers, 3, zone_config::ZONES, |it| read(zone_config::ZONES, it)),
         configs::watch(servers, 4, zone_config::DEMAND, |it| read(zone_config::DEMAND, it)),
         configs::watch(servers, 5, zone_config::RANGES, |it| read(zone_config::RANGES, it)),
-        futures::future::join_all(pods.map(|report| pods::watch(servers, 6, node, report))),
+        configs::watch(servers, 6, zone_config::DEFAULTS, |it| read(zone_config::DEFAULTS, it)),
+        futures::future::join_all(pods.map(|report| pods::watch(servers, 7, node, report))),
     );
 }

@@ -10,9 +10,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use k8s_openapi::api::core::v1::ConfigMap;
-use kube::{Api, Client, api::ListParams};
+use kube::{Client, api::ListParams};
 use lb_core::{
+    defaults::Defaults,
     model::{ObjectName, Service},
     overload::real,
     text::printable,
@@ -51,9 +51,17 @@ pub struct Balance {
 }
 
 async fn capped(client: &Client) -> Result<BTreeSet<ObjectName>> {
-    let mut names = BTreeSet::new();
+    let entries = api::config_map(client.clone(), zone_config::DEFAULTS).await;
+    let entries =
+        entries.inspect_err(|it| warn!("no Service gets a cap from the defaults: {it:#}"));
+    let (defaults, mut names) = (Defaults::read(&entries.unwrap_or_default()).0, BTreeSet::new());
     let take = |it: Object<Service>| {
-        names.extend(it.model.and_then(|it| it.max_overload).map(|_| it.name));
+        let service = it.model.filter(|it| !it.is_headless());
+        names.extend(
+            service
+                .and_then(|service| defaults.apply(&it.name, &service, None).cap)
+                .map(|_| it.name),
+        );
     };
     api::list(client, &api::collection("api/v1", None, "services"), ListParams::default(), take)
         .await
@@ -80,17 +88,11 @@ impl Balancer<'_> {
             printable(&list(silent.iter().map(|it| format!("{}: {}", it.agent, it.why)), 5))
         );
         let client = self.session.client()?;
-        let (capped, api) =
-            (capped(&client).await?, Api::<ConfigMap>::namespaced(client, zone_config::NAMESPACE));
-        let stored = api
-            .get_opt(zone_config::DEMAND)
+        let capped = capped(&client).await?;
+        let stored = api::config_map(client.clone(), zone_config::DEMAND)
             .await
-            .map_err(api::failure)
             .context("cannot read the weights")?;
-        let before = self
-            .imagined
-            .clone()
-            .unwrap_or_else(|| ConfigMapData(stored.and_then(|it| it.data).unwrap_or_default()));
+        let before = self.imagined.clone().unwrap_or(stored);
         let (written, seconds) = (zones::read_demands(&before).0, measurement.seconds());
         let (mut measured, mut after, mut lines) =
             (measurement.demands(|rate| rate.connections), ConfigMapData::default(), Vec::new());
@@ -119,7 +121,7 @@ impl Balancer<'_> {
         if self.request.dry_run {
             self.imagined = Some(after);
         } else if after != before {
-            api::apply_config_map(api.into_client(), zone_config::DEMAND, "zonelb-balance", &after)
+            api::apply_config_map(client, zone_config::DEMAND, "zonelb-balance", &after)
                 .await
                 .context("cannot write the weights")?;
         }

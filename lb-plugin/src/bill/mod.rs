@@ -3,6 +3,7 @@
 mod advice;
 pub mod advise;
 mod client;
+pub(crate) mod forecast;
 pub mod history;
 mod notes;
 mod page;
@@ -62,12 +63,8 @@ impl Source {
             || self.client.is_some()
     }
 
-    /// Agents that are named can be read without a cluster.
     fn session(&self) -> Result<Option<Session>> {
-        if self.agents.addresses.is_empty() || self.access.is_given() {
-            return self.access.open().map(Some);
-        }
-        Ok(None)
+        self.agents.session(&self.access)
     }
 
     async fn start<'a>(&self, session: Option<&'a Session>) -> Result<Meter<'a>> {

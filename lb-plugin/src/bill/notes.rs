@@ -30,6 +30,9 @@ impl Sample {
             ));
         }
         notes.extend(by_cause(&self.unanswered).chain(by_cause(&self.interrupted)));
+        notes.extend((!self.dark_zones.is_empty()).then(|| {
+            format!("Zone {} is dark or has no agent that answers, so there is no advice on replicas until it is back. `status` says more.", list(&self.dark_zones, 10))
+        }));
         let unknown = self.total.bytes_per_second.unknown;
         if unknown > 0.0 {
             notes.push(format!(

@@ -201,6 +201,8 @@ pub(super) struct Sample {
     /// The agents whose rates are those of a part of the time.
     pub interrupted: Vec<Silent>,
     pub changes: Vec<Change>,
+    /// The zones from which nothing is heard. While there is one, no change moves replicas.
+    pub dark_zones: Vec<String>,
     pub price: Option<Price>,
     /// Whether the Services could be read.
     #[serde(skip)]
@@ -288,6 +290,7 @@ impl Sample {
             has_advice: names.objects.is_some(),
             client: scope.client.map(ToString::to_string),
             changes: adviser.changes(&streams),
+            dark_zones: adviser.dark_zones,
             clients,
             zones,
             namespaces: ServiceRow::sorted(namespaces, price.as_ref()),

@@ -1,17 +1,25 @@
 //! Where `explain` takes the clients to be.
 
-use std::{collections::BTreeMap, str::FromStr, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, str::FromStr, time::Duration};
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lb_core::{demand::Demand, model::ObjectName, text::printable};
+use lb_core::{
+    demand::Demand,
+    model::{Candidate, ObjectName},
+    overload::real,
+    text::printable,
+};
 use log::warn;
 
 use super::routing::Clients;
 use crate::{
     api::{self, Access},
-    fleet::{Agents, Meter},
-    output::list,
+    fleet::{
+        Agents, Meter,
+        survey::{self, Loads},
+    },
+    output::{list, rounded},
 };
 
 const MEASURED_FOR: Duration = Duration::from_secs(5);
@@ -46,7 +54,7 @@ pub(super) struct Assumptions {
 pub(super) enum Demands {
     Even,
     Given(Demand),
-    Measured(BTreeMap<ObjectName, Demand>),
+    Measured(BTreeMap<ObjectName, Demand>, Loads),
 }
 
 impl Demands {
@@ -57,9 +65,7 @@ impl Demands {
     ) -> Result<Self> {
         match &assumptions.demand {
             None => Ok(Self::Even),
-            Some(Given::Measured) => {
-                api::block_on(measure(&assumptions.agents, access)).map(Self::Measured)
-            }
+            Some(Given::Measured) => api::block_on(measure(&assumptions.agents, access)),
             Some(Given::Weights(demand)) => {
                 let known: Vec<_> = clients
                     .places
@@ -84,8 +90,25 @@ impl Demands {
         match self {
             Self::Even => None,
             Self::Given(demand) => Some(demand),
-            Self::Measured(all) => all.get(service),
+            Self::Measured(all, _) => all.get(service),
         }
+    }
+
+    /// The bytes that were measured for these endpoints, in multiples of the mean of the ready ones.
+    #[expect(clippy::cast_precision_loss, reason = "a load needs no more digits")]
+    pub(super) fn loads(
+        &self,
+        service: &ObjectName,
+        endpoints: &[Candidate],
+    ) -> Option<BTreeMap<SocketAddr, f64>> {
+        let Self::Measured(_, loads) = self else { return None };
+        let (measured, ready) =
+            (loads.get(service)?, endpoints.iter().filter(|it| it.endpoint.ready).count());
+        let bytes = || {
+            endpoints.iter().filter_map(|it| Some((it.address, *measured.get(&it.address)? as f64)))
+        };
+        let mean = bytes().map(|it| it.1).sum::<f64>() / real(ready.max(1));
+        (mean > 0.0).then(|| bytes().map(|(address, it)| (address, rounded(it / mean))).collect())
     }
 
     pub(super) fn assumption(&self) -> String {
@@ -94,7 +117,7 @@ impl Demands {
             Self::Given(demand) => format!(
                 "the zones send traffic in the proportions {demand}, spread evenly over their nodes"
             ),
-            Self::Measured(_) => format!(
+            Self::Measured(..) => format!(
                 "each zone sends the share of a Service's bytes that it did in the last {MEASURED_FOR:?}, spread evenly over its nodes. \
                  For a Service that had no traffic, all zones count alike"
             ),
@@ -102,17 +125,20 @@ impl Demands {
     }
 }
 
-async fn measure(agents: &Agents, access: &Access) -> Result<BTreeMap<ObjectName, Demand>> {
+async fn measure(agents: &Agents, access: &Access) -> Result<Demands> {
     let session = if agents.addresses.is_empty() { Some(access.open()?) } else { None };
-    let mut meter = Meter::start(agents.find(session.as_ref()).await?, session.as_ref()).await?;
-    let measurement = meter.measure(MEASURED_FOR, true).await?.or_fail()?;
+    let (session, agents) = (session.as_ref(), agents.find(session.as_ref()).await?);
+    let rates = async {
+        Meter::start(agents.clone(), session).await?.measure(MEASURED_FOR, true).await?.or_fail()
+    };
+    let (measurement, loads) =
+        futures::try_join!(rates, survey::loads(&agents, session, MEASURED_FOR))?;
     if !measurement.silent.is_empty() {
         let silent = list(measurement.silent.iter().map(|it| &it.agent), 10);
         warn!("the measured demand is partial, as these have not answered: {}", printable(&silent));
     }
-    Ok(measurement
-        .demands(|rate| rate.bytes)
-        .into_iter()
-        .filter_map(|(name, weights)| Some((name, Demand::new(weights)?.in_percent())))
-        .collect())
+    let weights = measurement.demands(|rate| rate.bytes).into_iter();
+    let demands =
+        weights.filter_map(|(name, weights)| Some((name, Demand::new(weights)?.in_percent())));
+    Ok(Demands::Measured(demands.collect(), loads))
 }

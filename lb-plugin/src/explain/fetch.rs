@@ -96,7 +96,7 @@ impl Reader<'_> {
             break;
         }
         self.into.has_every_slice = true;
-        for name in [zone_config::ZONES, zone_config::DEMAND] {
+        for name in [zone_config::ZONES, zone_config::DEMAND, zone_config::DEFAULTS] {
             let outcome = self
                 .list(
                     ObjectKind::ConfigMap,

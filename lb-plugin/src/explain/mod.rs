@@ -14,18 +14,21 @@ mod node;
 mod outlook;
 mod report;
 mod routing;
+mod shift;
 mod snapshot;
 mod text;
 mod wanted;
 mod yaml;
 
 use std::{
+    collections::BTreeSet,
     io::Write,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
+use lb_common::Algorithm;
 use serde::{Serialize, Serializer};
 
 use self::{
@@ -40,11 +43,13 @@ pub(crate) use self::{
     effect::Effect,
     node::{FromNode, from_node, resolve},
     outlook::{CrossZoneCause, Objects, Outlook},
+    shift::Shift,
 };
 use crate::{
     api::{self, Access},
-    fleet::Roles,
+    fleet::{Roles, Survey},
     output::Format,
+    status::{self, Kind},
 };
 
 /// What to explain.
@@ -105,6 +110,27 @@ impl Explain {
             Roles::ask(agents, session.as_ref()).await
         });
         roles.ok()
+    }
+
+    /// A note for each outlier of these Services that the agents know of.
+    fn outliers(&self, services: &BTreeSet<String>) -> Vec<String> {
+        let agents = &self.assumptions.agents;
+        let survey = api::block_on(async {
+            Survey::take(agents, agents.session(&self.access())?.as_ref()).await
+        });
+        let mut all = survey.as_ref().map(status::problems).unwrap_or_default();
+        all.retain(|it| {
+            it.kind == Kind::Zone || it.kind == Kind::Service && services.contains(&it.name)
+        });
+        let note = |it: &status::Problem| {
+            format!(
+                "WARNING  Adaptive Services now differ from these shares, as {} is {}: {}.",
+                it.subject(),
+                it.state.word().to_lowercase(),
+                it.detail
+            )
+        };
+        all.iter().map(note).collect()
     }
 
     /// `-f` takes any number of files, and so also a Service's name that comes after them.
@@ -184,6 +210,12 @@ pub fn run(request: &Explain, caller: Caller, out: &mut impl Write) -> Result<()
     let reports = || services.iter().map(|service| explainer.explain(service));
     let (mut notes, assumption) = (explainer.notes(), demands.assumption());
     notes.extend(roles.and_then(Roles::mixture).map(|it| format!("{it}.")));
+    let adaptive =
+        services.iter().filter(|it| snapshot.steering(it).algorithm == Algorithm::ADAPTIVE);
+    let adaptive: BTreeSet<_> = adaptive.map(|it| it.name.to_string()).collect();
+    if roles.is_some() && !adaptive.is_empty() {
+        notes.extend(request.outliers(&adaptive));
+    }
     if request.output == Format::Table {
         notes.push(format!("The predictions assume that {assumption}."));
     }

@@ -73,6 +73,15 @@ impl Objects {
         self.0.providers.first().copied().filter(|_| self.0.providers.len() == 1)
     }
 
+    /// The zones in which no Node is ready, or `is_silent` holds for all.
+    pub(crate) fn dark_zones(&self, is_silent: impl Fn(&str) -> bool) -> Vec<String> {
+        self.0
+            .zones_without(|name, it| it.is_down || is_silent(name))
+            .into_iter()
+            .map(Into::into)
+            .collect()
+    }
+
     pub(crate) fn same_zone(&self) -> &'static str {
         self.0.same_zone()
     }

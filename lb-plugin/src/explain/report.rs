@@ -6,13 +6,14 @@ use std::{
     sync::Arc,
 };
 
+use lb_common::Algorithm;
 use lb_core::{
     demand::Demand,
     force::InForce,
     model::{Candidate, Family, Policy, Preference, Service, ServicePort, Slice},
     overload::Overload,
     select::{Scope, SlicesByPort},
-    steering::{Steering, Tier, Tiers},
+    steering::{Steering, Tier},
 };
 use serde::Serialize;
 
@@ -48,6 +49,10 @@ pub(super) struct Requested {
     pub prefer: Option<String>,
     /// What the cap goes by: the annotation, or else the measured weights.
     pub demand: Option<String>,
+    pub algorithm: &'static str,
+    pub slow_start_seconds: Option<f64>,
+    /// The settings above that come from the defaults.
+    pub by_default: Vec<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -92,7 +97,10 @@ pub(super) struct EndpointRow {
     pub for_zones: Box<[Arc<str>]>,
     pub used: bool,
     pub why: String,
+    /// What was measured, if anything was and no change is being tried. Else what is predicted.
     pub load: f64,
+    pub predicted_load: f64,
+    pub measured_load: Option<f64>,
 }
 
 pub(super) struct Explainer<'a> {
@@ -125,6 +133,9 @@ impl Explainer<'_> {
         );
         notes.extend_from_slice(&self.snapshot.faults);
         notes.extend(self.snapshot.stray_drains().map(|it| format!("WARNING  {it}.")));
+        notes.extend(self.snapshot.zones_without(|_, it| it.is_down).into_iter().map(|zone| {
+            format!("WARNING  Zone {zone} is dark, as none of its Nodes is ready. Move no replicas by these figures until it is back.")
+        }));
         if self.snapshot.nodes.is_empty() {
             notes.push(
                 "No Nodes were read, so only the nodes and zones that have endpoints are known."
@@ -152,9 +163,8 @@ impl Explainer<'_> {
         slices: &[Slice],
     ) -> (Service, Vec<Slice>) {
         let (mut service, mut slices) = (service.clone(), slices.to_vec());
-        let Changes { what_if, max_overload, without_zone } = self.changes;
+        let Changes { what_if, without_zone, .. } = self.changes;
         service.preference = what_if.unwrap_or(service.preference);
-        service.max_overload = max_overload.or(service.max_overload);
         let is_rewritten = what_if.is_some()
             || (service.preference == Preference::Auto && !without_zone.is_empty());
         let is_rewritten = is_rewritten && !described.selector.is_empty();
@@ -186,7 +196,7 @@ impl Explainer<'_> {
     pub(super) fn explain(&self, described: &Described) -> Report {
         let mut report = Report {
             service: described.name.to_string(),
-            requested: requested(described, &self.snapshot.steering(described)),
+            requested: requested(described, &self.snapshot.requested(described)),
             tried: [
                 self.changes.what_if.map(|it| it.name().into()),
                 self.changes.max_overload.map(|it| format!("max-overload: {it}")),
@@ -210,8 +220,9 @@ impl Explainer<'_> {
             slices.iter().flat_map(|it| &it.endpoints).filter(|it| it.ready).count()
         };
         let now = self.snapshot.steering(described);
-        let (steering, demand) =
-            (Steering { cap: changed.max_overload, ..now }, self.demand(described));
+        let (mut steering, demand) =
+            (self.snapshot.steering_of(&described.name, &changed), self.demand(described));
+        steering.cap = self.changes.max_overload.or(steering.cap);
         let subject = Subject {
             steering,
             demand,
@@ -298,6 +309,7 @@ impl Explainer<'_> {
             unknown_share: rounded(view.unknown),
         };
         let is_local = described.model.as_ref().is_ok_and(|it| it.internal_policy == Policy::Local);
+        let measured = self.demands.loads(&described.name, &routing.endpoints);
         let endpoint_row = |candidate: &Candidate| {
             let Candidate { address, endpoint } = *candidate;
             let is_in =
@@ -309,6 +321,9 @@ impl Explainer<'_> {
                     why(candidate, view, used, is_local, &self.snapshot.steering(described))
                 })
                 .collect();
+            let predicted_load = routing.loads.get(&address).copied().unwrap_or(0.0);
+            let measured_load =
+                measured.as_ref().map(|it| it.get(&address).copied().unwrap_or(0.0));
             EndpointRow {
                 address,
                 pod: self.snapshot.pod(&described.name, endpoint.ip).map(Into::into),
@@ -322,7 +337,9 @@ impl Explainer<'_> {
                 } else {
                     Vec::from_iter(reasons).join("; ")
                 },
-                load: routing.loads.get(&address).copied().unwrap_or(0.0),
+                load: measured_load.filter(|_| !self.has_changes()).unwrap_or(predicted_load),
+                predicted_load,
+                measured_load,
             }
         };
         PortReport {
@@ -349,6 +366,13 @@ impl Explainer<'_> {
 fn requested(described: &Described, steering: &Steering) -> Requested {
     let service = described.model.as_ref().ok();
     let mode = described.annotation.as_ref().map(|(_, value)| value.clone());
+    let own = service.and_then(|it| it.settings.as_deref()).cloned().unwrap_or_default();
+    let by_default = [
+        ("prefer", steering.tiers.is_some() && own.tiers.value().is_none()),
+        ("max-overload", steering.cap.is_some() && own.cap.value().is_none()),
+        ("algorithm", steering.algorithm != Algorithm::RANDOM && own.algorithm.value().is_none()),
+        ("slow-start", steering.slow_start.is_some() && own.slow_start.value().is_none()),
+    ];
     Requested {
         preference: Preference::of(
             mode.as_deref(),
@@ -359,13 +383,14 @@ fn requested(described: &Described, steering: &Steering) -> Requested {
         topology_mode: mode,
         internal_traffic_policy: service.map(|it| it.internal_policy).unwrap_or_default(),
         external_traffic_policy: service.map(|it| it.external_policy).unwrap_or_default(),
-        max_overload: service
-            .and(described.max_overload.as_ref())
-            .and_then(|it| it.parse().ok())
-            .map(Overload::times),
-        prefer: service
-            .and(described.prefer.as_ref())
-            .and_then(|it| Some(it.parse::<Tiers>().ok()?.to_string())),
+        max_overload: steering.cap.map(Overload::times),
+        prefer: steering.tiers.map(ToString::to_string),
+        algorithm: steering.algorithm.name(),
+        slow_start_seconds: steering.slow_start.map(|it| it.as_secs_f64()),
+        by_default: by_default
+            .into_iter()
+            .filter_map(|(key, is_default)| is_default.then_some(key))
+            .collect(),
         demand: steering.demand.map(ToString::to_string),
     }
 }

@@ -6,11 +6,14 @@ use std::{
     sync::Arc,
 };
 
+use lb_common::Algorithm;
 use lb_core::{
+    defaults::Defaults,
     demand::Demand,
     model::{Family, ObjectName, Service, Slice},
     prices::Provider,
-    steering::{self, Steering},
+    settings::{KEYS, PREFIX},
+    steering::Steering,
     zone_config::{self, ConfigMapData, ZoneConfig},
 };
 use lb_kube::{Kind, SKIP_LABELS, ZONE_LABEL, zones};
@@ -33,7 +36,7 @@ pub(crate) enum ObjectKind {
     Service,
     EndpointSlice,
     Node,
-    /// One of zonelb's two.
+    /// One of zonelb's that steer.
     ConfigMap,
 }
 
@@ -46,7 +49,10 @@ impl ObjectKind {
             ("EndpointSlice", None | Some("discovery.k8s.io")) => Some(Self::EndpointSlice),
             ("Node", None) => Some(Self::Node),
             ("ConfigMap", None)
-                if matches!(name, Some(zone_config::ZONES | zone_config::DEMAND)) =>
+                if matches!(
+                    name,
+                    Some(zone_config::ZONES | zone_config::DEMAND | zone_config::DEFAULTS)
+                ) =>
             {
                 Some(Self::ConfigMap)
             }
@@ -72,9 +78,8 @@ pub(crate) struct Described {
     pub distribution: Option<String>,
     /// The topology annotation in force, and its value.
     pub annotation: Option<(&'static str, String)>,
-    pub max_overload: Option<String>,
-    pub demand: Option<String>,
-    pub prefer: Option<String>,
+    /// Its `zonelb/` annotations as they are written, without that prefix.
+    pub settings: BTreeMap<&'static str, String>,
     pub has_topology_keys: bool,
     pub selector: BTreeMap<String, String>,
 }
@@ -85,6 +90,8 @@ pub(crate) struct Place {
     pub old_zone: Option<String>,
     pub cpu: f64,
     pub is_ready: bool,
+    /// Whether it says that it is not ready. A file may say nothing.
+    pub is_down: bool,
     pub is_control_plane: bool,
 }
 
@@ -99,7 +106,8 @@ pub(crate) struct Snapshot {
     pub has_every_slice: bool,
     zone_config: ZoneConfig,
     demands: HashMap<ObjectName, Demand>,
-    /// What could not be read of those two.
+    pub defaults: Defaults,
+    /// What could not be read of those three.
     pub faults: Vec<String>,
     /// The minor version of Kubernetes: the server's, or else the newest kubelet's.
     pub minor_version: Option<u32>,
@@ -210,7 +218,7 @@ impl Snapshot {
                 .filter(|it| items(&spec["ipFamilies"]).any(|name| name == it.name()))
                 .collect(),
         };
-        let annotated = |key| metadata["annotations"][key].as_str().map(String::from);
+        let annotated = |key: &str| metadata["annotations"][key].as_str().map(String::from);
         let described = Described {
             name: name.clone(),
             model,
@@ -220,9 +228,10 @@ impl Snapshot {
             annotation: TOPOLOGY_ANNOTATIONS
                 .into_iter()
                 .find_map(|key| Some((key, annotated(key)?))),
-            max_overload: annotated(lb_core::overload::ANNOTATION),
-            demand: annotated(steering::DEMAND),
-            prefer: annotated(steering::PREFER),
+            settings: KEYS
+                .into_iter()
+                .filter_map(|key| Some((key, annotated(&format!("{PREFIX}{key}"))?)))
+                .collect(),
             has_topology_keys: items(&spec["topologyKeys"]).next().is_some(),
             selector: selector.unwrap_or_default(),
         };
@@ -251,8 +260,8 @@ impl Snapshot {
     }
 
     fn add_node(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
-        self.providers
-            .extend(reduce::<lb_core::model::Node>(name, object)?.and_then(|it| it.provider));
+        let node = reduce::<lb_core::model::Node>(name, object)?.unwrap_or_default();
+        self.providers.extend(node.provider);
         let (labels, status) = (&object["metadata"]["labels"], &object["status"]);
         let kubelet = status["nodeInfo"]["kubeletVersion"].as_str().and_then(minor_version);
         self.minor_version = self.minor_version.max(kubelet);
@@ -263,6 +272,7 @@ impl Snapshot {
             old_zone: text(&labels[OLD_ZONE_LABEL]),
             cpu: cpus(&status["allocatable"]["cpu"]).unwrap_or(0.0),
             is_ready: items(&status["conditions"]).any(is_ready),
+            is_down: node.is_down,
             is_control_plane: CONTROL_PLANE_LABELS.iter().any(|label| labels.get(label).is_some()),
         };
         self.nodes.insert(name.name.to_string(), place);
@@ -272,10 +282,13 @@ impl Snapshot {
     fn add_config(&mut self, name: &ObjectName, object: &Value) -> Result<(), Fault> {
         let entries = reduce::<ConfigMapData>(name, object)?.unwrap_or_default();
         let faults;
-        if *name.name == *zone_config::ZONES {
-            (self.zone_config, faults) = zones::read_zone_config(&entries, jiff::Timestamp::now());
-        } else {
-            (self.demands, faults) = zones::read_demands(&entries);
+        match &*name.name {
+            zone_config::ZONES => {
+                (self.zone_config, faults) =
+                    zones::read_zone_config(&entries, jiff::Timestamp::now());
+            }
+            zone_config::DEMAND => (self.demands, faults) = zones::read_demands(&entries),
+            _ => (self.defaults, faults) = Defaults::read(&entries),
         }
         let lines = zones::fault_lines(&name.name, &faults);
         self.faults.extend(lines.iter().map(|it| format!("WARNING  {it}.")));
@@ -301,8 +314,10 @@ impl Snapshot {
 
     /// Whether anything that only zonelb obeys bears on a Service.
     pub(crate) fn is_steered(&self, service: &Described) -> bool {
-        let Steering { cap, tiers, zone_config, .. } = self.steering(service);
-        cap.is_some() || tiers.is_some() || !zone_config.drained().is_empty()
+        let Steering { cap, tiers, algorithm, slow_start, zone_config, .. } =
+            self.steering(service);
+        let is_weighted = algorithm != Algorithm::RANDOM || slow_start.is_some();
+        cap.is_some() || tiers.is_some() || is_weighted || !zone_config.drained().is_empty()
     }
 
     /// Takes all of that out, for a cluster in which zonelb only observes.
@@ -311,9 +326,15 @@ impl Snapshot {
             .get_or_insert_default()
             .extend(self.zone_config.drained().iter().cloned());
         self.zone_config = self.zone_config.at(jiff::Timestamp::MAX);
-        for service in self.services.values_mut().filter_map(|it| it.model.as_mut().ok()) {
-            (service.max_overload, service.tiers) = (None, None);
+    }
+
+    /// The zones in which every Node `is_out`.
+    pub(crate) fn zones_without(&self, is_out: impl Fn(&str, &Place) -> bool) -> BTreeSet<&str> {
+        let mut zones = BTreeMap::new();
+        for (name, place) in &self.nodes {
+            *zones.entry(place.zone.as_deref()).or_insert(true) &= is_out(name, place);
         }
+        zones.into_iter().filter_map(|(zone, is_out)| zone.filter(|_| is_out)).collect()
     }
 
     /// A sentence about the drained zones that no Node is in.
@@ -324,13 +345,30 @@ impl Snapshot {
 
     /// All that steers a Service, as an agent would have it.
     pub(crate) fn steering<'a>(&'a self, service: &'a Described) -> Steering<'a> {
-        let model = service.model.as_ref().ok();
-        Steering {
-            cap: model.and_then(|it| it.max_overload),
-            demand: model.and_then(|it| it.demand.as_ref()).or(self.demands.get(&service.name)),
-            tiers: model.and_then(|it| it.tiers.as_ref()),
-            zone_config: &self.zone_config,
-        }
+        let unproxied = Steering { zone_config: &self.zone_config, ..Steering::default() };
+        service.model.as_ref().map_or(unproxied, |model| self.steering_of(&service.name, model))
+    }
+
+    /// [`Self::steering`], if the Service were this.
+    pub(crate) fn steering_of<'a>(
+        &'a self,
+        name: &ObjectName,
+        service: &'a Service,
+    ) -> Steering<'a> {
+        let said = self.defaults.apply(name, service, self.demands.get(name));
+        let obeyed = if self.ignored_drains.is_none() {
+            said
+        } else {
+            Steering { demand: said.demand, ..Steering::default() }
+        };
+        Steering { zone_config: &self.zone_config, ..obeyed }
+    }
+
+    /// What its annotations and the defaults ask for, obeyed or not.
+    pub(crate) fn requested<'a>(&'a self, service: &'a Described) -> Steering<'a> {
+        let apply =
+            |model| self.defaults.apply(&service.name, model, self.demands.get(&service.name));
+        service.model.as_ref().map(apply).unwrap_or_default()
     }
 
     /// A Service's slices, in the order of their names.

@@ -1,8 +1,9 @@
 //! The explanations, for people.
 
-use std::{collections::BTreeSet, io::Write};
+use std::{collections::BTreeSet, fmt::Display, io::Write};
 
 use anyhow::Result;
+use lb_common::Algorithm;
 use lb_core::{model::Policy, text::printable};
 
 use super::{
@@ -35,6 +36,9 @@ fn crossing(known: f64, unknown: f64) -> String {
 
 fn requested(report: &Report) -> String {
     let it = &report.requested;
+    let setting = |key, value: &dyn Display| {
+        format!("{key}: {value}{}", if it.by_default.contains(&key) { " (default)" } else { "" })
+    };
     let parts = [
         it.traffic_distribution.as_ref().map(|value| format!("trafficDistribution: {value}")),
         it.topology_mode.as_ref().map(|value| format!("topology-mode: {value}")),
@@ -42,8 +46,10 @@ fn requested(report: &Report) -> String {
             .then(|| "internalTrafficPolicy: Local".into()),
         (it.external_traffic_policy == Policy::Local)
             .then(|| "externalTrafficPolicy: Local".into()),
-        it.max_overload.map(|value| format!("max-overload: {value}")),
-        it.prefer.as_ref().map(|value| format!("prefer: {value}")),
+        it.max_overload.map(|value| setting("max-overload", &value)),
+        it.prefer.as_ref().map(|value| setting("prefer", value)),
+        (it.algorithm != Algorithm::RANDOM.name()).then(|| setting("algorithm", &it.algorithm)),
+        it.slow_start_seconds.map(|value| setting("slow-start", &format_args!("{value}s"))),
         it.demand.as_ref().map(|value| format!("demand: {value}")),
     ];
     let parts: Vec<_> = parts.into_iter().flatten().collect();
@@ -79,7 +85,12 @@ fn endpoint_line(it: &EndpointRow) -> [String; 7] {
         or_dash(it.pod.as_deref()),
         or_dash(it.node.as_deref()),
         or_dash(it.zone.as_deref()),
-        format!("{:.2}x", it.load),
+        match it.measured_load {
+            None => format!("{:.2}x", it.load),
+            Some(measured) => {
+                format!("{measured:.2}x measured, {:.2}x predicted", it.predicted_load)
+            }
+        },
         if it.used { "in" } else { "out" }.into(),
         it.why.clone(),
     ]

@@ -5,6 +5,7 @@ mod meter;
 pub(crate) mod pods;
 pub(crate) mod read;
 mod roles;
+pub(crate) mod survey;
 
 use std::{collections::BTreeSet, fmt, net::SocketAddr};
 
@@ -18,7 +19,9 @@ use self::pods::AgentPod;
 pub(crate) use self::{
     meter::{Measurement, Meter, NodeRates, Rate, Silent},
     roles::Roles,
+    survey::Survey,
 };
+use crate::api::Access;
 
 /// Which agents to read.
 #[derive(Clone, Debug, Default, Args)]
@@ -43,6 +46,7 @@ fn address(text: &str) -> Result<Authority> {
 }
 
 /// How one agent is reached.
+#[derive(Clone)]
 pub(crate) enum Agent {
     Direct(Authority),
     Forwarded(AgentPod),
@@ -58,6 +62,11 @@ impl fmt::Display for Agent {
 }
 
 impl Agents {
+    /// Agents that are named can be read without a cluster.
+    pub(crate) fn session(&self, access: &Access) -> Result<Option<Session>> {
+        (self.addresses.is_empty() || access.is_given()).then(|| access.open()).transpose()
+    }
+
     /// Those that were named, or else the cluster's.
     pub(crate) async fn find(&self, session: Option<&Session>) -> Result<Vec<Agent>> {
         let Some(session) = session.filter(|_| self.addresses.is_empty()) else {

@@ -15,6 +15,7 @@ use crate::api;
 pub(crate) const LABEL: &str = "app.kubernetes.io/name=zonelb";
 const USUAL_NAMESPACE: &str = "kube-system";
 
+#[derive(Clone)]
 pub(crate) struct AgentPod {
     pub name: ObjectName,
     pub node: String,

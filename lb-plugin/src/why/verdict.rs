@@ -54,6 +54,13 @@ impl Verdict {
                     "Look at the NetworkPolicies that apply, and on {node} for a rule whose counters grow: `nft list ruleset` or `iptables-save -c`."
                 ),
             ),
+            (TraceEvent::Stalled, _) => Self::of(
+                "stalled",
+                format!(
+                    "The connection to {backends} opens, and then its data is sent again and again without an acknowledgement."
+                ),
+                "If only large transfers stall, compare the pods' MTU with that of the path, and let ICMP's \"packet too big\" through.",
+            ),
             _ => Self::of(
                 "unanswered",
                 format!(

@@ -26,8 +26,9 @@ use self::state::State;
 use crate::{
     api::{self, Access},
     explain::Objects,
-    fleet::{Agents, Roles},
+    fleet::{Agents, Roles, Survey},
     output::{self, Format, list, table},
+    status::{self, Kind, Problem},
 };
 
 const ATTEMPTS: usize = 20;
@@ -60,11 +61,13 @@ enum Action {
     },
     /// End a drain
     Restore { zone: String },
-    /// Show each zone's region, addresses and drain
+    /// Show each zone's region, addresses and drain, and whether it is dark
     List {
         /// The format
         #[arg(short, long, default_value = "table")]
         output: Format,
+        #[command(flatten)]
+        agents: Agents,
     },
     /// Record a zone's region, addresses and NAT gateway
     Set(Settings),
@@ -155,8 +158,10 @@ fn until(time: Timestamp) -> String {
 fn listing(
     zone_config: &ZoneConfig,
     found: &BTreeMap<String, Found>,
+    problems: &[Problem],
     format: Format,
 ) -> Result<String> {
+    let problem = |zone: &str| problems.iter().find(|it| it.kind == Kind::Zone && it.name == zone);
     let nodes = |zone: &str| found.get(zone).map_or(0, |it| it.nodes);
     if format == Format::Json {
         let rows = zone_config.zones().iter().map(|(name, zone)| {
@@ -165,19 +170,27 @@ fn listing(
                 "zone": name, "region": zone.region, "nodes": nodes(name), "ranges": zone.ranges().collect::<Vec<_>>(), "drained": drain.is_some(),
                 "named_ranges": by_name(zone.given_ranges.iter().map(|(range, name)| (name.as_deref(), *range))), "nat_gateway": zone.nat_gateway,
                 "drained_until": drain.map(|it| it.until).filter(|it| *it != Timestamp::MAX).map(until),
+                "dark": problem(name).is_some_and(|it| it.state == status::State::Dark),
                 "fails_health_checks": drain.is_some_and(|it| it.fails_health_checks),
             })
         });
         return output::json("zones", &rows.collect::<Vec<_>>());
     }
     let rows = zone_config.zones().iter().map(|(name, zone)| {
-        let state = zone_config.drain(Some(name)).map_or("in service".into(), |it| {
+        let drain = zone_config.drain(Some(name)).map(|it| {
             format!(
                 "drained until {}{}",
                 until(it.until),
                 if it.fails_health_checks { ", failing /healthz" } else { "" }
             )
         });
+        let problem =
+            problem(name).map(|it| format!("{} ({})", it.state.word().to_lowercase(), it.detail));
+        let state = problem
+            .into_iter()
+            .chain(drain)
+            .reduce(|a, b| format!("{a}, {b}"))
+            .unwrap_or("in service".into());
         let given = zone.given_ranges.iter().map(|(range, name)| {
             name.as_ref().map_or_else(|| range.to_string(), |name| format!("{name}={range}"))
         });
@@ -197,7 +210,12 @@ fn listing(
 
 impl Action {
     /// Changes the state, and says what that comes to.
-    fn apply(&self, state: &mut State, found: &BTreeMap<String, Found>) -> Result<String> {
+    fn apply(
+        &self,
+        state: &mut State,
+        found: &BTreeMap<String, Found>,
+        problems: &[Problem],
+    ) -> Result<String> {
         match self {
             Self::Drain { zone, time, health_checks, .. } => {
                 state.expect_known(zone)?;
@@ -249,9 +267,11 @@ impl Action {
                     }
                 }
             }
-            Self::List { output } => return listing(&state.zone_config().0, found, *output),
+            Self::List { output, .. } => {
+                return listing(&state.zone_config().0, found, problems, *output);
+            }
         }
-        listing(&state.zone_config().0, found, Format::Table)
+        listing(&state.zone_config().0, found, problems, Format::Table)
     }
 }
 
@@ -280,10 +300,20 @@ pub(crate) fn run(request: &Zone, out: &mut impl Write) -> Result<()> {
         }
         let found =
             state::read_nodes(&client, matches!(request.action, Action::Discover { .. })).await?;
+        let problems = match &request.action {
+            // Without agents, the Nodes' conditions still tell.
+            Action::List { agents, .. } => {
+                status::problems(&match Survey::take(agents, Some(&session)).await {
+                    Ok(survey) => survey,
+                    Err(_) => Survey { nodes: api::nodes(&client).await?, ..Survey::default() },
+                })
+            }
+            _ => Vec::new(),
+        };
         for attempt in 0..ATTEMPTS {
             let mut state = State::read(&client, &found).await?;
             let (outcome, (zone_config, faults)) =
-                (request.action.apply(&mut state, &found)?, state.zone_config());
+                (request.action.apply(&mut state, &found, &problems)?, state.zone_config());
             if attempt == 0 {
                 for fault in faults {
                     warn!("{fault}");

@@ -64,3 +64,28 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has not heard from the API server for {{ $value | humanizeDuration }}"
           description: It forwards by its last tables. The agent's log has the cause.
+      - alert: ZonelbBackendsAiling
+        expr: max by (namespace, service, ailment) (zonelb_service_outlier_backends) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} backends of {{ $labels.namespace }}/{{ $labels.service }} are {{ $labels.ailment }}"
+          description: kubectl zonelb status names them.
+      - alert: ZonelbZoneAiling
+        # One Service's backends may be behind a NetworkPolicy, or on one bad node.
+        expr: >-
+          count by (backend_zone, ailment) (
+            max by (backend_zone, ailment, namespace, service) (zonelb_service_outlier_backends{ailment=~"dark|lossy"})
+          ) > 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} Services find their backends in zone {{ $labels.backend_zone }} {{ $labels.ailment }}"
+          description: kubectl zonelb status says whether it is the whole zone, which kubectl zonelb zone drain takes out of service.
+      - alert: ZonelbCheckFailing
+        expr: zonelb_check_failed > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "lbctl check fails on {{ $labels.instance }}, under {{ $labels.finding }}"
+          description: Run it in the agent's pod for the remedy.

@@ -23,6 +23,10 @@ rules:
     resources: [configmaps]
     resourceNames: [zonelb-demand]
     verbs: [get, create, patch]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [zonelb-defaults]
+    verbs: [get]
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -21,5 +21,5 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [configmaps]
-    resourceNames: [zonelb-zones, zonelb-demand, zonelb-ranges]
+    resourceNames: [zonelb-zones, zonelb-demand, zonelb-ranges, zonelb-defaults]
     verbs: [list, watch]

@@ -87,8 +87,8 @@ fn lbctl_shows_frontends_and_flows_with_the_agent_dead(cluster: &Cluster) -> Res
     let expected = json!({
         "service": name, "port_name": "tcp", "frontend": web.at(Family::V4), "protocol": "TCP", "type": "ClusterIP",
         "policy": "Cluster", "scope": "same_zone", "reason": "zone_hints", "why": "hints name this zone",
-        "affinity_seconds": null, "source_ranges": [], "in_cluster_backends": null,
-        "backends": [{ "address": backend, "locality": "same_zone", "terminating": false, "share": 1.0, "skipped": [] }],
+        "algorithm": "random", "affinity_seconds": null, "source_ranges": [], "in_cluster_backends": null,
+        "backends": [{ "address": backend, "locality": "same_zone", "terminating": false, "share": 1.0, "weighting": [], "connections": null, "skipped": [] }],
     });
     assert_eq!(frontends[0], expected);
     let table = a1.lbctl("dump")?;

@@ -43,6 +43,7 @@ tests:
       - {series: 'zonelb_table_capacity{instance="a1", table="backends"}', values: 100x30}
       - {series: 'zonelb_services_left_out{instance="a1"}', values: 2x30}
       - {series: 'zonelb_api_staleness_seconds{instance="a1"}', values: 0+60x30}
+      - {series: 'zonelb_check_failed{instance="a1", finding="firewall"}', values: 1x30}
     promql_expr_test:
       - expr: *firing
         eval_time: 30m
@@ -52,6 +53,7 @@ tests:
           - {labels: '{alertname="ZonelbTableNearlyFull", instance="a1"}', value: 1}
           - {labels: '{alertname="ZonelbServiceLeftOut", instance="a1"}', value: 1}
           - {labels: '{alertname="ZonelbStale", instance="a1"}', value: 1}
+          - {labels: '{alertname="ZonelbCheckFailing", instance="a1"}', value: 1}
 
   - name: locality is lost by a missing hint, or by a zone without any of several replicas
     interval: 1m
@@ -66,3 +68,17 @@ tests:
         exp_samples:
           - {labels: '{alertname="ZonelbLocalityLost", service="web"}', value: 1}
           - {labels: '{alertname="ZonelbLocalityLost", service="api"}', value: 1}
+
+  - name: an outlier has its Service's alert, and those of several Services in one zone have the zone's
+    interval: 1m
+    input_series:
+      - {series: 'zonelb_service_outlier_backends{instance="a1", namespace="shop", service="web", backend_zone="b", ailment="dark"}', values: 2x30}
+      - {series: 'zonelb_service_outlier_backends{instance="a1", namespace="shop", service="api", backend_zone="b", ailment="dark"}', values: 1x30}
+      - {series: 'zonelb_service_outlier_backends{instance="a1", namespace="shop", service="cart", backend_zone="c", ailment="lossy"}', values: 1x5}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 30m
+        exp_samples:
+          - {labels: '{alertname="ZonelbBackendsAiling", service="web"}', value: 1}
+          - {labels: '{alertname="ZonelbBackendsAiling", service="api"}', value: 1}
+          - {labels: '{alertname="ZonelbZoneAiling"}', value: 1}

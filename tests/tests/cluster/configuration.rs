@@ -15,7 +15,7 @@ scenarios! {
     what_does_not_apply_gets_one_warning[FastPath, AnyNetwork, Alone],
 }
 
-fn write_file(more: &str) -> Result<&'static str> {
+pub(crate) fn write_file(more: &str) -> Result<&'static str> {
     let text = format!(
         "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\noomScoreAdj: 0
 clientConnection: {{kubeconfig: {KUBECONFIG}}}\n{more}\n"

@@ -2,8 +2,10 @@
 //! kube-proxy, which shows that it expects the right thing.
 
 mod abandoned;
+mod adaptive;
 mod affinity;
 mod agent;
+mod algorithms;
 mod balance;
 mod bill;
 mod bridges;
@@ -13,7 +15,9 @@ mod cloud;
 mod cni_plugins;
 mod configuration;
 mod coredns;
+mod defaults;
 mod differential;
+mod even;
 mod every_byte;
 mod explain;
 mod external;
@@ -59,6 +63,7 @@ mod same_results;
 mod selection;
 mod short_connections;
 mod size;
+mod status;
 mod stepping_aside;
 mod stock_rules;
 mod timeouts;
@@ -124,6 +129,7 @@ pub(crate) use scenarios;
 const SCENARIOS: &[&[Scenario]] = &[
     // These mostly wait, so they begin first.
     manners::ALL,
+    adaptive::ALL,
     selection::ALL,
     clients::ALL,
     lifetime::ALL,
@@ -177,6 +183,10 @@ const SCENARIOS: &[&[Scenario]] = &[
     zones::ALL,
     outliers::ALL,
     balance::ALL,
+    algorithms::ALL,
+    defaults::ALL,
+    even::ALL,
+    status::ALL,
     explain::ALL,
     logins::ALL,
     newer_host::ALL,

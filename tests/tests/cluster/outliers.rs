@@ -9,6 +9,7 @@ use crate::prelude::*;
 scenarios! {
     an_unresponsive_zone_is_skipped_by_every_kind_of_client_and_comes_back[FastPath, Alone],
     neither_a_blocked_pod_nor_a_forger_ejects_a_backend_for_others[FastPath, AnyNetwork, Alone],
+    two_pods_that_a_policy_denies_move_no_session_of_a_third[FastPath, AnyNetwork, Alone],
 }
 
 /// Drops what matches, until it is dropped itself.
@@ -134,4 +135,30 @@ fn neither_a_blocked_pod_nor_a_forger_ejects_a_backend_for_others(cluster: &Clus
     await_skipping(second, &|| expect_reach(&a1.client, Tcp, to, &[&picky, other]))?;
     ensure!(!skippers(a1, &web)?[0].contains(&Value::Null));
     Ok(())
+}
+
+fn two_pods_that_a_policy_denies_move_no_session_of_a_third(cluster: &Cluster) -> Result<()> {
+    let [a1, a2, b1, _] = cluster.nodes()?;
+    let (picky, other) = (a2.add_pod()?, &b1.servers[0]);
+    let web = cluster.service(&json!({ "sessionAffinity": "ClientIP" }), &[(&picky).into()])?;
+    cluster.restart_proxy(a1, &["--failover-on-retry"])?;
+    let (to, stream) = (web.at(Family::V4), Client::connect(&a1.client, Udp, web.at(Family::V4))?);
+    ask(&a1.client, Tcp, to).and(stream.ask())?;
+    let _blackout = Blackout::new(&picky, &format!("ip saddr != {}", a1.client.ips.0[0]))?;
+    let unmoved = || {
+        let answer = stream.ask()?;
+        ensure!(answer.server == picky.name, "the stream has moved to {answer:?}");
+        Ok(())
+    };
+    lb_tests::load::repeating(unmoved, || {
+        eventually("the node skips it", || {
+            try_all(&a1.servers.each_ref().map(|it| (it, to)));
+            skippers(a1, &web)?[0].contains(&Value::Null).then_some(()).context("not yet")
+        })?;
+        cluster.update(&web, &[(&picky).into(), other.into()])?;
+        // The stream is reviewed in that time.
+        try_all(&[(&a1.servers[0], to)]);
+        Ok(())
+    })?;
+    expect_reach(&a1.client, Tcp, to, &[&picky])
 }

@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 
 use lb_tests::{flood, process::Daemon};
 
-use crate::{external::Exposed, prelude::*};
+use crate::{external::Exposed, outliers::Blackout, prelude::*};
 
 scenarios! {
     a_trace_shows_the_backend_and_why_and_only_what_was_asked_for[FastPath, Alone],
     a_trace_tells_each_cause_of_failure_from_the_others[FastPath, Alone],
     a_trace_that_is_killed_gives_up_its_place_and_a_slow_one_says_what_it_lost[FastPath, AnyNetwork, Alone],
+    a_trace_names_the_backend_of_a_failover_and_finds_a_black_hole[FastPath, AnyNetwork, Alone],
 }
 
 pub(crate) struct Trace(Daemon);
@@ -155,4 +156,24 @@ fn a_trace_that_is_killed_gives_up_its_place_and_a_slow_one_says_what_it_lost(
     eventually("it says so", || {
         trace.0.log().contains("events were lost").then_some(()).with_context(|| trace.0.tail())
     })
+}
+
+fn a_trace_names_the_backend_of_a_failover_and_finds_a_black_hole(cluster: &Cluster) -> Result<()> {
+    let [a1, a2, b1, _] = cluster.nodes()?;
+    let (dark, narrow) = (a2.add_pod()?, b1.add_pod()?);
+    let web = cluster.service(
+        &json!({}),
+        &[Endpoint::from(&dark).for_zone("a"), Endpoint::from(&narrow).for_zone("b")],
+    )?;
+    cluster.restart_proxy(a1, &["--failover-on-retry"])?;
+    let trace = Trace::start(a1, "", || drop(ask(&a1.client, Udp, web.at(Family::V4))))?;
+    let _blackouts = [Blackout::new(&dark, "")?, Blackout::new(&narrow, "meta length > 1000")?];
+    let client = Client::connect(&a1.client, Tcp, web.at(Family::V4))?;
+    let [previous, backend] = [&dark, &narrow].map(|it| it.ips.at(Family::V4, SERVER_PORT));
+    trace.expect(
+        &json!({ "event": "failed_over", "previous_backend": previous, "backend": backend }),
+    )?;
+    client.ask()?;
+    client.socket.send(&[b'1'; 1200])?;
+    trace.expect(&json!({ "event": "stalled", "client": client.local()?, "backend": backend }))
 }

@@ -56,6 +56,21 @@ pub(crate) fn rebalance_runs_on_every_node(
     old.ask()?;
     let report = answer("y\n")?;
     ensure!(report.starts_with("node: Reset 1 TCP connection,") && old.ask().is_err(), "{report}");
+
+    let open = || Client::connect(client, Tcp, pool.at(Family::V4));
+    let held = [open()?, open()?];
+    hinted(["a", "a"])?;
+    eventually("new connections go to both", || {
+        ensure!(traffic::spread(client, Tcp, pool.at(Family::V4), 20)?.len() == 2);
+        Ok(())
+    })?;
+    let line =
+        format!("kubectl-zonelb rebalance {} --even --yes --kubeconfig {KUBECONFIG}", pool.name);
+    let report = switch.run(&line)?;
+    ensure!(held.iter().filter(|it| it.ask().is_ok()).count() == 1, "{report}");
+    ensure!(open()?.ask()?.server == "server");
+    let status = switch.run(&format!("kubectl-zonelb status --kubeconfig {KUBECONFIG}"))?;
+    ensure!(status.starts_with("Nothing is wrong"), "{status}");
     Ok(())
 }
 

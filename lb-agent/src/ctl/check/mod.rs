@@ -15,7 +15,7 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use kube::{Api, api::ListParams};
 use lb_common::{Settings, SettingsFlags, StatusKind};
-use lb_core::{model::Node, text::printable};
+use lb_core::{health::report::Failure, model::Node, text::printable};
 use lb_kube::Object;
 use lb_plugin::output::{Format, json};
 use serde::Serialize;
@@ -115,6 +115,42 @@ fn on_node(settings: &Settings, look: impl FnOnce() -> Result<Outcome>) -> Resul
     )
 }
 
+/// The findings that can turn bad while an agent runs.
+fn of_datapath(pin_dir: &Path, settings: Option<&Settings>, maps: Option<&Maps>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Some((settings, maps)) = settings.zip(maps) {
+        findings.push(finding("agent", agent(pin_dir)));
+        findings.push(finding("hooks", on_node(settings, || network::hooks(pin_dir, settings))));
+        findings.push(finding("mode", mode(maps, settings)));
+        findings.extend(config_file(maps).transpose().map(|it| finding("config", it)));
+        findings.extend(steering(maps).transpose().map(|it| finding("steering", it)));
+        findings.push(finding("shortcut", on_node(settings, || fast_path(maps, settings))));
+        findings.push(finding("services", room::services(maps)));
+        findings.push(finding("flows", on_node(settings, room::flows)));
+        findings.extend(room::sizes(maps).transpose().map(|it| finding("sizes", it)));
+        findings.extend(room::counting(maps).transpose().map(|it| finding("counting", it)));
+        findings.push(finding("nftables", on_node(settings, || netfilter::table(maps, settings))));
+    }
+    let is_proxy = settings.is_some_and(|it| !it.is_observing());
+    findings.extend(network::bridges(maps, is_proxy).transpose().map(|it| finding("bridges", it)));
+    findings.push(finding("firewall", as_root(|| netfilter::firewall(maps))));
+    findings
+}
+
+/// What fails on a node whose agent has started, and so has what it needs to run.
+pub(crate) fn failures(pin_dir: &Path, maps: &Maps) -> Result<Vec<Failure>> {
+    let settings = maps.read_settings()?;
+    let mut findings = vec![finding("tables", tables(pin_dir, Some(&settings)))];
+    findings.extend(of_datapath(pin_dir, Some(&settings), Some(maps)));
+    findings.extend(
+        takeover::node_ports(Some(maps), !settings.is_observing())
+            .transpose()
+            .map(|it| finding("nodeports", it)),
+    );
+    findings.retain(|it| it.status == Status::Failed);
+    Ok(findings.into_iter().map(|it| Failure { name: it.name.into(), detail: it.detail }).collect())
+}
+
 /// Prints the findings, and returns whether none is a failure.
 pub fn run(pin_dir: &Path, request: &Check, out: &mut impl Write) -> Result<bool> {
     let settings = installed(pin_dir);
@@ -133,32 +169,15 @@ pub fn run(pin_dir: &Path, request: &Check, out: &mut impl Write) -> Result<bool
     ];
     let maps = known.map(|_| Maps::open(pin_dir)).transpose()?;
     let is_observing = known.is_some_and(|it| it.is_observing());
-    if let Some((settings, maps)) = known.as_ref().zip(maps.as_ref()) {
-        findings.push(finding("agent", agent(pin_dir)));
-        findings.push(finding("hooks", on_node(settings, || network::hooks(pin_dir, settings))));
-        findings.push(finding("mode", mode(maps, settings)));
-        findings.extend(config_file(maps).transpose().map(|it| finding("config", it)));
-        findings.extend(steering(maps).transpose().map(|it| finding("steering", it)));
-        findings.push(finding("shortcut", on_node(settings, || fast_path(maps, settings))));
-        findings.push(finding("services", room::services(maps)));
-        findings.push(finding("flows", on_node(settings, room::flows)));
-        findings.extend(room::sizes(maps).transpose().map(|it| finding("sizes", it)));
-        findings.extend(room::counting(maps).transpose().map(|it| finding("counting", it)));
-        findings.push(finding("nftables", on_node(settings, || netfilter::table(maps, settings))));
-    }
-    let is_proxy = known.is_some() && !is_observing;
-    findings.extend(
-        network::bridges(maps.as_ref(), is_proxy).transpose().map(|it| finding("bridges", it)),
-    );
-    findings.push(finding("firewall", as_root(|| netfilter::firewall(maps.as_ref()))));
+    findings.extend(of_datapath(pin_dir, known.as_ref(), maps.as_ref()));
     findings.extend(sockets.map(|it| finding("sockets", it)));
     findings.push(finding("zone", zone(request, known.as_ref())));
     findings
         .push(finding("kube-proxy", as_root(|| takeover::leftovers(maps.as_ref(), is_observing))));
     if preflight::check_capabilities().is_ok() {
         let changes = [
-            ("nodeports", takeover::node_ports(maps.as_ref(), is_proxy)),
-            ("scheduler", takeover::scheduler()),
+            ("nodeports", takeover::node_ports(maps.as_ref(), known.is_some() && !is_observing)),
+            ("scheduler", takeover::scheduler(maps.as_ref())),
             ("masquerade", takeover::masquerade()),
             ("forward", takeover::forward(maps.as_ref())),
         ];

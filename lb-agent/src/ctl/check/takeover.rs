@@ -1,7 +1,7 @@
 //! The findings about kube-proxy: what it has left, and what changes when it goes.
 
 use anyhow::Result;
-use lb_common::Protocol;
+use lb_common::{Algorithm, Protocol, StatusKind, StatusLine};
 
 use super::{Outcome, list, netfilter};
 use crate::kernel::{
@@ -77,14 +77,17 @@ pub(super) fn node_ports(maps: Option<&Maps>, is_proxy: bool) -> Result<Option<O
     .map(Some)
 }
 
-pub(super) fn scheduler() -> Result<Option<Outcome>> {
-    let names = if ipvs::is_there() { list(ipvs::schedulers()?, " and ") } else { String::new() };
+pub(super) fn scheduler(maps: Option<&Maps>) -> Result<Option<Outcome>> {
+    let said = maps.map(|it| it.statuses(StatusKind::ALGORITHM)).transpose()?.unwrap_or_default();
+    let ours = said.first().map_or(Algorithm::RANDOM.name(), StatusLine::text);
+    let mut names = if ipvs::is_there() { ipvs::schedulers()? } else { return Ok(None) };
+    names.retain(|it| ipvs::algorithm(it).is_none_or(|it| it.name() != ours));
     if names.is_empty() {
         return Ok(None);
     }
     Outcome::warning(
-        format!("IPVS chooses backends with the scheduler {names}, and zonelb chooses at random"),
-        "give `sessionAffinity: ClientIP` to Services whose clients have to keep their backends",
+        format!("IPVS chooses backends with the scheduler {}, and zonelb's algorithm is {ours}", list(names, " and ")),
+        "give the agent kube-proxy's --proxy-mode and --ipvs-scheduler, or its --config; only sh, mh and the least-connection schedulers have a counterpart",
     )
     .map(Some)
 }

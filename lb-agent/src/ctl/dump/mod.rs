@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, io::Write};
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
+use lb_common::Algorithm;
 use lb_plugin::output::{Format, list, percent, table};
 use serde::Serialize;
 
@@ -126,11 +127,17 @@ fn frontend_table(frontends: &[FrontendRow]) -> String {
         lines.extend(all.chain(inside).map(|(backend, whom)| {
             let terminating = if backend.terminating { ", terminating" } else { "" };
             let mut line: [String; 7] = Default::default();
-            let share = if row.in_force.is_capped() {
-                format!(", {}", percent(backend.share))
-            } else {
-                String::new()
-            };
+            let is_weighted =
+                row.in_force.is_capped() || row.backends.iter().any(|it| !it.weighting.is_empty());
+            let words = is_weighted
+                .then(|| percent(backend.share))
+                .into_iter()
+                .chain(backend.weighting.clone());
+            let share = words
+                .chain(backend.connections.map(|it| format!("{it} open")))
+                .map(|it| format!(", {it}"))
+                .collect::<Vec<_>>()
+                .concat();
             line[6] = format!(
                 "{} ({}{terminating}{share}{whom}{})",
                 backend.address,
@@ -144,11 +151,18 @@ fn frontend_table(frontends: &[FrontendRow]) -> String {
             lines[first][6] = "-".into();
         }
         let affinity = row.affinity_seconds.map(|seconds| format!(", ClientIP {seconds}s"));
+        let algorithm =
+            (row.algorithm != Algorithm::RANDOM.name()).then(|| format!(", {}", row.algorithm));
         lines[first][..6].clone_from_slice(&[
             row.service.clone(),
             format!("{}/{}", row.frontend, row.protocol),
             row.kind.into(),
-            format!("{}{}", row.policy, affinity.unwrap_or_default()),
+            format!(
+                "{}{}{}",
+                row.policy,
+                affinity.unwrap_or_default(),
+                algorithm.unwrap_or_default()
+            ),
             row.in_force.words().scope.into(),
             row.in_force.words().why.into(),
         ]);

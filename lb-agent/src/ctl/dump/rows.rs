@@ -5,8 +5,8 @@ use std::{collections::HashMap, net::SocketAddr};
 use anyhow::Result;
 use jiff::Timestamp;
 use lb_common::{
-    Backend, Client, Frontend, FrontendFlags, FrontendKey, FrontendKind, Membership, PortId,
-    PortInfo, Protocol, SetRef,
+    Algorithm, Backend, Client, Frontend, FrontendFlags, FrontendKey, FrontendKind, Membership,
+    PortId, PortInfo, Protocol, ServiceBackend, SetRef,
 };
 use lb_core::{force::InForce, model::ObjectName, tables::shares, traffic_stats};
 use lb_plugin::output::rounded;
@@ -50,6 +50,7 @@ pub(super) struct FrontendRow {
     pub policy: &'static str,
     #[serde(flatten)]
     pub in_force: InForce,
+    pub algorithm: &'static str,
     pub affinity_seconds: Option<u32>,
     pub source_ranges: Vec<String>,
     pub backends: Vec<BackendRow>,
@@ -64,6 +65,10 @@ pub(super) struct BackendRow {
     pub terminating: bool,
     /// Of the new connections.
     pub share: f64,
+    /// Why that is not what it would be without slow start and `adaptive`.
+    pub weighting: Vec<String>,
+    /// This node's, if the algorithm goes by them.
+    pub connections: Option<u32>,
     pub skipped: Vec<SkipRow>,
 }
 
@@ -101,7 +106,7 @@ fn frontend_row(
     skips: &Ejections,
 ) -> Result<FrontendRow> {
     let is_local = frontend.flags.contains(FrontendFlags::LOCAL);
-    let backends = read_set(maps, frontend.set(Client::Outside), skips, key.protocol)?;
+    let backends = read_set(maps, frontend, frontend.set(Client::Outside), skips, key.protocol)?;
     let short_circuits = is_local && frontend.kind != FrontendKind::CLUSTER_IP;
     Ok(FrontendRow {
         service: full_name(info),
@@ -111,17 +116,19 @@ fn frontend_row(
         kind: frontend.kind.name(),
         policy: if is_local { "Local" } else { "Cluster" },
         in_force: InForce::of(frontend, info),
+        algorithm: frontend.algorithm.name(),
         affinity_seconds: Some(frontend.affinity_seconds).filter(|seconds| *seconds != 0),
         source_ranges: Vec::new(),
         backends,
         in_cluster_backends: short_circuits
-            .then(|| read_set(maps, frontend.cluster, skips, key.protocol))
+            .then(|| read_set(maps, frontend, frontend.cluster, skips, key.protocol))
             .transpose()?,
     })
 }
 
 fn read_set(
     maps: &Maps,
+    frontend: &Frontend,
     set: SetRef,
     skips: &Ejections,
     protocol: Protocol,
@@ -132,14 +139,24 @@ fn read_set(
         since: format!("{:.0}", Timestamp::now() - *age),
         for_seconds: age.as_secs(),
     };
-    let row = |(backend, share): (&Backend, f64)| BackendRow {
-        address: backend.endpoint.into(),
-        locality: backend.locality.name(),
-        terminating: backend.membership.contains(Membership::TERMINATING),
-        share: rounded(share),
-        skipped: skips.of(backend.endpoint, protocol).iter().map(skip_row).collect(),
+    let load = |backend: &Backend| {
+        let open = maps.loads.get(&ServiceBackend::new(frontend.service, backend.endpoint))?;
+        anyhow::Ok(open.unwrap_or(0).cast_signed().try_into().unwrap_or(0))
     };
-    Ok(backends.iter().zip(shares(&backends)).map(row).collect())
+    let row = |(backend, share): (&Backend, f64)| {
+        Ok(BackendRow {
+            address: backend.endpoint.into(),
+            locality: backend.locality.name(),
+            terminating: backend.membership.contains(Membership::TERMINATING),
+            share: rounded(share),
+            weighting: backend.weighting.iter_names().map(|it| it.0.to_lowercase()).collect(),
+            connections: (frontend.algorithm == Algorithm::LEAST_CONNECTIONS)
+                .then(|| load(backend))
+                .transpose()?,
+            skipped: skips.of(frontend, backend.endpoint, protocol).iter().map(skip_row).collect(),
+        })
+    };
+    backends.iter().zip(shares(&backends)).map(row).collect()
 }
 
 #[derive(Serialize)]

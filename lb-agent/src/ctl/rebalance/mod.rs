@@ -1,8 +1,10 @@
 //! `lbctl rebalance`: has this node's long-lived connections follow what new ones would do.
 
-mod strays;
+mod candidates;
+mod even;
 
 use std::{
+    collections::HashSet,
     io::Write,
     path::Path,
     thread,
@@ -10,12 +12,17 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use lb_common::Protocol;
+use lb_common::{Protocol, ServiceId};
 use lb_plugin::{
     output::Format,
     rebalance::{Moved, Rebalance},
 };
+use log::warn;
 
+use self::{
+    candidates::{Candidate, Patience},
+    even::Orders,
+};
 use crate::kernel::{
     datapath::{Maps, named},
     flows::Flow,
@@ -30,6 +37,10 @@ use crate::kernel::{
 const SETTLE: Duration = Duration::from_millis(2);
 /// At a slow pace, the list of connections would go out of date.
 const LIST_LASTS: Duration = Duration::from_secs(2);
+/// How often busy connections are looked at, and for how long after the last reset. An exec that
+/// is silent for a minute is cut off.
+const POLL: Duration = Duration::from_millis(200);
+const LONGEST_WAIT: Duration = Duration::from_secs(30);
 
 /// Sends each end a reset as if the other had. An end takes one only at the very number that it
 /// expects, which it has perhaps not yet said.
@@ -56,7 +67,7 @@ struct Resetter<'a> {
     conntrack: Conntrack,
     /// The node's own TCP sockets.
     sockets: Vec<Socket>,
-    idle: Duration,
+    patience: Patience,
 }
 
 impl Resetter<'_> {
@@ -64,10 +75,8 @@ impl Resetter<'_> {
     fn end(&self, Flow { connection, .. }: &Flow) -> Result<bool> {
         let current =
             self.conntrack.get(&connection.original)?.filter(|it| it.reply == connection.reply);
-        if !strays::is_movable(
-            &Flow::of(self.maps, current.unwrap_or_else(|| connection.clone()))?,
-            self.idle,
-        )? {
+        let flow = Flow::of(self.maps, current.unwrap_or_else(|| connection.clone()))?;
+        if !(candidates::is_movable(&flow) && self.patience.is_idle(&flow)?) {
             return Ok(false);
         }
         if connection.protocol() == Protocol::TCP {
@@ -91,11 +100,80 @@ impl Resetter<'_> {
     }
 }
 
-fn describe(Flow { connection, .. }: &Flow) -> Moved {
+fn describe(Candidate { flow: Flow { connection, .. }, .. }: &Candidate) -> Moved {
     Moved {
         protocol: connection.protocol().name().into(),
         client: Some(connection.client().into()),
         backend: connection.backend().into(),
+    }
+}
+
+/// One run of the command.
+struct Run<'a> {
+    request: &'a Rebalance,
+    resetter: Resetter<'a>,
+    service: ServiceId,
+    /// With `--even`, what is left to do.
+    orders: Option<Orders>,
+    /// The connections of the first list that have not moved. Any others have chosen for themselves.
+    left: HashSet<Moved>,
+    due: Instant,
+    counts: [usize; 2],
+}
+
+impl Run<'_> {
+    /// Goes through one list while it is fresh. Returns whether that was all of it.
+    fn round(&mut self, all: Vec<Candidate>, out: &mut impl Write) -> Result<bool> {
+        let (request, listed_at, mut listed) = (self.request, Instant::now(), Vec::new());
+        for it in all.into_iter().filter(|it| self.left.contains(&describe(it))) {
+            listed.push((
+                it.flow.connection.protocol() == Protocol::TCP,
+                !it.is_stray(),
+                !self.resetter.patience.is_idle(&it.flow)?,
+                it,
+            ));
+        }
+        // UDP loses nothing by moving, and so goes first.
+        listed.sort_by_key(|it| (it.0, it.1, it.2));
+        for (is_tcp, _, is_busy, candidate) in listed {
+            let order = match &mut self.orders {
+                Some(orders) if is_tcp => match orders.find(&candidate) {
+                    None => continue,
+                    order => order,
+                },
+                _ if candidate.is_stray() => None,
+                _ => continue,
+            };
+            if is_busy && (order.is_none() || !request.dry_run) {
+                continue;
+            }
+            if !request.dry_run {
+                thread::sleep(self.due.saturating_duration_since(Instant::now()));
+                if order.is_some() {
+                    even::steer(self.resetter.maps, self.service)?;
+                }
+                if !self.resetter.end(&candidate.flow)? {
+                    continue;
+                }
+                self.due = Instant::now()
+                    .max(self.due + if is_tcp { request.rate.0 } else { Duration::ZERO });
+            }
+            if let Some(order) = order {
+                order.count -= 1;
+            }
+            let moved = describe(&candidate);
+            self.counts[usize::from(!is_tcp)] += 1;
+            match request.output {
+                Format::Json => writeln!(out, "{}", serde_json::to_string(&moved)?)?,
+                Format::Table => writeln!(out, "{moved}")?,
+            }
+            out.flush()?;
+            self.left.remove(&moved);
+            if listed_at.elapsed() > LIST_LASTS {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
@@ -106,43 +184,60 @@ pub fn run(pin_dir: &Path, request: &Rebalance, out: &mut impl Write) -> Result<
         !maps.read_settings()?.is_observing(),
         "zonelb only observes on this node, and so changes no connection"
     );
-    let (service, idle) = (named::find(&maps, &request.service)?, request.idle.unwrap_or_default());
-    let list = || anyhow::Ok((strays::find(&maps, service, idle)?, Instant::now()));
-    let ((mut strays, mut listed_at), mut due, mut counts) =
-        (list()?, Instant::now(), [0_usize; 2]);
+    let service = named::find(&maps, &request.service)?;
+    let silence = request.idle.or(request.even.then_some(even::IDLE)).unwrap_or_default();
+    let patience = Patience { silence, awaits_reply: request.even && !silence.is_zero() };
+    let (mut all, mut orders) = (candidates::find(&maps, service)?, None);
+    if request.even {
+        even::expect_movable(&maps, service)?;
+        let pools = even::pools(&all, patience)?;
+        if request.census {
+            return pools
+                .iter()
+                .try_for_each(|it| Ok(writeln!(out, "{}", serde_json::to_string(it)?)?));
+        }
+        let moves =
+            request.moves.clone().map_or_else(|| lb_core::even::plan(&pools).concat(), |it| it.0);
+        if !request.dry_run {
+            even::leave_vacancies(&maps, service, &moves)?;
+        }
+        orders = Some(Orders::new(&moves));
+    }
     let resetter = Resetter {
         maps: &maps,
         conntrack: Conntrack::open()?,
         sockets: sockets::list(Protocol::TCP)?,
-        idle,
+        patience,
     };
-    // UDP loses nothing by moving, and so does not wait.
-    strays.sort_by_key(|it| it.connection.protocol() == Protocol::UDP);
-    while let Some(stray) = strays.pop() {
-        let moved = describe(&stray);
-        let is_tcp = moved.protocol == Protocol::TCP.name();
-        if !request.dry_run {
-            thread::sleep(due.saturating_duration_since(Instant::now()));
-            if !resetter.end(&stray)? {
-                continue;
+    let mut run = Run {
+        request,
+        resetter,
+        service,
+        orders,
+        left: all.iter().map(describe).collect(),
+        due: Instant::now(),
+        counts: [0; 2],
+    };
+    loop {
+        if run.round(all, out)? {
+            let waiting = run.orders.as_ref().map_or(0, Orders::left);
+            if waiting == 0 {
+                break;
+            } else if run.due.elapsed() > LONGEST_WAIT {
+                warn!(
+                    "{waiting} connections have not fallen idle in {LONGEST_WAIT:?}, and stay (--idle 0s takes busy ones too)"
+                );
+                break;
             }
-            due = Instant::now().max(due + if is_tcp { request.rate.0 } else { Duration::ZERO });
+            thread::sleep(POLL);
         }
-        counts[usize::from(!is_tcp)] += 1;
-        match request.output {
-            Format::Json => writeln!(out, "{}", serde_json::to_string(&moved)?)?,
-            Format::Table => writeln!(out, "{moved}")?,
-        }
-        out.flush()?;
-        if listed_at.elapsed() > LIST_LASTS {
-            let fresh;
-            (fresh, listed_at) = list()?;
-            let still: std::collections::HashSet<_> = fresh.iter().map(describe).collect();
-            strays.retain(|it| still.contains(&describe(it)));
+        all = candidates::find(&maps, service)?;
+        if let Some(orders) = &mut run.orders {
+            orders.keep_to(all.iter().filter(|it| run.left.contains(&describe(it))));
         }
     }
     if request.output == Format::Table {
-        writeln!(out, "{}", lb_plugin::rebalance::summary(counts, request.dry_run))?;
+        writeln!(out, "{}", lb_plugin::rebalance::summary(run.counts, request.dry_run))?;
     }
     Ok(())
 }

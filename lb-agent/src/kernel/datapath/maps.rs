@@ -15,7 +15,8 @@ use lb_common::{
     Addr, AddressFlags, Affinity, AffinityKey, Backend, BackendHealth, BackendKey, Bucket, Client,
     ClientBackend, Counter, DeviceFlags, Endpoint, Entry, Frontend, FrontendKey, Headless,
     HealthCheck, LAYOUT_VERSION, MemberKey, Name, PeerId, Permit, PortId, PortInfo, Protocol,
-    RangeKey, ServiceId, SetRef, Settings, StatusLine, Target, TextPart, Tracer, Tuple, Unanswered,
+    RangeKey, ServiceBackend, ServiceId, SetRef, Settings, StatusLine, Target, TextPart, Tracer,
+    Tuple, Unanswered, Vitals,
 };
 use nix::time::{ClockId, clock_gettime};
 
@@ -177,6 +178,20 @@ maps! {
     outside_unanswered: ClientBackend => Unanswered,
     /// Backends that have left a SYN unanswered, and until when that counts against them.
     suspects: Endpoint => u64,
+    /// How the backends answer.
+    vitals: ServiceBackend => Vitals,
+    /// The open connections of the backends that are picked by those.
+    loads: ServiceBackend => u32,
+    /// Until when a Service's new connections fill vacancies.
+    evening: ServiceId => u64,
+    /// How many connections `rebalance --even` is sending to each backend.
+    vacancies: ServiceBackend => u32,
+    /// Under key zero, whether each backend's bytes are counted.
+    measuring: u32 => u32,
+    /// Those bytes.
+    backend_bytes: ServiceBackend => u64,
+    /// When the slow start of each address began.
+    warming: ServiceBackend => u64 = 4096,
     /// The names of the Service ports.
     ports: PortId => PortInfo = 2 * sizes.max_frontends,
     /// The names of the headless Services.
@@ -186,7 +201,7 @@ maps! {
     /// What the health check node ports say, by port.
     checks: u32 => HealthCheck = 16_384,
     /// What the ConfigMaps last said.
-    config_maps: u32 => TextPart = 2 * Self::CONFIG_MAP_PARTS,
+    config_maps: u32 => TextPart = 3 * Self::CONFIG_MAP_PARTS,
     /// Where the addresses are that no Service accounts for.
     peers: RangeKey => PeerId,
     /// What has been counted, by name.

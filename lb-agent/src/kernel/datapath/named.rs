@@ -67,7 +67,7 @@ fn outdated<'a>(maps: &Maps, rows: impl Iterator<Item = &'a Key>) -> Result<Vec<
     let skips = Ejections::read(maps)?;
     for (frontend, protocol) in sets.into_values() {
         let mut backends = maps.set(frontend.cluster)?;
-        if backends.iter().any(|it| !skips.of(it.endpoint, protocol).is_empty()) {
+        if backends.iter().any(|it| !skips.of(&frontend, it.endpoint, protocol).is_empty()) {
             backends.extend(maps.set(frontend.wider)?);
         }
         for backend in backends {

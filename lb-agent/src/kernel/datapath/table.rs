@@ -164,6 +164,11 @@ impl<K: Pod, V: Pod> Table<K, V> {
         unsafe { self.call(DELETE, readable(key), 0, "delete from") }.map(drop)
     }
 
+    /// Deletes every entry.
+    pub(crate) fn clear(&self) -> Result<()> {
+        self.entries()?.iter().try_for_each(|(key, _)| self.delete(key))
+    }
+
     /// Every entry.
     pub fn entries(&self) -> Result<Vec<(K, V)>> {
         let mut entries = Vec::new();

@@ -7,8 +7,8 @@
 //! ```
 
 use lb_common::{
-    Addr, Backend, Endpoint, Frontend, FrontendFlags, FrontendKey, FrontendKind, Membership,
-    Protocol, Tag,
+    Addr, Algorithm, Backend, Endpoint, Frontend, FrontendFlags, FrontendKey, FrontendKind,
+    Membership, Protocol, Tag, rendezvous,
 };
 use lb_core::{
     model::Family,
@@ -31,6 +31,7 @@ pub(super) const HASHED: u32 = Tag::MAGIC | 3 << 16;
 pub(super) const MOST_RANDOM_BITS: u32 = 16;
 /// Only even numbers of bits are hashed.
 pub(super) const MOST_HASHED_BITS: u32 = 8;
+const SOURCE_HASH_BITS: u32 = 6;
 
 /// The table has the same sets and chains for each of these four kinds of frontend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -206,6 +207,13 @@ fn positions(served: Served<'_>, backends: &[Backend]) -> (u32, Vec<usize>) {
     let bits = backends.len().next_power_of_two().ilog2();
     let (how, bits) = if backends.len() == 1 {
         (RANDOM, 0)
+    } else if served.frontend.algorithm == Algorithm::SOURCE_HASH {
+        // Each position stands for a client, so that it too keeps its backend when others go.
+        let best = |position| {
+            (0..backends.len())
+                .max_by_key(|it| rendezvous(&Addr::v4(position), &backends[*it].endpoint))
+        };
+        return (HASHED | SOURCE_HASH_BITS, (0..1 << SOURCE_HASH_BITS).filter_map(best).collect());
     } else if served.frontend.affinity_seconds != 0 {
         // A hash gives a client the same backend at each frontend of the port.
         (HASHED, (bits + 3).next_multiple_of(2).min(MOST_HASHED_BITS))

@@ -118,3 +118,14 @@ pub(crate) fn node_port_addresses() -> Result<BTreeSet<IpAddr>> {
     for_each_server(|it, _| addresses.extend(ports.contains(&it.port()).then_some(it.ip())))?;
     Ok(addresses)
 }
+
+/// The algorithm that does a scheduler's job, if that is more than an even spread.
+pub(crate) fn algorithm(scheduler: &str) -> Option<lb_common::Algorithm> {
+    match scheduler {
+        "sh" | "mh" => Some(lb_common::Algorithm::SOURCE_HASH),
+        "lc" | "wlc" | "lblc" | "lblcr" | "sed" | "nq" => {
+            Some(lb_common::Algorithm::LEAST_CONNECTIONS)
+        }
+        _ => None,
+    }
+}

@@ -72,7 +72,16 @@ impl Tags {
             Membership::REMOTE,
             matches!(locality, Locality::SAME_ZONE | Locality::CROSS_ZONE),
         );
-        Backend { endpoint, locality, membership, domain, diverted, alias, tag }
+        Backend {
+            endpoint,
+            locality,
+            membership,
+            domain,
+            diverted,
+            alias,
+            tag,
+            ..Backend::default()
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Port 10249: what the tasks report, and what the maps hold at each scrape.
 
+mod backends;
+mod checks;
 mod datapath;
 mod services;
 mod traffic;
@@ -12,16 +14,18 @@ use std::{
 use anyhow::{Context, Result};
 use hyper::StatusCode;
 use lb_core::{
+    health::report::{LOAD_PATH, STATUS_PATH, Status},
     traffic_stats::{self, TrafficStats},
     usage,
 };
 use lb_kube::Servers;
 use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 
+pub(crate) use self::checks::Checks;
 use super::http::{Reply, Stack, not_found, reply, serve, text_reply};
 use crate::{
     kernel::{
-        datapath::{named, now_seconds},
+        datapath::{Maps, named, now_seconds},
         node::uplinks,
     },
     tasks::{
@@ -30,9 +34,24 @@ use crate::{
     },
 };
 
-fn scrape(metrics: &Metrics, is_watching: bool) -> Result<String> {
-    let now = Registry::new();
-    let age = now_seconds()?.saturating_sub(metrics.fresh_at.load(Ordering::Relaxed));
+fn seconds_since_fresh(metrics: &Metrics) -> Result<u32> {
+    Ok(now_seconds()?.saturating_sub(metrics.fresh_at.load(Ordering::Relaxed)))
+}
+
+fn status(metrics: &Metrics, maps: &Maps, is_watching: bool, checks: &Checks) -> Result<Status> {
+    // A watch that begins again is no outage, and two heartbeats that are missed are one.
+    let patience = if is_watching { 22 } else { 10 };
+    Ok(Status {
+        node: metrics.node.clone(),
+        zone: backends::own_zone(maps)?,
+        stale_seconds: Some(seconds_since_fresh(metrics)?).filter(|it| *it > patience),
+        failures: checks.failures(maps)?,
+        backends: backends::statuses(maps, &metrics.backends)?,
+    })
+}
+
+fn scrape(metrics: &Metrics, is_watching: bool, checks: &Checks) -> Result<String> {
+    let (now, age) = (Registry::new(), seconds_since_fresh(metrics)?);
     gauge(&now, "zonelb_api_connected", "1 while an API server serves every watch")?
         .set(is_watching.into());
     gauge(
@@ -44,6 +63,8 @@ fn scrape(metrics: &Metrics, is_watching: bool) -> Result<String> {
     if let Some(maps) = metrics.maps.get() {
         datapath::read(maps, metrics, &now)?;
         services::read(maps, &now)?;
+        checks.read(maps, &now)?;
+        backends::read(maps, &metrics.backends, &now)?;
     }
     if let Some(books) = metrics.books.get() {
         books.with(|ledger, _| traffic::read(ledger, &now))??;
@@ -69,28 +90,33 @@ fn json<T: serde::Serialize>(metrics: &Metrics, read: impl Fn(&Books, &str) -> R
     }
 }
 
-fn answer(metrics: &Metrics, path: &str, servers: &Servers) -> Reply {
+fn answer(metrics: &Metrics, path: &str, servers: &Servers, checks: &Checks) -> Reply {
     match path {
-        "/metrics" => match scrape(metrics, servers.is_watching()) {
+        "/metrics" => match scrape(metrics, servers.is_watching(), checks) {
             Ok(text) => reply(StatusCode::OK, TEXT_FORMAT, text),
             Err(error) => text_reply(StatusCode::INTERNAL_SERVER_ERROR, format!("{error:#}\n")),
         },
         traffic_stats::PATH => json(metrics, traffic_stats),
         usage::PATH => json(metrics, |books, node| books.with(|ledger, _| ledger.held(node))),
+        STATUS_PATH => {
+            json(metrics, |books, _| status(metrics, &books.maps, servers.is_watching(), checks))
+        }
+        LOAD_PATH => json(metrics, |books, _| backends::load(&books.maps, &metrics.backends)),
         "/proxyMode" => text_reply(StatusCode::OK, "zonelb".into()),
         "/healthz" => text_reply(StatusCode::OK, "ok".into()),
         _ => not_found(),
     }
 }
 
-/// Answers `/metrics`, `/traffic`, `/usage` and `/proxyMode`, and never returns. A scrape of many Services takes a while,
-/// so this wants a thread of its own.
+/// It never returns. A scrape of many Services takes a while, so this wants a thread of its own.
 pub(crate) fn serve_metrics(
     address: SocketAddr,
     metrics: Arc<Metrics>,
     servers: Arc<Servers>,
+    checks: Checks,
 ) -> Result<()> {
-    let answer = move |path: &str| answer(&metrics, path, &servers);
+    let checks = Arc::new(checks);
+    let answer = move |path: &str| answer(&metrics, path, &servers, &checks);
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(serve(address, Stack::Dual, "the metrics".into(), answer));
     Ok(())

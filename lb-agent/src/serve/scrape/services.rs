@@ -36,13 +36,16 @@ fn read_skips(maps: &Maps, to: &Registry) -> Result<()> {
     }
     let (mut sets, mut ejected) = (HashMap::new(), HashMap::<_, HashMap<_, bool>>::new());
     maps.frontends.for_each(|key, it| {
-        sets.extend([it.cluster, it.local].map(|set| (set.id, (set, it.service, key.protocol))));
+        sets.extend([it.cluster, it.local].map(|set| (set.id, (set, *it, key.protocol))));
     })?;
-    for (set, service, protocol) in sets.into_values() {
+    for (set, frontend, protocol) in sets.into_values() {
         for backend in maps.set(set)? {
-            if let Some(first) = skips.of(backend.endpoint, protocol).first() {
-                *ejected.entry(service).or_default().entry(backend.endpoint.addr).or_default() |=
-                    first.client.is_none();
+            if let Some(first) = skips.of(&frontend, backend.endpoint, protocol).first() {
+                *ejected
+                    .entry(frontend.service)
+                    .or_default()
+                    .entry(backend.endpoint.addr)
+                    .or_default() |= first.client.is_none();
             }
         }
     }

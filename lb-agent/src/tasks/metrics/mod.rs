@@ -15,7 +15,7 @@ pub(crate) use self::{
     proxy::ProxyMetrics,
     register::{counters, gauge, gauges, level},
 };
-use super::books::Books;
+use super::{backends::Backends, books::Books};
 use crate::kernel::datapath::{Maps, now_seconds};
 
 /// A table whose use is reported.
@@ -57,6 +57,7 @@ pub(crate) struct Metrics {
     pub maps: OnceLock<Arc<Maps>>,
     /// Set once the programs count in those.
     pub books: OnceLock<Arc<Books>>,
+    pub backends: Backends,
     /// When the tables were last known to match the API, on the datapath's clock.
     pub fresh_at: AtomicU32,
 }
@@ -102,6 +103,7 @@ impl Metrics {
             node: node.into(),
             maps: OnceLock::new(),
             books: OnceLock::new(),
+            backends: Backends::default(),
             fresh_at: now_seconds()?.into(),
             registry,
         })

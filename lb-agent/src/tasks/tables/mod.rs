@@ -5,6 +5,7 @@ mod checks;
 mod nat;
 mod reporter;
 mod settings;
+mod weights;
 mod zones;
 
 use std::{
@@ -26,13 +27,14 @@ use lb_core::{
 use lb_kube::Reading;
 use log::{info, warn};
 
-use self::{nat::Nat, zones::Zones};
+use self::{nat::Nat, weights::Weigher, zones::Zones};
 pub(crate) use self::{
     reporter::Reporter,
     settings::{FAST_PATH, Options, PodSources},
 };
 use super::{
     attribution,
+    backends::Healths,
     devices::{DeviceState, Wake},
     mode::Mode,
     stale::Review,
@@ -49,6 +51,7 @@ pub(crate) enum Input {
     /// Of the ConfigMap with this name.
     Config(&'static str, Reading),
     Devices(DeviceState),
+    Health(Healths),
     /// The API server is there, and serves every watch.
     Heartbeat,
     /// kube-proxy has started, and an observer can leave the node to it.
@@ -60,6 +63,8 @@ pub(crate) struct Followers {
     pub devices: Sender<Wake>,
     pub attribution: Sender<attribution::Changes>,
     pub stale: Sender<Review>,
+    /// Told whether any Service goes by its open connections.
+    pub recount: Sender<bool>,
 }
 
 pub(crate) struct Reconciler {
@@ -68,6 +73,7 @@ pub(crate) struct Reconciler {
     mode: Mode,
     cluster: Cluster,
     zones: Zones,
+    weigher: Weigher,
     /// None until the first sync, and after a failed one.
     tables: Option<Tables<MapStore>>,
     settings: settings::Writer,
@@ -85,6 +91,10 @@ impl Reconciler {
         reporter: Reporter,
     ) -> Result<Self> {
         let mode = reporter.health.borrow().mode;
+        if options.has_failover && !maps.read_settings()?.fails_over() {
+            // So far only samples have been noted there, which miss most answers.
+            maps.unanswered.clear().and(maps.outside_unanswered.clear())?;
+        }
         let settings = settings::Writer::new(options, Arc::clone(&maps), mode == Mode::Observer)?;
         let pending = (mode == Mode::AwaitingHandover).then_some(Mode::HANDOVER_PENDING);
         maps.report_status(StatusKind::MODE, pending);
@@ -103,13 +113,17 @@ impl Reconciler {
             nat.keep()?;
         }
         reporter.publish(&settings.wanted, None, false);
-        let (cluster, zones) = (Cluster::new(node_name), Zones::default());
+        let algorithm = settings.options.algorithm;
+        maps.report_status(StatusKind::ALGORITHM, [algorithm.name()]);
+        let (cluster, zones) = (Cluster::new(node_name), Zones::new(algorithm));
+        let weigher = Weigher::new(&maps, followers.recount.clone())?;
         Ok(Self {
             maps,
             followers,
             mode,
             cluster,
             zones,
+            weigher,
             tables: None,
             settings,
             nat,
@@ -127,7 +141,8 @@ impl Reconciler {
     pub(crate) fn run(mut self, inputs: &Receiver<Input>) -> Result<()> {
         let mut due: Option<Instant> = None;
         loop {
-            let step_at = due.into_iter().chain(zones::next_due(&self.cluster)).min();
+            let step_at =
+                due.into_iter().chain(zones::next_due(&self.cluster)).chain(self.weigher.due).min();
             let wake_at = step_at.into_iter().chain(self.nat.due).min();
             let first = match inputs.recv_timeout(
                 wake_at.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now())),
@@ -167,6 +182,7 @@ impl Reconciler {
             Input::Config(name, reading) => {
                 self.zones.hear(name, reading, &mut self.cluster, &self.maps);
             }
+            Input::Health(all) => self.weigher.hear(all),
             Input::Heartbeat => {}
             Input::Handover => self.mode = Mode::Observer,
             Input::Devices(device_state) => {
@@ -188,8 +204,10 @@ impl Reconciler {
             self.maps.report_status(StatusKind::MODE, None::<&str>);
             self.reporter.health.send_modify(|health| health.mode = self.mode);
         }
-        // A drain ends by the last whole picture, even while a list waits for the API server.
-        let is_timed = zones::end_drains(&mut self.cluster, &self.maps) && self.tables.is_some();
+        // Drains and weights go by the last whole picture, even while a list waits for the API server.
+        let is_due = self.weigher.due.take_if(|at| *at <= Instant::now()).is_some();
+        let is_timed =
+            (zones::end_drains(&mut self.cluster, &self.maps) || is_due) && self.tables.is_some();
         let has_queue = self.tables.as_ref().is_some_and(Tables::has_queue);
         if !(self.cluster.is_complete() && self.zones.is_known() || is_timed || has_queue) {
             return Ok(None);
@@ -209,12 +227,14 @@ impl Reconciler {
             Some(tables) => (tables, false),
             None => (self.adopt()?, true),
         };
+        self.weigher.step(&mut self.cluster, &self.maps)?;
         let touched = self.cluster.take_touched();
         let outcome = self.sync(&mut tables, &touched, is_first, is_fresh);
         if is_first || !touched.is_empty() {
             self.followers.attribution.send(attribution::Changes::of(&self.cluster, touched))?;
         }
         outcome?;
+        self.weigher.after_sync()?;
         Ok(self.tables.insert(tables).next_due())
     }
 

@@ -33,6 +33,8 @@ pub(crate) struct Options {
     pub fast_path: SettingsFlags,
     pub table: nftables::Options,
     pub has_failover: bool,
+    /// For the Services for which nothing else names one.
+    pub algorithm: lb_common::Algorithm,
     /// It replaces the Node's primary address in its family.
     pub primary_address: Option<IpAddr>,
     pub pod_sources: PodSources,

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use jiff::Timestamp;
-use lb_common::StatusKind;
+use lb_common::{Algorithm, StatusKind};
 use lb_core::{
     cluster::Cluster,
+    defaults::Defaults,
     model::{Family, ObjectName},
     select::{SlicesByPort, select},
-    steering::Tier,
+    steering::{Steering, Tier},
     text::excerpt,
     zone_config::{self, ConfigMapData, ZoneConfig},
 };
@@ -26,14 +27,18 @@ const CLOCK_CHECK: Duration = Duration::from_secs(1);
 /// A ConfigMap has room for tens of thousands of zones.
 const MOST_LOGGED: usize = 20;
 
+/// In the order of their numbers in the pinned copy.
+const NAMES: [&str; 3] = [zone_config::DEMAND, zone_config::ZONES, zone_config::DEFAULTS];
+
 #[derive(Default)]
 pub(super) struct Zones {
     /// What each ConfigMap was last known to say.
-    zone_config: Option<ConfigMapData>,
-    demands: Option<ConfigMapData>,
+    known: [Option<ConfigMapData>; 3],
     was_forbidden: bool,
     /// For each ConfigMap, how many of its values are ignored, and the lines about them.
-    ignored: [(usize, Vec<String>); 2],
+    ignored: [(usize, Vec<String>); 3],
+    /// That of the flags.
+    algorithm: Algorithm,
 }
 
 /// What a ConfigMap says now, if that is news. After a failure it is what it was, even for another agent.
@@ -52,9 +57,13 @@ fn news(
 }
 
 impl Zones {
+    pub(super) fn new(algorithm: Algorithm) -> Self {
+        Self { algorithm, ..Self::default() }
+    }
+
     /// Until then a sync could end a drain that an earlier agent has begun.
-    pub(super) const fn is_known(&self) -> bool {
-        self.zone_config.is_some() && self.demands.is_some()
+    pub(super) fn is_known(&self) -> bool {
+        self.known.iter().all(Option::is_some)
     }
 
     pub(super) fn hear(
@@ -64,39 +73,44 @@ impl Zones {
         cluster: &mut Cluster,
         maps: &Maps,
     ) {
+        let Some((number, _)) = (0_u8..).zip(NAMES).find(|it| it.1 == name) else { return };
         if matches!(reading, Reading::Forbidden)
             && !std::mem::replace(&mut self.was_forbidden, true)
         {
             warn!(
-                "may not read the ConfigMaps {0}/{1} and {0}/{2}, so it does not follow zone drains, regions or measured demand (apply this release's manifest)",
-                zone_config::NAMESPACE,
-                zone_config::ZONES,
-                zone_config::DEMAND
+                "may not read the ConfigMaps in {} that hold zone drains, regions, measured demand and defaults, such as {name}, so it does not follow those (apply this release's manifest)",
+                zone_config::NAMESPACE
             );
         }
-        let is_zones = name == zone_config::ZONES;
-        let known = if is_zones { &mut self.zone_config } else { &mut self.demands };
-        let Some(entries) =
-            news(known, reading, || maps.cached_config_map(is_zones.into()).unwrap_or_default())
-        else {
+        let pinned = || maps.cached_config_map(number.into()).unwrap_or_default();
+        let Some(entries) = news(&mut self.known[usize::from(number)], reading, pinned) else {
             return;
         };
-        if let Err(error) = maps.cache_config_map(is_zones.into(), &entries) {
+        if let Err(error) = maps.cache_config_map(number.into(), &entries) {
             warn!(
                 "the next agent will not know the ConfigMap {name} until it has read it: {error:#}"
             );
         }
-        let faults = if is_zones {
-            let (zone_config, faults) = read_zone_config(&entries, Timestamp::now());
-            set_zone_config(cluster, zone_config, maps);
-            faults
-        } else {
-            let (demands, faults) = read_demands(&entries);
-            cluster.set_demands(demands);
-            faults
+        let faults = match name {
+            zone_config::ZONES => {
+                let (zone_config, faults) = read_zone_config(&entries, Timestamp::now());
+                set_zone_config(cluster, zone_config, maps);
+                faults
+            }
+            zone_config::DEMAND => {
+                let (demands, faults) = read_demands(&entries);
+                cluster.set_demands(demands);
+                faults
+            }
+            _ => {
+                let (mut defaults, faults) = Defaults::read(&entries);
+                defaults.algorithm = self.algorithm;
+                cluster.set_defaults(defaults);
+                faults
+            }
         };
         let (lines, (count, reported)) =
-            (fault_lines(name, &faults), &mut self.ignored[usize::from(is_zones)]);
+            (fault_lines(name, &faults), &mut self.ignored[usize::from(number)]);
         lines.iter().filter(|it| !reported.contains(it)).for_each(|line| warn!("{line}"));
         (*count, *reported) = (faults.count(), lines);
         let (count, lines) =
@@ -145,8 +159,10 @@ pub(super) fn api_service() -> ObjectName {
 pub(super) fn near_api_servers(cluster: &Cluster) -> Vec<IpNet> {
     let (name, here, mut near) = (api_service(), cluster.viewpoint(), Vec::new());
     let ports = cluster.service(&name).map_or(&[][..], |it| &it.ports);
-    let (steering, slices) =
-        (cluster.steering(&name), SlicesByPort::new(ports, cluster.slices(&name)));
+    let (steering, slices) = (
+        Steering { algorithm: Algorithm::RANDOM, ..cluster.steering(&name) },
+        SlicesByPort::new(ports, cluster.slices(&name)),
+    );
     for port in ports {
         let selections = Family::ALL.map(|family| select(port, family, &slices, here, &steering));
         let narrowed =

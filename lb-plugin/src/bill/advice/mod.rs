@@ -2,7 +2,7 @@
 
 mod text;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use lb_core::{demand::Demand, model::ObjectName, steering, traffic_stats::Nearness};
 use serde::Serialize;
@@ -87,6 +87,8 @@ pub(super) struct Adviser<'a> {
     /// Each Service's, with the demand that was measured.
     outlooks: BTreeMap<ObjectName, (Outlook, Replicas)>,
     objects: Option<&'a Objects>,
+    /// Their clients and their endpoints are missing, and will be back.
+    pub dark_zones: Vec<String>,
 }
 
 /// An endpoint that is no known pod may be a database outside the cluster.
@@ -130,15 +132,20 @@ fn remedy(stream: &Stream, outlook: Option<&Outlook>, latitude: Replicas) -> Opt
 impl<'a> Adviser<'a> {
     pub(super) fn new(measurement: &Measurement, names: &'a Names) -> Self {
         let (weights, objects) = (measurement.demands(|rate| rate.bytes), names.objects.as_ref());
+        let heard: HashSet<_> =
+            measurement.nodes.iter().filter_map(|it| it.node.as_deref()).collect();
+        let is_silent = |node: &str| !measurement.silent.is_empty() && !heard.contains(node);
+        let dark_zones = objects.map(|it| it.dark_zones(is_silent)).unwrap_or_default();
         let demands = weights
             .into_iter()
             .filter_map(|(name, weights)| Some((name, Demand::new(weights)?.in_percent())));
         let outlooks = objects.map(|it| it.outlooks(demands)).unwrap_or_default().into_iter();
         let outlooks = outlooks.map(|(name, outlook)| {
-            let latitude = latitude(&outlook, names);
+            let latitude =
+                if dark_zones.is_empty() { latitude(&outlook, names) } else { Replicas::Fixed };
             (name, (outlook, latitude))
         });
-        Self { outlooks: outlooks.collect(), objects }
+        Self { outlooks: outlooks.collect(), objects, dark_zones }
     }
 
     /// The change for a stream, and what it saves on that one.
@@ -146,7 +153,8 @@ impl<'a> Adviser<'a> {
         let service = stream.destination.service()?;
         let known = self.outlooks.get(service);
         let (outlook, latitude) = known.map_or((None, Replicas::Fixed), |it| (Some(&it.0), it.1));
-        let remedy = remedy(stream, outlook, latitude)?;
+        let remedy = remedy(stream, outlook, latitude)
+            .filter(|it| *it != Remedy::MoveClients || self.dark_zones.is_empty())?;
         let outlook = outlook.filter(|_| remedy.saves());
         Some(Change {
             service: service.to_string(),

@@ -1,36 +1,61 @@
 //! What zonelb's own annotations and the zones' ConfigMap do to a Service.
 
+use lb_common::Algorithm;
 use lb_core::{
-    demand::Demand,
     force::InForce,
-    overload::{self, Overload},
-    steering::{self, Detour, Tier, Tiers},
+    overload,
+    settings::{KEYS, PREFIX, Settings},
+    steering::{self, Detour, Tier},
 };
 
 use super::{Finding, Subject, info, named, warning};
 use crate::explain::routing::Routing;
 
-fn unreadable<T: std::str::FromStr<Err = anyhow::Error>>(
-    code: &'static str,
-    key: &str,
-    text: Option<&String>,
-) -> Option<Finding> {
-    let error = text?.parse::<T>().err()?;
-    Some(warning(
-        code,
-        format!("The annotation {key} is {:?}, and is ignored: {error}.", text?),
-        "Correct it, or remove it.",
-    ))
-}
+/// For each of the [`KEYS`].
+const BAD: [&str; 5] =
+    ["bad_prefer", "bad_max_overload", "bad_demand", "bad_algorithm", "bad_slow_start"];
 
 impl Subject<'_> {
+    fn of_unreadable(&self) -> impl Iterator<Item = Finding> {
+        KEYS.into_iter().zip(BAD).filter_map(|(key, code)| {
+            let text = self.described.settings.get(key)?;
+            let error = Settings::default().set(key, text).err()?;
+            Some(warning(
+                code,
+                format!("The annotation {PREFIX}{key} is {text:?}, and is ignored: {error}."),
+                "Correct it, or remove it.",
+            ))
+        })
+    }
+
+    fn of_algorithm(&self) -> Option<Finding> {
+        let effect = match self.steering.algorithm {
+            Algorithm::ADAPTIVE => {
+                "Each node takes connections from the backends that it finds dark, failing, lossy or slow, and probes those that it would not use with 2% of its TCP connections"
+            }
+            Algorithm::LEAST_CONNECTIONS => {
+                "Each node favours the backends to which it has the fewest connections open"
+            }
+            Algorithm::SOURCE_HASH => "A client's address decides which of the backends it gets",
+            _ => return None,
+        };
+        let message = format!(
+            "The algorithm is {}. {effect}. kube-proxy does not do that.",
+            self.steering.algorithm.name()
+        );
+        Some(info("algorithm", message, "None is needed. `lbctl dump` shows a node's shares."))
+    }
+
     fn of_observing(&self) -> Option<Finding> {
-        let (drains, described) = (self.snapshot.ignored_drains.as_ref()?, self.described);
-        let annotations = [
-            (overload::ANNOTATION, &described.max_overload),
-            (steering::PREFER, &described.prefer),
+        let (drains, asked) =
+            (self.snapshot.ignored_drains.as_ref()?, self.snapshot.requested(self.described));
+        let settings = [
+            ("max-overload", asked.cap.is_some()),
+            ("prefer", asked.tiers.is_some()),
+            ("algorithm", asked.algorithm != Algorithm::RANDOM),
+            ("slow-start", asked.slow_start.is_some()),
         ];
-        let idle = annotations.iter().filter(|it| it.1.is_some()).map(|it| it.0.to_owned());
+        let idle = settings.iter().filter(|it| it.1).map(|it| format!("{PREFIX}{}", it.0));
         let idle: Vec<_> =
             idle.chain(drains.iter().map(|it| format!("the drain of zone {it}"))).collect();
         (!idle.is_empty()).then(|| {
@@ -43,8 +68,7 @@ impl Subject<'_> {
     }
 
     pub(super) fn of_annotations(&self) -> Vec<Finding> {
-        let described = self.described;
-        let unused = (described.demand.as_ref().is_some_and(|it| it.parse::<Demand>().is_ok())
+        let unused = (self.service.settings.as_ref().is_some_and(|it| it.demand.value().is_some())
             && self.steering.cap.is_none()
             && self.snapshot.ignored_drains.is_none())
         .then(|| {
@@ -78,22 +102,8 @@ impl Subject<'_> {
                 "None is needed.",
             )
         });
-        [
-            unreadable::<Overload>(
-                "bad_max_overload",
-                overload::ANNOTATION,
-                described.max_overload.as_ref(),
-            ),
-            unreadable::<Demand>("bad_demand", steering::DEMAND, described.demand.as_ref()),
-            unreadable::<Tiers>("bad_prefer", steering::PREFER, described.prefer.as_ref()),
-            self.of_observing(),
-            unused,
-            misspelt,
-            preferring,
-        ]
-        .into_iter()
-        .flatten()
-        .collect()
+        let others = [self.of_observing(), unused, misspelt, preferring, self.of_algorithm()];
+        self.of_unreadable().chain(others.into_iter().flatten()).collect()
     }
 
     pub(super) fn of_steering(&self, routing: &Routing) -> Vec<Finding> {

@@ -82,7 +82,7 @@ impl Subject<'_> {
         if ready.is_empty() || self.service.internal_policy == Policy::Local {
             return all;
         }
-        if let Some(cap) = self.service.max_overload {
+        if let Some(cap) = self.steering.cap {
             let goes_by_zone =
                 self.steering.prefers(Tier::Zone) || self.steering.prefers(Tier::Region);
             let is_usable = ready.iter().all(|it| {
@@ -92,7 +92,10 @@ impl Subject<'_> {
                     served_zone(it).is_some()
                 }
             });
-            all.extend((!is_usable).then(|| {
+            // A default is there for the Services that can use it.
+            let is_default = !self.described.settings.contains_key("max-overload")
+                && self.snapshot.requested(self.described).cap == Some(cap);
+            all.extend((!is_usable && !is_default).then(|| {
                 warning(
                     "max_overload_unused",
                     format!("{ANNOTATION} has no effect: it needs exactly one zone hint on every ready endpoint, or zonelb/prefer with zone or region and a zone for each."),

@@ -1,16 +1,18 @@
 //! `lbctl trace`: what happens to connections on this node, from now on.
 
+mod stuck;
+
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     io::Write,
-    net::IpAddr,
+    net::{IpAddr, SocketAddr},
     path::Path,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lb_common::{Chooser, Endpoint, Event, EventKind, Locality, SECOND, ServiceId, Tracer, Tuple};
+use lb_common::{Chooser, Endpoint, Event, Locality, ServiceId, Tracer};
 use lb_core::{
     correlator::{Correlator, Line, PATIENCE, Step, TraceEvent},
     force::InForce,
@@ -18,12 +20,10 @@ use lb_core::{
 use lb_plugin::{bill::top::interval, output::Format};
 use log::warn;
 
-use crate::kernel::datapath::{self, Maps, named};
+use crate::kernel::datapath::{Maps, named};
 
 const POLL: Duration = Duration::from_millis(100);
 const SCAN: Duration = Duration::from_secs(1);
-/// No packet takes this long to cross a stack.
-const STUCK: u64 = SECOND / 10;
 
 /// What to trace.
 #[derive(Clone, Debug, Args)]
@@ -91,7 +91,7 @@ impl Narrator<'_> {
         Ok(why.into())
     }
 
-    fn line(&mut self, Step { kind, reason, event }: Step) -> Result<Line> {
+    fn line(&mut self, Step { kind, reason, event, previous }: Step) -> Result<Line> {
         if !self.names.contains_key(&event.service)
             && self.named_at.is_none_or(|at| at.elapsed() > SCAN)
         {
@@ -105,7 +105,14 @@ impl Narrator<'_> {
             (_, TraceEvent::Unanswered) => {
                 "it has left this node's stack, and nothing has come back".into()
             }
-            (_, TraceEvent::FailedOver) => "the backend before has not answered".into(),
+            (_, TraceEvent::FailedOver) => {
+                let before = previous
+                    .map_or("the backend before".into(), |it| SocketAddr::from(it).to_string());
+                format!("{before} has not answered")
+            }
+            (_, TraceEvent::Stalled) => {
+                "its data is retransmitted, and not acknowledged, as in an MTU black hole".into()
+            }
             _ => self.choice(&event)?,
         };
         Ok(Line {
@@ -116,6 +123,7 @@ impl Narrator<'_> {
             client: event.client.into(),
             frontend: event.frontend.into(),
             backend: has_backend.then(|| event.backend.into()),
+            previous_backend: previous.map(Into::into),
             locality: has_backend.then(|| event.locality.name().into()),
             reason,
             why,
@@ -128,63 +136,13 @@ impl Narrator<'_> {
     }
 }
 
-/// Finds connections that worked, and whose packets have been swallowed since the trace began.
-struct Swallowed {
-    since: u64,
-    told: HashSet<(Tuple, u64)>,
-}
-
-impl Swallowed {
-    fn scan(&mut self, maps: &Maps, wish: &Tracer) -> Result<Vec<Event>> {
-        let (now, mut stuck, mut found) = (datapath::now()?, Vec::new(), Vec::new());
-        maps.cache.for_each(|_, bucket| {
-            let is_recent =
-                |it: &&lb_common::Entry| (STUCK..now - self.since).contains(&it.silence(now));
-            stuck.extend(
-                bucket.iter().filter(|it| !it.in_stack.is_empty()).filter(is_recent).copied(),
-            );
-        })?;
-        for arrived in stuck {
-            let entry = if arrived.is_counting() {
-                Some(arrived)
-            } else {
-                maps.entry(&arrived.translated.reversed())?
-            };
-            let Some(entry) =
-                entry.filter(|it| it.progress.is_answered != 0 && !it.progress.is_closed())
-            else {
-                continue;
-            };
-            let event = Event {
-                service: entry.service,
-                client: entry.client(),
-                frontend: entry.frontend(),
-                backend: entry.backend(),
-                protocol: entry.key.protocol,
-                locality: entry.place.locality,
-                kind: EventKind::HANDED,
-                detail: 0,
-            };
-            // What is for the node itself never comes out.
-            if entry.service != ServiceId::NONE
-                && wish.wants(&event)
-                && !maps.is_own(arrived.translated.dst)?
-                && self.told.insert((entry.key, entry.opened_at))
-            {
-                found.push(event);
-            }
-        }
-        Ok(found)
-    }
-}
-
 /// Prints each event as it comes.
 pub fn run(pin_dir: &Path, request: &Trace, out: &mut impl Write) -> Result<()> {
     let maps = Maps::open(pin_dir)?;
     let (wish, is_for_node) = (request.wish(&maps)?, request.is_for_node(&maps)?);
     let (mut listener, mut correlator) = (maps.listen(wish)?, Correlator::default());
     let mut narrator = Narrator { maps: &maps, names: HashMap::new(), named_at: None };
-    let mut swallowed = Swallowed { since: datapath::now()?, told: HashSet::new() };
+    let mut scanner = stuck::Scanner::new()?;
     let (start, mut scan_at) = (Instant::now(), Instant::now() + SCAN);
     // What has opened in time is waited for, so that the last lines do not look like successes.
     while start.elapsed() < request.time
@@ -210,12 +168,7 @@ pub fn run(pin_dir: &Path, request: &Trace, out: &mut impl Write) -> Result<()> 
             now.checked_sub(PATIENCE).map(|limit| correlator.overdue(limit)).unwrap_or_default(),
         );
         if now >= scan_at && !is_over {
-            let stuck = swallowed.scan(&maps, &wish)?.into_iter();
-            steps.extend(stuck.map(|event| Step {
-                kind: TraceEvent::LostInStack,
-                reason: None,
-                event,
-            }));
+            steps.extend(scanner.scan(&maps, &wish)?);
             scan_at = now + SCAN.max(10 * now.elapsed());
         }
         for step in steps {

@@ -1,0 +1,158 @@
+//! What one backend has lately done, from the counts of each second.
+
+use lb_common::Vitals;
+use serde::{Deserialize, Serialize};
+
+/// The fewest outcomes that a mean is taken of, where they come seldom.
+const FEWEST_KEPT: f64 = 3.0;
+/// What a retransmission still weighs a second later, and how many are remembered.
+const LOSS_DECAY: f64 = 0.86;
+const MOST_LOSSES: f64 = 4.0;
+
+/// What is wrong with a backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ailment {
+    /// It answers no SYN. The programs find that out themselves.
+    Dark,
+    /// It refuses connections, or ends them without a reply.
+    Failing,
+    /// Packets to it or from it are lost.
+    Lossy,
+    /// It replies much later than its peers, or not at all.
+    Slow,
+}
+
+impl Ailment {
+    /// The name that scripts see.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Dark => "dark",
+            Self::Failing => "failing",
+            Self::Lossy => "lossy",
+            Self::Slow => "slow",
+        }
+    }
+}
+
+/// Sums in which older events weigh less.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Evidence {
+    /// Its replies.
+    pub replies: f64,
+    /// The sum of the binary logarithms of their delays in microseconds.
+    pub logarithms: f64,
+    /// The connections that it has refused, or has ended without a reply.
+    pub failures: f64,
+    /// Its handshakes and requests.
+    pub questions: f64,
+    /// Those that were sent again.
+    pub losses: f64,
+    /// For how many seconds it has left several requests unanswered, and answered none.
+    pub silence: f64,
+}
+
+impl Evidence {
+    /// The geometric mean of its times to reply, in seconds. A stall or two hardly move that.
+    pub fn latency(&self) -> Option<f64> {
+        (self.replies >= 0.5).then(|| (self.logarithms / self.replies).exp2() / 1e6)
+    }
+
+    /// The seconds that a reply takes, as far as is known.
+    pub fn time(&self) -> f64 {
+        self.latency().unwrap_or(0.0).max(self.silence)
+    }
+
+    /// Whether that time is more than chance.
+    pub fn is_telling(&self) -> bool {
+        self.replies >= 2.0 || self.time() >= 1.0
+    }
+
+    /// The share of its outcomes that are failures, if that is alarming.
+    pub fn failing(&self) -> Option<f64> {
+        Some(self.failures / (self.failures + self.replies))
+            .filter(|it| self.failures >= 2.0 && *it >= 0.3)
+    }
+
+    /// The share of its questions that were sent again, if that is alarming. Less is, once it `was`.
+    pub fn lossy(&self, was: bool) -> Option<f64> {
+        let (losses, share) = if was { (0.5, 0.01) } else { (2.5, 0.03) };
+        Some((self.losses / self.questions).min(1.0))
+            .filter(|it| self.losses >= losses && *it >= share)
+    }
+
+    /// With what another node has seen. It is silent only if it is so to both.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            replies: self.replies + other.replies,
+            logarithms: self.logarithms + other.logarithms,
+            failures: self.failures + other.failures,
+            questions: self.questions + other.questions,
+            losses: self.losses + other.losses,
+            silence: self.silence.min(other.silence),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Record {
+    pub last: Vitals,
+    pub evidence: Evidence,
+    /// The requests since its last answer, and the seconds since the first of those.
+    unanswered: u32,
+    waited: u32,
+    /// The mean time of the last second that had any replies.
+    pub latest: f64,
+    /// Whether the last second that had any outcomes had failures.
+    pub has_failed: bool,
+    /// New connections in the last second.
+    pub rate: u32,
+    /// Seconds since its last reply, since it last answered a SYN or a request, and since anything.
+    pub since_reply: u32,
+    pub since_answer: Option<u32>,
+    pub idle: u32,
+}
+
+impl Record {
+    /// Takes in its counts, once a second.
+    pub(super) fn add(&mut self, vitals: Vitals) {
+        let (new, all) =
+            (vitals.since(&std::mem::replace(&mut self.last, vitals)), &mut self.evidence);
+        let answers = new.replies.saturating_add(new.failed).saturating_add(new.ended);
+        (self.unanswered, self.waited) = if answers > 0 || self.unanswered == 0 {
+            (new.requests.saturating_sub(answers), 0)
+        } else {
+            (self.unanswered.saturating_add(new.requests), self.waited + 1)
+        };
+        // One request may well have no reply.
+        all.silence = if self.unanswered >= 2 { self.waited.into() } else { 0.0 };
+        let second = Evidence {
+            replies: new.replies.into(),
+            logarithms: f64::from(new.logarithms) / f64::from(Vitals::STEPS),
+            failures: new.failed.into(),
+            ..Evidence::default()
+        };
+        if let outcomes @ 1.0.. = second.replies + second.failures {
+            self.has_failed = new.failed > 0;
+            let kept = (FEWEST_KEPT.max(outcomes / 2.0) / (all.replies + all.failures)).min(1.0);
+            all.replies = kept * all.replies + second.replies;
+            all.failures = kept * all.failures + second.failures;
+            all.logarithms = kept * all.logarithms + second.logarithms;
+        }
+        all.losses = LOSS_DECAY * all.losses + f64::from(new.retransmitted);
+        all.questions =
+            LOSS_DECAY * all.questions + f64::from(new.accepted) + f64::from(new.requests);
+        if all.losses > MOST_LOSSES {
+            (all.questions, all.losses) = (all.questions * MOST_LOSSES / all.losses, MOST_LOSSES);
+        }
+        (self.latest, self.rate) = (second.latency().unwrap_or(self.latest), new.syns);
+        self.since_reply = if new.replies > 0 { 0 } else { self.since_reply.saturating_add(1) };
+        self.since_answer = if answers | new.accepted > 0 {
+            Some(0)
+        } else {
+            self.since_answer.map(|it| it.saturating_add(1))
+        };
+        self.idle = if new == Vitals::default() { self.idle.saturating_add(1) } else { 0 };
+    }
+}

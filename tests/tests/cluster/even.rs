@@ -1,0 +1,68 @@
+//! `rebalance --even`, and the measured load that shows the need for it.
+
+use lb_tests::{load, process::Daemon};
+
+use crate::{algorithms::hold, bill::Opened, prelude::*};
+
+scenarios! {
+    a_pool_is_evened_out_and_its_clients_land_on_the_backends_that_are_short[Ours, AnyNetwork],
+    explain_measures_the_load_of_each_pod[FastPath, AnyNetwork, Alone],
+}
+
+fn a_pool_is_evened_out_and_its_clients_land_on_the_backends_that_are_short(
+    cluster: &Cluster,
+) -> Result<()> {
+    let [a1, a2, b1, c1] = cluster.nodes()?;
+    let pods = [a2, b1, c1].map(|it| &it.servers[1]);
+    let web = cluster.service(&json!({}), &[pods[0].into()])?;
+    let (to, command) =
+        (web.at(Family::V4), |flags| format!("rebalance {} --even --rate 200/s{flags}", web.name));
+    let mut pool = hold(&a1.client, to, 30)?;
+    cluster.update(&web, &pods.map(Endpoint::from))?;
+    ensure!(a1.lbctl(&command(" --dry-run"))?.contains("Would reset 20 TCP connections"));
+
+    // Fifteen stay busy, so five of those have to fall idle first.
+    let busy = || pool[..15].iter().try_for_each(|it| it.0.ask().map(drop));
+    let await_line = |run: &Daemon, count| {
+        eventually("it has reset those", || {
+            (run.log().lines().count() == count).then_some(()).with_context(|| run.tail())
+        })
+    };
+    let run = load::repeating(busy, || {
+        let run = Daemon::start("rebalance", &mut a1.lbctl_command(&command("")))?;
+        await_line(&run, 15).map(|()| run)
+    })?;
+    await_line(&run, 21)?;
+    pool.retain(|it| it.0.ask().is_ok());
+    assert_eq!(pool.len(), 10);
+    // Short connections use no vacancy up.
+    for _ in 0..30 {
+        hold(&a1.client, to, 1)?.into_iter().try_for_each(|it| it.0.abort())?;
+    }
+    pool.extend(hold(&a1.client, to, 20)?);
+    assert_eq!(pods.map(|pod| pool.iter().filter(|it| it.1 == pod.name).count()), [10; 3]);
+    ensure!(a1.lbctl(&command(" --idle 0s"))?.contains("Reset 0 TCP connections"));
+
+    web.patch(&json!({ "spec": { "sessionAffinity": "ClientIP" } }))?;
+    cluster.settle()?;
+    expect_failure(&mut a1.lbctl_command(&command("")), "would return to the same backends")
+}
+
+fn explain_measures_the_load_of_each_pod(cluster: &Cluster) -> Result<()> {
+    let ([a1, a2, b1, _], agents) = (cluster.nodes()?, Opened::new(cluster)?);
+    let web = cluster.service(&json!({}), &[(&a2.servers[0]).into()])?;
+    let pool = [hold(&a1.client, web.at(Family::V4), 2)?, hold(&b1.host, web.at(Family::V4), 1)?];
+    cluster.update(&web, &[&a2.servers[0], &b1.servers[0], &b1.servers[1]].map(Endpoint::from))?;
+    let round = || pool.iter().flatten().try_for_each(|it| it.0.ask().map(drop));
+    let report = load::repeating(round, || {
+        agents.run(&format!("lbctl explain {} --demand measured -o json", web.name))
+    })?;
+    let endpoints =
+        serde_json::from_str::<Value>(&report)?["services"][0]["ports"][0]["endpoints"].take();
+    let loads = |field| [0, 1, 2].map(|it| endpoints[it][field].as_f64());
+    assert_eq!(
+        [loads("load"), loads("predicted_load")],
+        [[3.0, 0.0, 0.0].map(Some), [Some(1.0); 3]]
+    );
+    Ok(())
+}

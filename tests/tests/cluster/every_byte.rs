@@ -125,13 +125,15 @@ fn counted(cluster: &Cluster) -> BTreeMap<String, f64> {
 /// Fails unless what `send` puts on the switch is counted in these rows, to within two percent.
 fn expect_rows(cluster: &Cluster, rows: &[&str], send: impl FnOnce() -> Result<()>) -> Result<()> {
     let before = counted(cluster);
-    cluster.switch.nft("table bridge fabric { counter seen { }; chain through { type filter hook forward priority 0; meta protocol { ip, ip6 } counter name seen; }; }")?;
+    cluster.switch.nft("table bridge fabric { counter seen { }; counter tunnelled { }; chain through { type filter hook forward priority 0; meta protocol { ip, ip6 } counter name seen; udp dport 8472 counter name tunnelled; }; }")?;
     let outcome = send();
     let carried: Value =
-        serde_json::from_str(&cluster.switch.run("nft -j list counter bridge fabric seen")?)?;
+        serde_json::from_str(&cluster.switch.run("nft -j list counters table bridge fabric")?)?;
     cluster.switch.nft("delete table bridge fabric")?;
     outcome.with_context(|| format!("{rows:?}"))?;
-    let figure = |name: &str| carried["nftables"][1]["counter"][name].as_f64().unwrap_or(f64::NAN);
+    let figure = |place: usize, name: &str| {
+        carried["nftables"][place]["counter"][name].as_f64().unwrap_or(f64::NAN)
+    };
     let mut grown = counted(cluster);
     for (row, bytes) in before {
         *grown.entry(row).or_default() -= bytes;
@@ -139,9 +141,8 @@ fn expect_rows(cluster: &Cluster, rows: &[&str], send: impl FnOnce() -> Result<(
     let in_rows: f64 = rows.iter().filter_map(|it| grown.get(*it)).sum();
     // A tunnel's headers are not counted. Without offloads, segments are also split or merged
     // between a hook and the switch, so that only one of the two sees each one's headers.
-    let tunnel = if cluster.network.pods == network::Pods::Vxlan { 50.0 } else { 0.0 };
     let resegmented = if cluster.network.offload { 0.0 } else { 72.0 / 1400.0 };
-    let inner = figure("bytes") - tunnel * figure("packets");
+    let inner = figure(1, "bytes") - 50.0 * figure(2, "packets");
     let wanted = (0.98 - resegmented) * inner - 2000.0..=(1.02 + resegmented) * inner + 2000.0;
     let has_each = rows.iter().all(|it| grown.get(*it).is_some_and(|it| *it > 20_000.0));
     ensure!(

@@ -11,6 +11,7 @@ mod idle;
 mod netperf;
 mod pair;
 mod shapes;
+mod slow_zone;
 
 use std::{fs, path::PathBuf, process::Stdio, time::Duration};
 
@@ -49,6 +50,8 @@ enum Part {
     Traffic,
     /// Small packets through a NodePort
     Forwarding,
+    /// The time of requests from a zone whose backends are slow
+    SlowZone,
     /// netperf through IPIP and against a flowtable, under QEMU
     Emulated,
     /// New flows without the agent, and the memory that they take
@@ -163,6 +166,9 @@ fn on_cluster(options: &Options, report: &mut Report) -> Result<()> {
     netperf.stop_observers();
     if options.has(Part::Forwarding) {
         forwarding::compare(&cluster, report, rounds.min(21))?;
+    }
+    if options.has(Part::SlowZone) {
+        slow_zone::compare(&cluster, report, if options.quick { 1 } else { 15 })?;
     }
     if options.has(Part::Emulated) {
         emulated::compare(&cluster.switch, report)?;

@@ -1,5 +1,7 @@
 //! The way in: observe under kube-proxy, read the advice, switch, and measure the saving.
 
+use std::process::Command;
+
 use anyhow::{Context, Result};
 use lb_tests::{
     api::SERVICES,
@@ -8,7 +10,7 @@ use lb_tests::{
     host::Family,
     load,
     objects::Pod,
-    process::Daemon,
+    process::{Daemon, output},
     proxy::Proxy,
     traffic::{Client, SERVER_PORT, Transport::Tcp},
 };
@@ -20,14 +22,16 @@ const OPEN: &str = "--metrics-bind-address=0.0.0.0:10449";
 
 impl Demo<'_> {
     /// There is no kubelet to forward ports here, so the plugin is given the agents' addresses.
-    pub(super) fn plugin(&self, arguments: &str) -> Result<()> {
+    pub(super) fn plugin_command(&self, arguments: &str) -> Command {
         let agents = self.cluster.nodes.iter().filter(|_| !arguments.starts_with("zone"));
-        let agents: Vec<_> =
-            agents.map(|it| format!(" --agent={}", it.host.ips.at(Family::V4, 10_449))).collect();
-        let text = self.cluster.outside.run(&format!(
-            "kubectl-zonelb {arguments} --kubeconfig={KUBECONFIG}{}",
-            agents.concat()
-        ))?;
+        let mut command = self.cluster.outside.command("kubectl-zonelb");
+        command.args(arguments.split_whitespace()).args(["--kubeconfig", KUBECONFIG]);
+        command.args(agents.map(|it| format!("--agent={}", it.host.ips.at(Family::V4, 10_449))));
+        command
+    }
+
+    pub(super) fn plugin(&self, arguments: &str) -> Result<()> {
+        let text = output(&mut self.plugin_command(arguments))?;
         println!("\n$ kubectl zonelb {arguments}\n{}", text.trim_end());
         Ok(())
     }

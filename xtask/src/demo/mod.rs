@@ -1,6 +1,7 @@
 //! Sends real connections through each mode, and prints where they landed.
 
 mod bill;
+mod slow_zone;
 mod topology;
 
 use std::{fs, os::unix::fs::PermissionsExt};
@@ -94,6 +95,7 @@ pub(crate) fn run(keep: bool) -> Result<()> {
     );
     let _shop = demo.cap()?;
     demo.drain()?;
+    demo.slow_zone()?;
     demo.failover()?;
     if keep { hold_open() } else { Ok(()) }
 }

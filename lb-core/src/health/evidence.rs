@@ -42,6 +42,10 @@ pub struct Evidence {
     pub replies: f64,
     /// The sum of the binary logarithms of their delays in microseconds.
     pub logarithms: f64,
+    /// The least of its mean times in the last three seconds that had any replies.
+    pub fastest: f64,
+    /// The connections that it has accepted, or its replies if those are more.
+    pub successes: f64,
     /// The connections that it has refused, or has ended without a reply.
     pub failures: f64,
     /// Its handshakes and requests.
@@ -70,7 +74,7 @@ impl Evidence {
 
     /// The share of its outcomes that are failures, if that is alarming.
     pub fn failing(&self) -> Option<f64> {
-        Some(self.failures / (self.failures + self.replies))
+        Some(self.failures / (self.failures + self.successes))
             .filter(|it| self.failures >= 2.0 && *it >= 0.3)
     }
 
@@ -87,6 +91,13 @@ impl Evidence {
         Self {
             replies: self.replies + other.replies,
             logarithms: self.logarithms + other.logarithms,
+            fastest: [self, other]
+                .iter()
+                .filter(|it| it.replies > 0.0)
+                .map(|it| it.fastest)
+                .reduce(f64::min)
+                .unwrap_or(0.0),
+            successes: self.successes + other.successes,
             failures: self.failures + other.failures,
             questions: self.questions + other.questions,
             losses: self.losses + other.losses,
@@ -102,8 +113,8 @@ pub(super) struct Record {
     /// The requests since its last answer, and the seconds since the first of those.
     unanswered: u32,
     waited: u32,
-    /// The mean time of the last second that had any replies.
-    pub latest: f64,
+    /// The mean times of the last seconds that had any replies, the latest first.
+    latencies: [Option<f64>; 3],
     /// Whether the last second that had any outcomes had failures.
     pub has_failed: bool,
     /// New connections in the last second.
@@ -114,7 +125,17 @@ pub(super) struct Record {
     pub idle: u32,
 }
 
+/// What is kept of so many `old` events, when so many `new` ones come.
+fn kept(old: f64, new: f64) -> f64 {
+    (FEWEST_KEPT.max(new / 2.0) / old).min(1.0)
+}
+
 impl Record {
+    /// The mean time of the last second that had any replies, or zero.
+    pub(super) fn latest(&self) -> f64 {
+        self.latencies[0].unwrap_or(0.0)
+    }
+
     /// Takes in its counts, once a second.
     pub(super) fn add(&mut self, vitals: Vitals) {
         let (new, all) =
@@ -130,15 +151,23 @@ impl Record {
         let second = Evidence {
             replies: new.replies.into(),
             logarithms: f64::from(new.logarithms) / f64::from(Vitals::STEPS),
+            // Some protocols have no replies.
+            successes: new.replies.max(new.accepted.saturating_sub(new.failed)).into(),
             failures: new.failed.into(),
             ..Evidence::default()
         };
-        if let outcomes @ 1.0.. = second.replies + second.failures {
-            self.has_failed = new.failed > 0;
-            let kept = (FEWEST_KEPT.max(outcomes / 2.0) / (all.replies + all.failures)).min(1.0);
+        if let Some(latency) = second.latency() {
+            let kept = kept(all.replies, second.replies);
             all.replies = kept * all.replies + second.replies;
-            all.failures = kept * all.failures + second.failures;
             all.logarithms = kept * all.logarithms + second.logarithms;
+            self.latencies = [Some(latency), self.latencies[0], self.latencies[1]];
+            all.fastest = self.latencies.into_iter().flatten().fold(latency, f64::min);
+        }
+        if let outcomes @ 1.0.. = second.successes + second.failures {
+            self.has_failed = new.failed > 0;
+            let kept = kept(all.successes + all.failures, outcomes);
+            all.successes = kept * all.successes + second.successes;
+            all.failures = kept * all.failures + second.failures;
         }
         all.losses = LOSS_DECAY * all.losses + f64::from(new.retransmitted);
         all.questions =
@@ -146,7 +175,7 @@ impl Record {
         if all.losses > MOST_LOSSES {
             (all.questions, all.losses) = (all.questions * MOST_LOSSES / all.losses, MOST_LOSSES);
         }
-        (self.latest, self.rate) = (second.latency().unwrap_or(self.latest), new.syns);
+        self.rate = new.syns;
         self.since_reply = if new.replies > 0 { 0 } else { self.since_reply.saturating_add(1) };
         self.since_answer = if answers | new.accepted > 0 {
             Some(0)

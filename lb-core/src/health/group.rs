@@ -76,7 +76,7 @@ impl Backend {
     fn peer_time(&self) -> Option<f64> {
         let evidence = self.record.evidence;
         let is_known = evidence.latency().is_some() || evidence.silence > 0.0;
-        (is_known && self.fault().is_none()).then(|| evidence.time().max(self.record.latest))
+        (is_known && self.fault().is_none()).then(|| evidence.time().max(self.record.latest()))
     }
 
     const fn is_spare(&self) -> bool {
@@ -109,7 +109,7 @@ pub struct Group {
     suspicion: u32,
     /// The seconds since a search for healthy peers began, until the next may.
     search: Option<u32>,
-    /// The connections since a spare backend's time was last known.
+    /// The connections since a spare backend was last known to answer.
     unprobed: f64,
 }
 
@@ -164,13 +164,17 @@ impl Group {
             backend.record.add(vitals);
             self.backends.insert(address, backend);
         }
-        let is_refuge =
-            |it: &Backend| it.peer_time().is_some() && it.record.evidence.silence == 0.0;
+        let is_refuge = |it: &Backend| {
+            it.fault().is_none()
+                && it.record.evidence.successes > 0.0
+                && it.record.evidence.silence == 0.0
+        };
         let (has_refuge, marks) = (self.backends.values().any(is_refuge), self.marks());
+        let has_answered = |it: &Backend| it.record.since_answer.is_some_and(|it| it <= MEMORY);
         let has_spares = self
             .backends
             .values()
-            .any(|it| it.is_spare() && it.record.since_reply <= MEMORY && it.peer_time().is_some());
+            .any(|it| it.is_spare() && has_answered(it) && it.fault().is_none());
         let preferred = self.backends.values().filter(|it| !it.is_spare()).count();
         let each = self.rate() / real(preferred.max(1));
         self.unprobed = if has_spares { 0.0 } else { self.unprobed + self.rate() };
@@ -188,11 +192,12 @@ impl Group {
             // The longer a probe is overdue, the likelier it gets.
             let floor = (probing * (1.0 + f64::from(backend.record.idle) / 2.0) / each)
                 .clamp(FLOOR[0], FLOOR[1]);
-            let Record { latest, has_failed, .. } = backend.record;
-            let is_mending = !has_failed
-                && evidence.latency().is_some()
-                && evidence.silence == 0.0
+            let (latest, has_failed) = (backend.record.latest(), backend.record.has_failed);
+            let is_quick = evidence.latency().is_some()
                 && recent.is_some_and(|mark| !exceeds(latest, RECOVERED, mark));
+            let is_mending = !has_failed
+                && evidence.silence == 0.0
+                && (is_quick || backend.ailment == Some(Ailment::Failing));
             backend.weight = match backend.ailment {
                 Some(_) if !has_refuge => 1.0,
                 Some(Ailment::Slow | Ailment::Failing) if is_mending && backend.weight <= TRIAL => {

@@ -20,6 +20,8 @@ enum Conduct {
     /// It takes ever longer as it nears so many connections a second.
     Queues(f64),
     Hangs,
+    /// It accepts, in a protocol that has no requests.
+    Accepts,
     Refuses,
     /// It loses this share of the packets.
     Loses(f64),
@@ -103,6 +105,10 @@ impl World {
                 let delay = match conduct[to] {
                     Conduct::Refuses => {
                         vitals.failed += 1;
+                        continue;
+                    }
+                    Conduct::Accepts => {
+                        vitals.accepted += 1;
                         continue;
                     }
                     Conduct::Takes(time) => time,
@@ -208,4 +214,12 @@ fn a_zone_that_is_slow_by_its_own_load_sheds_some_and_does_not_swing() {
             "{capacity}: {lowest} to {highest}"
         );
     }
+}
+
+#[test]
+fn refusals_count_in_a_protocol_without_replies_too() {
+    let mut world = World::new(1, 1, 2);
+    let [_, meanwhile] = world.run([Conduct::Refuses, Conduct::Accepts], 9, 20);
+    let [after, _] = world.run([Conduct::Accepts; 2], 29, 10);
+    assert!(meanwhile < 0.05 && after > 0.95, "{meanwhile} {after}");
 }

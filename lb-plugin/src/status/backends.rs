@@ -97,7 +97,9 @@ fn judge(
         });
     }
     let (own, mark) = (evidence.time(), mark?);
-    let is_slow = evidence.is_telling() && own > SLOW * mark && own > mark + NOTICEABLE;
+    // A client may send data that needs no answer, so some long waits alone prove nothing.
+    let best = evidence.fastest.min(own).max(evidence.silence);
+    let is_slow = evidence.is_telling() && best > SLOW * mark && best > mark + NOTICEABLE;
     (is_slow || seen.is_avoided_as(Ailment::Slow)).then(|| {
         let text = if evidence.silence >= own {
             format!("has not answered for {own:.0} s, and its peers answer in {}", time(mark))

@@ -15,6 +15,7 @@ fn backend(zone: &str, number: u8, millis: f64) -> BackendStatus {
         evidence: Evidence {
             replies: 9.0,
             logarithms: 9.0 * (millis * 1e3).log2(),
+            fastest: millis / 1e3,
             questions: 40.0,
             ..Evidence::default()
         },
@@ -61,6 +62,9 @@ fn a_slow_backend_is_found_though_no_node_sees_its_peers() {
         ["shop/api SLOW 10.0.0.2 answers in 2.0 s, and its peers in 2 ms"]
     );
     assert!(lines(nodes(15.0), &[]).is_empty());
+    let mut streaming = nodes(2000.0);
+    streaming[1].1[0].evidence.fastest = 0.002;
+    assert!(lines(streaming, &[]).is_empty());
 }
 
 #[test]

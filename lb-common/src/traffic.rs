@@ -167,7 +167,7 @@ impl UsageKey {
     /// How many a node keeps apart.
     pub const MOST: u32 = 16_384;
     /// How many more it keeps without their addresses.
-    pub const MOST_REST: u32 = 131_072;
+    pub const MOST_REST: u32 = 65_536;
     /// The link of those.
     pub const REST: u32 = u32::MAX;
     /// The link of what an earlier release has counted.

@@ -225,7 +225,11 @@ impl Rebalance {
             eprintln!("{service}: {}", summary(counts(found.iter().flat_map(|it| &it.1)), true));
             if !self.dry_run && !found.is_empty() {
                 ensure!(self.yes || agrees()?, "nothing is changed (answer y, or pass --yes)");
-                for ((agent, task), _) in found {
+                for (number, ((agent, task), _)) in found.into_iter().enumerate() {
+                    // A node makes its first reset at once, and may have no other.
+                    if number > 0 {
+                        tokio::time::sleep(self.rate.0).await;
+                    }
                     match agent
                         .lbctl(session.client()?, self.arguments(&service, task, false))
                         .await

@@ -1,11 +1,13 @@
 //! `rebalance --even`, and the measured load that shows the need for it.
 
+use lb_core::even;
 use lb_tests::{load, process::Daemon};
 
 use crate::{algorithms::hold, bill::Opened, prelude::*};
 
 scenarios! {
     a_pool_is_evened_out_and_its_clients_land_on_the_backends_that_are_short[Ours, AnyNetwork],
+    nodes_that_hold_one_connection_each_are_evened_out_by_one_plan[Ours, AnyNetwork],
     explain_measures_the_load_of_each_pod[FastPath, AnyNetwork, Alone],
 }
 
@@ -46,6 +48,33 @@ fn a_pool_is_evened_out_and_its_clients_land_on_the_backends_that_are_short(
     web.patch(&json!({ "spec": { "sessionAffinity": "ClientIP" } }))?;
     cluster.settle()?;
     expect_failure(&mut a1.lbctl_command(&command("")), "would return to the same backends")
+}
+
+/// It takes the plugin's steps, as only the kubelet test has pods to exec into, and that has one node.
+fn nodes_that_hold_one_connection_each_are_evened_out_by_one_plan(cluster: &Cluster) -> Result<()> {
+    let nodes = cluster.nodes()?.each_ref();
+    let pods = nodes.map(|it| &it.servers[1]);
+    let web = cluster.service(&json!({}), &[pods[0].into()])?;
+    let open = |node: &Node| Ok(hold(&node.client, web.at(Family::V4), 1)?.remove(0));
+    let pool = nodes.map(open).into_iter().collect::<Result<Vec<_>>>()?;
+    cluster.update(&web, &pods.map(Endpoint::from))?;
+    let even = |node: &Node, task: &str| {
+        node.lbctl(&format!("rebalance {} --even --idle 0s {task}", web.name))
+    };
+    let census = nodes.map(|node| Ok(serde_json::from_str(&even(node, "--census")?)?));
+    let plan = even::plan(&census.into_iter().collect::<Result<Vec<_>>>()?);
+
+    let (mut servers, mut resets) = (Vec::new(), 0);
+    for ((node, moves), mut held) in nodes.into_iter().zip(plan).zip(pool) {
+        even(node, &format!("--moves={}", serde_json::to_string(&moves)?))?;
+        if held.0.ask().is_err() {
+            (held, resets) = (open(node)?, resets + 1);
+        }
+        servers.push(held.1);
+    }
+    servers.sort();
+    assert_eq!((resets, servers), (3, pods.map(|it| it.name.clone()).to_vec()));
+    Ok(())
 }
 
 fn explain_measures_the_load_of_each_pod(cluster: &Cluster) -> Result<()> {

@@ -16,7 +16,7 @@ use crate::report::Report;
 
 const RATE: u32 = 200;
 const SLOW: Duration = Duration::from_millis(200);
-/// In seconds: from the zone's slowing down to the measurement.
+/// In seconds, before each measurement. A new Service keeps both CPUs busy with every node's proxy.
 const SETTLING: u32 = 10;
 
 pub(super) fn compare(cluster: &Cluster, report: &mut Report, seconds: u32) -> Result<()> {
@@ -41,16 +41,16 @@ pub(super) fn compare(cluster: &Cluster, report: &mut Report, seconds: u32) -> R
             &pods.iter().zip(zones).map(endpoint).collect::<Vec<_>>(),
         )?;
         cluster.settle()?;
-        for (state, delay, settling) in [("healthy", moody::USUAL, 0), ("slow", SLOW, SETTLING)] {
+        for (state, delay) in [("healthy", moody::USUAL), ("slow", SLOW)] {
             servers[..2].iter().for_each(|it| it.take(delay));
             let all = moody::requests(
                 &node(cluster, contender)?.client,
                 web.at(Family::V4),
                 RATE,
-                settling + seconds,
+                SETTLING + seconds,
             )?;
             let (measured, name) =
-                (&all[(settling * RATE) as usize..], format!("{title}, zone {state}"));
+                (&all[(SETTLING * RATE) as usize..], format!("{title}, zone {state}"));
             for percent in [50, 99] {
                 report.figure(
                     &format!("{name}, p{percent}"),

@@ -211,7 +211,7 @@ impl Senders {
     }
 }
 
-type UsageChannel = (mpsc::Sender<usage::Input>, mpsc::Receiver<usage::Input>);
+type Channel<T> = (mpsc::Sender<T>, mpsc::Receiver<T>);
 
 struct Start {
     config: Config,
@@ -228,7 +228,7 @@ impl Start {
         pins: PinGuard,
         report: mpsc::Sender<Input>,
         reporter: Reporter,
-        news: UsageChannel,
+        news: Channel<usage::Input>,
     ) -> Result<Reconciler> {
         let (config, pin_dir) = (&self.config, &self.config.pin_dir);
         let (mut options, mut for_devices) = (config.for_tables(), config.for_devices(self.mode));
@@ -261,7 +261,8 @@ impl Start {
         let ((wake, wakes), (attribution, changes), (stale, reviews)) =
             (mpsc::channel(), mpsc::channel(), mpsc::channel());
         let recount = self.judge(&maps, report.clone())?;
-        let followers = Followers { devices: wake.clone(), attribution, stale, recount };
+        let followers =
+            Followers { devices: wake.clone(), attribution: attribution.clone(), stale, recount };
         let tables = Reconciler::new(options, node_name, Arc::clone(&maps), followers, reporter)?;
         if is_upgrade {
             upgrade::finish(
@@ -289,7 +290,7 @@ impl Start {
                 drop(report.send(Input::Devices(device_state)));
             })
         })?;
-        self.count(&maps, node_name.to_owned(), changes, news)?;
+        self.count(&maps, node_name.to_owned(), (attribution, changes), news)?;
         let shared = Arc::clone(&maps);
         self.workers.spawn("stale", move || {
             stale::run(&shared, &reviews);
@@ -304,6 +305,7 @@ impl Start {
     fn judge(&self, maps: &Arc<Maps>, report: mpsc::Sender<Input>) -> Result<mpsc::Sender<bool>> {
         let ((recount, recounts), maps, metrics) =
             (mpsc::channel(), Arc::clone(maps), Arc::clone(&self.metrics));
+        drop(report.send(Input::Health(metrics.backends.resume(&maps)?)));
         self.workers.spawn("backends", move || {
             metrics.backends.run(&maps, &recounts, |it| drop(report.send(Input::Health(it))));
             Ok(())
@@ -316,8 +318,8 @@ impl Start {
         &self,
         maps: &Arc<Maps>,
         node: String,
-        changes: mpsc::Receiver<attribution::Changes>,
-        (tell, news): UsageChannel,
+        (attribution, changes): Channel<attribution::Input>,
+        (tell, news): Channel<usage::Input>,
     ) -> Result<()> {
         let books = Arc::new(Books::open(Arc::clone(maps), &self.config.counting)?);
         let shared = Arc::clone(self.metrics.books.get_or_init(|| Arc::clone(&books)));
@@ -325,7 +327,8 @@ impl Start {
             .spawn("attribution", move || attribution::run(&shared, tell, &node, &changes))?;
         let cluster_cidr = self.config.cluster_cidr.0.clone();
         self.workers.spawn("usage", move || {
-            usage::run(&books, cluster_cidr, &news);
+            let tell = |it| drop(attribution.send(attribution::Input::Peers(it)));
+            usage::run(&books, cluster_cidr, &news, tell);
             Ok(())
         })
     }

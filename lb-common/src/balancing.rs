@@ -51,6 +51,20 @@ pub const fn rendezvous(client: &Addr, backend: &Endpoint) -> u64 {
     mix(mix(mix(sum, to[0], to[1]), to[2], to[3]), 0, 0)
 }
 
+/// What a [`rendezvous`] hash is worth to a backend of this weight. Each backend then wins its share of
+/// the clients, and a change of one weight moves clients only to that backend or from it.
+#[inline]
+pub const fn weighted(hash: u64, weight: u16) -> u64 {
+    const ONE: u64 = 1 << 32;
+    const LN_2: u64 = 0xb172_17f8;
+    // It is the weight over minus the logarithm of the hash, taken as a fraction.
+    let fraction = hash >> 32 | 1;
+    let halvings = (fraction.leading_zeros() - 32) as u64;
+    let rest = fraction << halvings;
+    let logarithm = halvings * LN_2 + ((ONE - rest) << 32) / (ONE + rest) * 2;
+    (((weight as u64 + 1) << 47) - 1) / (logarithm / 16 + 1)
+}
+
 /// One backend of a Service.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Pod, Zeroable)]
@@ -166,6 +180,25 @@ mod tests {
             counts[(0..3).max_by_key(|it| rendezvous(&client, &backends[*it])).unwrap()] += 1;
         }
         assert_eq!(counts, [990, 963, 1047]);
+    }
+
+    #[test]
+    fn a_weight_moves_clients_only_to_its_own_backend_and_in_proportion() {
+        let winner = |client: u32, weights: [u16; 4]| {
+            let score = |it: &u8| {
+                let backend = SocketAddr::from(([10, 244, 1, *it], 80)).into();
+                weighted(rendezvous(&Addr::v4(client), &backend), weights[usize::from(*it)])
+            };
+            (0..4).max_by_key(score).unwrap()
+        };
+        let mut light = 0;
+        for client in 0..31_000 {
+            let [warming, warm] =
+                [[6553, u16::MAX, u16::MAX, u16::MAX], [0; 4]].map(|it| winner(client, it));
+            assert!(warming == warm || warm == 0, "{client}");
+            light += u32::from(warming == 0);
+        }
+        assert!((900..1100).contains(&light), "{light}");
     }
 
     #[test]

@@ -214,7 +214,7 @@ pub struct Entry {
     pub awaited: Awaited,
     /// Since when, in microseconds.
     pub asked_at: u32,
-    /// Where that request ends. For UDP, the replies' [`Turns::sent`] at the last review.
+    /// Where that request ends. For UDP, how far the replies had come at the last review.
     pub asked_up_to: u32,
 }
 

@@ -20,7 +20,9 @@ mod status;
 mod tag;
 mod traffic;
 
-pub use balancing::{Algorithm, Awaited, ServiceBackend, Tally, Vitals, Weighting, rendezvous};
+pub use balancing::{
+    Algorithm, Awaited, ServiceBackend, Tally, Vitals, Weighting, rendezvous, weighted,
+};
 pub use cache::{
     Bucket, Credence, Direction, Entry, InStack, Lease, PastXdp, Progress, Role, Segment, Sequence,
     TcpFlags, Transmit, Turns,

@@ -22,7 +22,7 @@ pub const INTERNET: &str = "(internet)";
 pub const NO_SERVICE: &str = "(no Service)";
 
 /// Each becomes a label of a metric.
-const MOST_PEERS: usize = 400;
+pub(crate) const MOST_PEERS: usize = 400;
 const EVERYWHERE: [&str; 2] = ["0.0.0.0/0", "::/0"];
 const PRIVATE: [&str; 7] = [
     "10.0.0.0/8",
@@ -122,6 +122,13 @@ fn ranges(texts: &[&str]) -> impl Iterator<Item = IpNet> {
     texts.iter().filter_map(|it| it.parse().ok())
 }
 
+/// The peer of an address.
+pub(crate) fn peer_of(table: &PeerTable, address: IpAddr) -> Option<&Peer> {
+    std::iter::successors(Some(address.into()), IpNet::supernet)
+        .find_map(|it| table.get(&it))?
+        .as_ref()
+}
+
 /// Whether a range is one of `all`, or lies within one.
 pub(crate) fn is_within<V>(range: IpNet, all: &BTreeMap<IpNet, V>) -> bool {
     std::iter::successors(Some(range), IpNet::supernet).any(|it| all.contains_key(&it))
@@ -212,8 +219,7 @@ mod tests {
 
     fn shown(knowledge: &Knowledge<'_>, address: &str) -> String {
         let (table, address) = (knowledge.table(), address.parse::<IpAddr>().unwrap());
-        let matches = table.iter().filter(|it| it.0.contains(&address));
-        let Some(peer) = matches.max_by_key(|it| it.0.prefix_len()).unwrap().1 else {
+        let Some(peer) = peer_of(&table, address) else {
             return "not counted".into();
         };
         let zone = peer.zone_from(knowledge.zone, false).unwrap_or(UNKNOWN_ZONE);

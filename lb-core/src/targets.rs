@@ -6,12 +6,13 @@ use std::{
 };
 
 use anyhow::Result;
-use lb_common::{Addr, Domain, FrontendKey, Place, Port, Protocol, ServiceId, Target};
+use lb_common::{Addr, FrontendKey, Locality, Place, Port, Protocol, ServiceId, Target};
 
 use crate::{
     cluster::SharedService,
     limits::{BIG, Limits},
     model::{ObjectName, Service, Slice, SliceEndpoint, Viewpoint},
+    peers::{INTERNET_ZONE, PeerTable, peer_of},
     select::locality,
     tables::{domain, service_id},
 };
@@ -84,6 +85,8 @@ pub struct Targets {
     limit: usize,
     node: Box<str>,
     zone: Option<Box<str>>,
+    /// Where the endpoints are whose slices do not say.
+    peers: PeerTable,
     sources: HashMap<u64, Source>,
     last_source: u64,
     by_service: HashMap<ServiceId, Box<[u64]>>,
@@ -106,6 +109,7 @@ impl Targets {
             limit: limits.endpoint_pairs,
             node: node.into(),
             zone: None,
+            peers: PeerTable::new(),
             sources: HashMap::new(),
             last_source: 0,
             by_service: HashMap::new(),
@@ -137,6 +141,40 @@ impl Targets {
                 self.set(&name, Some(&shared));
             }
         }
+    }
+
+    /// Takes in where addresses are.
+    pub fn set_peers(&mut self, peers: PeerTable) {
+        let endpoints = self.sources.values().flat_map(|it| &it.slice.endpoints);
+        self.changed.extend(endpoints.filter(|it| it.zone.is_none()).map(|it| Addr::from(it.ip)));
+        let zones = peers.values().flatten().filter_map(|it| it.zone.as_deref());
+        for zone in zones.chain([INTERNET_ZONE]) {
+            self.name_zone(zone);
+        }
+        self.peers = peers;
+    }
+
+    fn name_zone(&mut self, zone: &str) {
+        if self.zones.len() < MOST_ZONES {
+            self.zones.entry(domain(zone.as_bytes()).0).or_insert_with(|| zone.into());
+        }
+    }
+
+    /// The internet has a zone's code, so that its bytes get their class, but it is in no locality.
+    fn place(&self, endpoint: &SliceEndpoint) -> Place {
+        let here = Viewpoint { name: &self.node, zone: self.zone.as_deref() };
+        let of_peer = || peer_of(&self.peers, endpoint.ip)?.zone_from(here.zone, false);
+        let (told, zone) = (locality(endpoint, here), endpoint.zone.as_deref().or_else(of_peer));
+        let code = zone.map(|it| domain(it.as_bytes())).unwrap_or_default();
+        let locality = match (told, zone) {
+            (Locality::UNKNOWN, Some(INTERNET_ZONE)) => {
+                return Place { zone: code.0, ..Place::default() };
+            }
+            (Locality::UNKNOWN, Some(_)) if zone == here.zone => Locality::SAME_ZONE,
+            (Locality::UNKNOWN, Some(_)) if here.zone.is_some() => Locality::CROSS_ZONE,
+            _ => told,
+        };
+        Place::new(locality, code)
     }
 
     fn set(&mut self, name: &ObjectName, shared: Option<&SharedService>) {
@@ -206,9 +244,7 @@ impl Targets {
             self.changed.push(claim.addr);
         }
         for zone in source.slice.endpoints.iter().filter_map(|it| it.zone.as_ref()) {
-            if self.zones.len() < MOST_ZONES {
-                self.zones.entry(domain(zone.as_bytes()).0).or_insert_with(|| Arc::clone(zone));
-            }
+            self.name_zone(zone);
         }
         self.sources.insert(self.last_source, source);
         self.last_source
@@ -237,17 +273,15 @@ impl Targets {
         let pods = claims.iter().filter(|(source, _)| !source.is_hand_written());
         let namespaces: HashSet<_> = pods.map(|(source, _)| &source.owner.0.namespace).collect();
         let is_terminating = claims.iter().any(|(_, endpoint)| endpoint.terminating).into();
-        let here = Viewpoint { name: &self.node, zone: self.zone.as_deref() };
 
         let (mut entries, mut for_all_ports) = (BTreeMap::new(), None);
         for (source, endpoint) in claims {
             let (name, id) = &*source.owner;
             // Anybody can write a slice that names another namespace's pod.
             let may_have = namespaces.is_empty() || namespaces.contains(&name.namespace);
-            let zone = endpoint.zone.as_ref().map_or(Domain(0), |it| domain(it.as_bytes()));
             let target = for_all_ports.unwrap_or(Target {
                 service: if may_have { *id } else { ServiceId::NONE },
-                place: Place::new(locality(endpoint, here), zone),
+                place: self.place(endpoint),
                 is_terminating,
             });
             for_all_ports = for_all_ports.or(source.has_all_ports().then_some(target));

@@ -1,6 +1,7 @@
 //! Servers whose speed a test sets, and clients that do not wait for one another.
 
 use std::{
+    io,
     net::{Ipv6Addr, SocketAddr, TcpListener},
     sync::{
         Arc,
@@ -23,7 +24,9 @@ use crate::{
 pub const PORT: u16 = 8081;
 /// How long a healthy one takes.
 pub const USUAL: Duration = Duration::from_millis(5);
-const TIMEOUT: Duration = Duration::from_secs(3);
+/// One that takes this long only reads, and closes when its client does.
+pub const NEVER: Duration = Duration::from_millis(u64::MAX);
+const TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// For the slices of a Service that has them as its endpoints.
 pub fn ports() -> Value {
@@ -44,7 +47,11 @@ impl Server {
             for stream in listener.incoming().flatten() {
                 let (name, delay) =
                     (name.clone(), Duration::from_millis(millis.load(Ordering::Relaxed)));
-                thread::spawn(move || traffic::echo(&name, &stream, delay));
+                if delay == NEVER {
+                    thread::spawn(move || io::copy(&mut &stream, &mut io::sink()));
+                } else {
+                    thread::spawn(move || traffic::echo(&name, &stream, delay));
+                }
             }
         });
         server.take(USUAL);

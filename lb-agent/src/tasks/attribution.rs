@@ -12,18 +12,24 @@ use lb_common::{Headless, Name, ServiceId, StatusKind};
 use lb_core::{
     cluster::{Cluster, SharedService},
     model::ObjectName,
+    peers::PeerTable,
     tables::service_id,
     targets::Targets,
     usage::ServiceName,
 };
 use log::warn;
 
-use super::{books::Books, usage::Input};
+use super::{books::Books, usage};
 use crate::kernel::datapath::Maps;
 
 const RETRY: Duration = Duration::from_secs(5);
 /// After a start it has every endpoint to write, and changes to routing must get the CPUs first.
 const NICENESS: i32 = 10;
+
+pub(crate) enum Input {
+    Services(Changes),
+    Peers(PeerTable),
+}
 
 /// What a sync has seen change. The first has every Service.
 #[derive(Default)]
@@ -44,7 +50,7 @@ impl Changes {
 
 struct Writer<'a> {
     maps: &'a Maps,
-    usage: Sender<Input>,
+    usage: Sender<usage::Input>,
     targets: Targets,
     /// The names of zones that have been written.
     written_zones: Option<BTreeMap<u32, Name>>,
@@ -53,7 +59,7 @@ struct Writer<'a> {
 }
 
 impl<'a> Writer<'a> {
-    fn adopt(books: &'a Books, usage: Sender<Input>, node: &str) -> Result<Self> {
+    fn adopt(books: &'a Books, usage: Sender<usage::Input>, node: &str) -> Result<Self> {
         let maps @ Maps { targets: table, headless, .. } = &*books.maps;
         let (mut keys, mut inherited): (_, BTreeSet<_>) =
             (Vec::new(), books.with(|ledger, _| ledger.services().collect())?);
@@ -107,7 +113,7 @@ impl<'a> Writer<'a> {
             let deleted = all.iter().filter(|it| it.1.is_none());
             let names = deleted.map(|(it, _)| (service_id(it), ServiceName::new(it, false)));
             // The ledger may be busy, and the next Service's targets must not wait for it.
-            self.usage.send(Input::Gone(gone, names.collect()))?;
+            self.usage.send(usage::Input::Gone(gone, names.collect()))?;
         }
         self.inherited.clear();
         headless.into_iter().try_for_each(|(id, name)| {
@@ -120,24 +126,31 @@ impl<'a> Writer<'a> {
 /// Follows the changes until their sender has gone.
 pub(crate) fn run(
     books: &Books,
-    usage: Sender<Input>,
+    usage: Sender<usage::Input>,
     node: &str,
-    changes: &Receiver<Changes>,
+    changes: &Receiver<Input>,
 ) -> Result<()> {
     // SAFETY: it changes only this thread's priority. If it fails, the thread runs as before.
     unsafe { libc::nice(NICENESS) };
     let mut writer = Writer::adopt(books, usage, node)?;
-    let (mut pending, mut wait, mut reported) = (Changes::default(), Duration::MAX, None);
+    let (mut pending, mut wait, mut reported) = (None::<Changes>, Duration::MAX, None);
     loop {
         let first = match changes.recv_timeout(wait) {
             Err(RecvTimeoutError::Disconnected) => return Ok(()),
             first => first.ok(),
         };
-        for Changes { zone, services } in first.into_iter().chain(changes.try_iter()) {
-            pending.zone = zone;
-            pending.services.extend(services);
+        for input in first.into_iter().chain(changes.try_iter()) {
+            match input {
+                Input::Peers(peers) => writer.targets.set_peers(peers),
+                Input::Services(Changes { zone, services }) => {
+                    let pending = pending.get_or_insert_default();
+                    pending.zone = zone;
+                    pending.services.extend(services);
+                }
+            }
         }
-        let failure = writer.write(&pending).err().map(|error| format!("{error:#}"));
+        let Some(pending) = &mut pending else { continue };
+        let failure = writer.write(pending).err().map(|error| format!("{error:#}"));
         wait = if failure.is_some() { RETRY } else { Duration::MAX };
         if failure.is_none() {
             pending.services.clear();

@@ -12,10 +12,12 @@ use std::{
 };
 
 use anyhow::Result;
-use lb_common::{Algorithm, FrontendKey, Protocol, ServiceBackend, ServiceId, TcpState};
+use lb_common::{Algorithm, FrontendKey, Protocol, ServiceBackend, ServiceId, TcpState, Weighting};
 use lb_core::{
     health::{Finding, Group},
+    overload::real,
     steering::Health,
+    tables::shares,
 };
 use log::warn;
 use nix::time::ClockId;
@@ -34,6 +36,11 @@ const MEASURING: Duration = Duration::from_secs(30);
 
 /// The backends that are compared: those of a Service with one port number, in IPv4 or not.
 type GroupKey = (ServiceId, u16, bool);
+
+fn group_of(backend: &ServiceBackend) -> GroupKey {
+    let address = SocketAddr::from(backend.endpoint);
+    (backend.service, address.port(), address.is_ipv4())
+}
 
 /// The health of each Service that has anything wrong with it.
 pub(crate) type Healths = HashMap<ServiceId, Health>;
@@ -80,13 +87,37 @@ impl Backends {
         Ok(())
     }
 
+    /// Goes on from the shares that the last agent has left, so that a restart gives no outlier its own back.
+    pub(crate) fn resume(&self, maps: &Maps) -> Result<Healths> {
+        let (mut sets, mut weights) = (HashMap::new(), HashMap::new());
+        maps.frontends.for_each(|_, it| {
+            let own = [it.cluster, it.local].map(|set| (set.id, (it.service, set)));
+            sets.extend(own.into_iter().filter(|_| it.algorithm == Algorithm::ADAPTIVE));
+        })?;
+        for (service, set) in sets.into_values() {
+            let set = maps.set(set)?;
+            let usual =
+                real(set.iter().filter(|it| !it.weighting.contains(Weighting::SPARE)).count());
+            let all = set.iter().zip(shares(&set));
+            for (it, share) in all.filter(|it| it.0.weighting.contains(Weighting::AVOIDED)) {
+                weights.insert(ServiceBackend::new(service, it.endpoint), (share * usual).min(1.0));
+            }
+        }
+        let (mut groups, mut all) = (lock(&self.groups), Healths::new());
+        maps.vitals.for_each(|key, vitals| {
+            let (group, weight) = (groups.entry(group_of(key)), weights.get(key));
+            group.or_default().resume(key.endpoint.into(), *vitals, weight.map_or(1.0, |it| *it));
+        })?;
+        for ((service, ..), group) in &*groups {
+            group.add_to(all.entry(*service).or_insert(Health::GOOD));
+        }
+        Ok(all)
+    }
+
     fn judge(&self, maps: &Maps) -> Result<Healths> {
         let mut read = HashMap::<GroupKey, Vec<_>>::new();
         maps.vitals.for_each(|key, vitals| {
-            let address = SocketAddr::from(key.endpoint);
-            read.entry((key.service, address.port(), address.is_ipv4()))
-                .or_default()
-                .push((address, *vitals));
+            read.entry(group_of(key)).or_default().push((key.endpoint.into(), *vitals));
         })?;
         let (mut groups, mut all) = (lock(&self.groups), Healths::new());
         groups.retain(|key, _| read.contains_key(key));
@@ -105,21 +136,19 @@ impl Backends {
     /// `recounts` says whether any Service goes by its connections. It runs until that sender has gone.
     pub(crate) fn run(&self, maps: &Maps, recounts: &Receiver<bool>, tell: impl Fn(Healths)) {
         let (mut told, mut due, mut recount_at, mut is_counting) =
-            (Healths::new(), Instant::now(), None, false);
+            (None, Instant::now() + TICK, None, false);
         let complain = |error: anyhow::Error| {
             warn!("the backends' health and load may be out of date: {error:#}");
         };
-        // What an earlier agent has left would pass for one second's.
-        maps.vitals.clear().unwrap_or_else(complain);
         loop {
             match recounts.recv_timeout(due.saturating_duration_since(Instant::now())) {
                 Ok(is_wanted) => (is_counting, recount_at) = (is_wanted, Some(Instant::now())),
                 Err(RecvTimeoutError::Timeout) => {
                     due = Instant::now() + TICK;
                     match self.end_measuring(maps).and_then(|()| self.judge(maps)) {
-                        Ok(all) if all == told => {}
+                        Ok(all) if Some(&all) == told.as_ref() => {}
                         Ok(all) => {
-                            told.clone_from(&all);
+                            told = Some(all.clone());
                             tell(all);
                         }
                         Err(error) => complain(error),

@@ -12,8 +12,7 @@ use jiff::Timestamp;
 use lb_common::{Name, PeerId, ServiceId};
 use lb_core::{
     model::Node,
-    peers::Knowledge,
-    traffic_stats::Regions,
+    peers::{Knowledge, PeerTable},
     usage::{ServiceName, Watch},
     zone_config::{self, ZoneConfig},
 };
@@ -117,7 +116,7 @@ impl Follower {
     }
 
     /// The ledger learns each id before the programs can count under it.
-    fn write_peers(&mut self, books: &Books) -> Result<()> {
+    fn write_peers(&mut self, books: &Books, tell: impl Fn(PeerTable)) -> Result<()> {
         let Self {
             node: Some(node),
             zones: Some(zones),
@@ -131,13 +130,15 @@ impl Follower {
         let (zone, addresses) = (node.zone.as_deref(), &*node.addresses);
         let knowledge =
             Knowledge { zones, discovered, cluster_cidr: &self.cluster_cidr, zone, addresses };
-        let (table, regions) = (knowledge.table(), Regions(knowledge.regions()));
+        let (table, regions) = (knowledge.table(), knowledge.regions());
         zone.map(|it| books.maps.zones.put(&Maps::OWN_ZONE, &Name::new(it))).transpose()?;
         let is_by_pod = books.with(|ledger, _| {
-            (ledger.regions, ledger.provider) = (regions, node.provider);
+            ledger.provider = node.provider;
+            ledger.name_regions(regions);
             ledger.name_peers(&table);
             ledger.is_by_pod
         })?;
+        tell(table.clone());
         let id =
             |peer: Option<lb_core::peers::Peer>| peer.map_or(PeerId::NONE, |it| it.id(is_by_pod));
         let entries: BTreeMap<_, _> =
@@ -149,7 +150,12 @@ impl Follower {
 }
 
 /// Follows the inputs until their sender has gone. What fails is tried again at the next tick.
-pub(crate) fn run(books: &Books, cluster_cidr: Vec<IpNet>, inputs: &Receiver<Input>) {
+pub(crate) fn run(
+    books: &Books,
+    cluster_cidr: Vec<IpNet>,
+    inputs: &Receiver<Input>,
+    tell: impl Fn(PeerTable),
+) {
     let (mut follower, mut due) =
         (Follower { cluster_cidr, ..Follower::default() }, Instant::now() + TICK);
     loop {
@@ -158,7 +164,7 @@ pub(crate) fn run(books: &Books, cluster_cidr: Vec<IpNet>, inputs: &Receiver<Inp
             first => first.ok(),
         };
         first.into_iter().chain(inputs.try_iter()).for_each(|it| follower.take_in(it, &books.maps));
-        let mut outcome = follower.tell_ledger(books).and(follower.write_peers(books));
+        let mut outcome = follower.tell_ledger(books).and(follower.write_peers(books, &tell));
         if due <= Instant::now() {
             (outcome, due) = (outcome.and(books.tidy()), Instant::now() + TICK);
         }

@@ -13,7 +13,7 @@ const MOST_LOSSES: f64 = 4.0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Ailment {
-    /// It answers no SYN. The programs find that out themselves.
+    /// It answers no SYN.
     Dark,
     /// It refuses connections, or ends them without a reply.
     Failing,
@@ -117,6 +117,10 @@ pub(super) struct Record {
     latencies: [Option<f64>; 3],
     /// Whether the last second that had any outcomes had failures.
     pub has_failed: bool,
+    /// The SYNs since it last answered one, which is none if that was in the last second.
+    pub unheard: u32,
+    /// Its recent SYNs, and how many of those it has answered.
+    pub handshakes: [f64; 2],
     /// New connections in the last second.
     pub rate: u32,
     /// Seconds since its last reply, since it last answered a SYN or a request, and since anything.
@@ -131,6 +135,11 @@ fn kept(old: f64, new: f64) -> f64 {
 }
 
 impl Record {
+    /// One that takes in only what is counted beyond these.
+    pub(super) fn after(last: Vitals) -> Self {
+        Self { last, ..Self::default() }
+    }
+
     /// The mean time of the last second that had any replies, or zero.
     pub(super) fn latest(&self) -> f64 {
         self.latencies[0].unwrap_or(0.0)
@@ -175,6 +184,10 @@ impl Record {
         if all.losses > MOST_LOSSES {
             (all.questions, all.losses) = (all.questions * MOST_LOSSES / all.losses, MOST_LOSSES);
         }
+        let heard = new.accepted.max(new.failed);
+        self.unheard = if heard > 0 { 0 } else { self.unheard.saturating_add(new.syns) };
+        self.handshakes = [(0, new.syns), (1, heard)]
+            .map(|(at, more)| LOSS_DECAY * self.handshakes[at] + f64::from(more));
         self.rate = new.syns;
         self.since_reply = if new.replies > 0 { 0 } else { self.since_reply.saturating_add(1) };
         self.since_answer = if answers | new.accepted > 0 {

@@ -15,6 +15,14 @@ const RECOVERED: f64 = 2.0;
 const FAR_TOO_SLOW: f64 = 5.0;
 /// A smaller difference in seconds is no reason to leave a zone.
 const NOTICEABLE: f64 = 0.003;
+/// A spare backend is farther away, and may take so many seconds longer for that.
+const DISTANCE: f64 = 0.01;
+/// So many SYNs in a row make a backend dark, while a peer answers this share of its own. Clients that a
+/// policy denies get no answer from any.
+const DARK: u32 = 10;
+const OPEN: f64 = 0.8;
+/// For so many seconds, a weight that an earlier agent has left waits for new evidence.
+const RESUMING: u32 = 8;
 /// What a weight is multiplied by in a second, and what it gains in one.
 const SHARP_FALL: f64 = 0.25;
 const GENTLE_FALL: f64 = 0.9;
@@ -62,9 +70,24 @@ struct Backend {
     weight: f64,
     /// Whether it has lost packets since it last had its whole weight.
     was_lossy: bool,
+    /// For how many more seconds its weight does not rise.
+    held: u32,
 }
 
 impl Backend {
+    fn new(last: Vitals, weight: f64, held: u32) -> Self {
+        Self { record: Record::after(last), ailment: None, weight, was_lossy: false, held }
+    }
+
+    const fn distance(&self) -> f64 {
+        if self.is_spare() { DISTANCE } else { 0.0 }
+    }
+
+    fn is_open(&self) -> bool {
+        let [syns, answers] = self.record.handshakes;
+        answers >= 2.0 && answers >= OPEN * syns
+    }
+
     /// What can be told without a peer.
     fn fault(&self) -> Option<Ailment> {
         let evidence = self.record.evidence;
@@ -150,16 +173,16 @@ impl Group {
         self.backends.values().map(marks).collect()
     }
 
+    /// Goes on from the counts and the weight that an earlier agent has left of a backend.
+    pub fn resume(&mut self, address: SocketAddr, vitals: Vitals, weight: f64) {
+        self.backends.insert(address, Backend::new(vitals, weight, RESUMING));
+    }
+
     /// Takes in the counts of all its backends, once a second.
     pub fn observe(&mut self, all: impl IntoIterator<Item = (SocketAddr, Vitals)>) {
         let mut known = std::mem::take(&mut self.backends);
         for (address, vitals) in all {
-            let new = || Backend {
-                record: Record::default(),
-                ailment: None,
-                weight: 1.0,
-                was_lossy: false,
-            };
+            let new = || Backend::new(Vitals::default(), 1.0, 0);
             let mut backend = known.remove(&address).unwrap_or_else(new);
             backend.record.add(vitals);
             self.backends.insert(address, backend);
@@ -168,7 +191,9 @@ impl Group {
             it.fault().is_none()
                 && it.record.evidence.successes > 0.0
                 && it.record.evidence.silence == 0.0
+                && it.record.unheard < DARK
         };
+        let has_open = self.backends.values().any(|it| it.is_open() && it.record.unheard < DARK);
         let (has_refuge, marks) = (self.backends.values().any(is_refuge), self.marks());
         let has_answered = |it: &Backend| it.record.since_answer.is_some_and(|it| it <= MEMORY);
         let has_spares = self
@@ -182,17 +207,22 @@ impl Group {
         for (backend, [recent, fresh]) in self.backends.values_mut().zip(marks) {
             let (evidence, was_slow) =
                 (backend.record.evidence, backend.ailment == Some(Ailment::Slow));
-            let (time, mark) = (evidence.time(), if was_slow { recent } else { fresh });
+            let (time, mark) =
+                (evidence.time() - backend.distance(), if was_slow { recent } else { fresh });
             let is_beyond = |times| mark.is_some_and(|mark| exceeds(time, times, mark));
             let is_slow =
                 evidence.is_telling() && is_beyond(if was_slow { RECOVERED } else { SLOW });
-            backend.ailment = backend.fault().or(is_slow.then_some(Ailment::Slow));
+            let is_unheard = backend.record.unheard >= DARK;
+            let dark = (is_unheard && has_open).then_some(Ailment::Dark);
+            backend.ailment = dark.or(backend.fault()).or(is_slow.then_some(Ailment::Slow));
+            backend.held = backend.held.saturating_sub(1);
             let probing =
                 if backend.ailment == Some(Ailment::Lossy) { LOSS_PROBING } else { PROBING };
             // The longer a probe is overdue, the likelier it gets.
             let floor = (probing * (1.0 + f64::from(backend.record.idle) / 2.0) / each)
                 .clamp(FLOOR[0], FLOOR[1]);
-            let (latest, has_failed) = (backend.record.latest(), backend.record.has_failed);
+            let (latest, has_failed) =
+                (backend.record.latest() - backend.distance(), backend.record.has_failed);
             let is_quick = evidence.latency().is_some()
                 && recent.is_some_and(|mark| !exceeds(latest, RECOVERED, mark));
             let is_mending = !has_failed
@@ -208,6 +238,7 @@ impl Group {
                     (backend.weight * GENTLE_FALL).max(floor)
                 }
                 Some(_) => (backend.weight * SHARP_FALL).max(floor),
+                None if backend.held > 0 => backend.weight,
                 // Its peers have become as slow, so it has lost its weight for nothing.
                 None if was_slow && time >= SUSPICIOUS => 1.0,
                 None if recent.is_some_and(|mark| exceeds(time, BUSY, mark)) => {
@@ -219,6 +250,7 @@ impl Group {
             backend.was_lossy = backend.ailment == Some(Ailment::Lossy)
                 || backend.was_lossy && backend.weight < 1.0;
             let is_odd = backend.ailment.is_some()
+                || is_unheard
                 || recent.is_some_and(|mark| exceeds(time, SLOW, mark))
                 || time >= SUSPICIOUS && !has_spares;
             is_suspicious |= is_odd

@@ -23,6 +23,9 @@ enum Conduct {
     /// It accepts, in a protocol that has no requests.
     Accepts,
     Refuses,
+    Dark,
+    /// It answers only this share of the SYNs, as a policy denies the other clients.
+    Denies(f64),
     /// It loses this share of the packets.
     Loses(f64),
 }
@@ -111,6 +114,8 @@ impl World {
                         vitals.accepted += 1;
                         continue;
                     }
+                    Conduct::Denies(share) if self.random.f64() < share => 0.005,
+                    Conduct::Dark | Conduct::Denies(_) => continue,
                     Conduct::Takes(time) => time,
                     Conduct::Queues(capacity) => {
                         0.005 / (1.0 - self.loads[to] / capacity).max(0.02)
@@ -158,6 +163,7 @@ fn a_zone_that_ails_loses_its_clients_within_ten_seconds_and_is_back_within_thir
         Conduct::Hangs,
         Conduct::Refuses,
         Conduct::Loses(0.08),
+        Conduct::Dark,
     ];
     let mut faults = Vec::new();
     for (seed, ailing) in (1..).zip(ailments) {
@@ -222,4 +228,43 @@ fn refusals_count_in_a_protocol_without_replies_too() {
     let [_, meanwhile] = world.run([Conduct::Refuses, Conduct::Accepts], 9, 20);
     let [after, _] = world.run([Conduct::Accepts; 2], 29, 10);
     assert!(meanwhile < 0.05 && after > 0.95, "{meanwhile} {after}");
+}
+
+#[test]
+fn clients_that_a_policy_denies_move_little() {
+    for share in [0.0, 0.1, 0.5] {
+        let [lowest, _] = World::new(1, 2, 4).run([Conduct::Denies(share); 2], 0, 120);
+        assert!(lowest > 0.85, "{share}: {lowest}");
+    }
+}
+
+#[test]
+fn backends_that_are_only_far_away_take_over_as_fast() {
+    for far in [0.005, 0.08].map(Conduct::Takes) {
+        let mut world = World::new(1, 2, 2);
+        world.run([Conduct::Takes(0.001), far], 0, 60);
+        let [_, meanwhile] = world.run([Conduct::Refuses, far], 9, 20);
+        assert!(meanwhile < 0.15, "{far:?}: {meanwhile}");
+    }
+    let mut world = World::new(1, 2, 2);
+    world.run([Conduct::Takes(0.001), WELL], 0, 60);
+    let mut findings = world.nodes.iter().flat_map(|it| it.group.findings());
+    assert!(findings.all(|it| it.1.ailment.is_none()));
+}
+
+#[test]
+fn a_restart_gives_an_outlier_little_back() {
+    for ailing in [Conduct::Takes(0.05), Conduct::Takes(2.0), Conduct::Hangs, Conduct::Refuses] {
+        let mut world = World::new(1, 2, 2);
+        world.run([ailing, WELL], 0, 20);
+        for Node { group, vitals, .. } in &mut world.nodes {
+            let (old, mut health) = (std::mem::take(group), Health::GOOD);
+            old.add_to(&mut health);
+            for ((address, _), vitals) in old.findings().zip(vitals) {
+                group.resume(address, *vitals, health.weights.get(&address).map_or(1.0, |it| *it));
+            }
+        }
+        let [_, highest] = world.run([ailing, WELL], 0, 30);
+        assert!(highest < 0.15, "{ailing:?}: {highest}");
+    }
 }

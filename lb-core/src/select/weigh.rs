@@ -92,12 +92,15 @@ pub(super) fn weigh<'a>(
     }
     let mut mix = Mix::new(usual);
     if is_adaptive {
-        let weight = |it: &Candidate| steering.health.weights.get(&it.address).copied();
+        let own = |it: &Candidate| steering.health.weights.get(&it.address).map_or(1.0, |it| *it);
+        // If all are outliers, the best of them stand in for the healthy.
+        let best = usable.iter().map(own).fold(0.0, f64::max);
+        let weight = |it: &Candidate| Some(own(it) / best).filter(|it| *it < 1.0);
         let healthy: Vec<_> = usable.iter().copied().filter(|it| weight(it).is_none()).collect();
         let outliers = mix.0.values().filter_map(|it| Some((it.1.part, weight(&it.0)?)));
         let (usual, kept) = outliers
             .fold((0.0, 0.0), |sums, (part, weight)| (sums.0 + part, sums.1 + part * weight));
-        if !healthy.is_empty() && usual > 0.0 {
+        if usual > 0.0 {
             mix.scale(Weighting::AVOIDED, weight);
             // The others move as far towards the choice without outliers, so that the cap holds for them.
             mix.scale(Weighting::empty(), |it| weight(it).is_none().then_some(kept / usual));

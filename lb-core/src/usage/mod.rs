@@ -31,7 +31,7 @@ pub use self::{
 use crate::{
     cluster::Change,
     model::ObjectName,
-    peers::{Peer, PeerTable, Side, UNKNOWN_ZONE},
+    peers::{MOST_PEERS, Peer, PeerTable, Side, UNKNOWN_ZONE},
     prices::Provider,
     traffic_stats::{Client, Key, Nearness, OtherKey, Regions},
     workload::Pod,
@@ -181,9 +181,7 @@ impl Ledger {
                 (Client::Rest, None)
             }
             UsageKey::INHERITED => (Client::Pod(address), None),
-            link => {
-                (Client::Pod(address), Some(self.tenancies.of(address, link, reading.moment.now)))
-            }
+            link => (Client::Pod(address), Some(self.tenancies.of(address, link, &reading.moment))),
         }
     }
 
@@ -301,6 +299,16 @@ impl Ledger {
         if watch == Watch::Withheld {
             self.tenancies.forget_pods();
         }
+    }
+
+    /// Learns the zones' regions. A zone that has gone keeps its own, for the bytes that are held for it.
+    pub fn name_regions(&mut self, mut regions: BTreeMap<String, String>) {
+        for (zone, region) in std::mem::take(&mut self.regions.0) {
+            if regions.len() < MOST_PEERS {
+                regions.entry(zone).or_insert(region);
+            }
+        }
+        self.regions = Regions(regions);
     }
 
     /// Learns the peers' ids. The earlier ones are kept while the kernel has a row for them.

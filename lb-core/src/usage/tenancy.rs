@@ -68,6 +68,9 @@ struct Holder {
     pod: String,
     /// The latest link that the node had then, which the pod's own is not later than.
     latest_link: u32,
+    /// How many it had. While none of those has gone, the pod still has its address.
+    #[serde(default)]
+    links: usize,
     /// The link that it has been seen to use, or zero.
     link: u32,
 }
@@ -103,16 +106,21 @@ impl Tenancies {
     }
 
     /// The tenancy that bytes from this address and link belong to.
-    pub(super) fn of(&mut self, address: IpAddr, link: u32, now: u32) -> u32 {
+    pub(super) fn of(&mut self, address: IpAddr, link: u32, moment: &Moment) -> u32 {
         if let Some(id) = self.open.get(&(address, link)) {
             return *id;
         }
         self.last = self.last.wrapping_add(1);
         self.open.insert((address, link), self.last);
-        self.all.insert(self.last, Tenancy { address, link, began: now, tenant: Tenant::Pending });
+        let tenancy = Tenancy { address, link, began: moment.now, tenant: Tenant::Pending };
+        self.all.insert(self.last, tenancy);
         let is_holders = |it: &Holder| match (link, it.link) {
             (0, _) => true,
-            (_, 0) => self.watch == Watch::Current || link <= it.latest_link,
+            (_, 0) if link <= it.latest_link => true,
+            (_, 0) => {
+                self.watch == Watch::Current
+                    && moment.links.range(..=it.latest_link).count() >= it.links
+            }
             _ => link == it.link,
         };
         if self.holders.get(&address).is_some_and(is_holders) {
@@ -205,7 +213,10 @@ impl Tenancies {
                 continue;
             }
             let latest_link = moment.links.last().copied().unwrap_or_default();
-            self.holders.insert(*address, Holder { pod: key.into(), latest_link, link: 0 });
+            self.holders.insert(
+                *address,
+                Holder { pod: key.into(), latest_link, links: moment.links.len(), link: 0 },
+            );
             for (_, id) in self.open_at(*address).into_iter().filter(|it| moment.has(it.0)) {
                 self.give_to_holder(id);
             }

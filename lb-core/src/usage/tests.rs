@@ -132,6 +132,18 @@ fn the_next_pod_gets_what_it_sent_before_the_last_one_was_known_to_have_ended() 
 }
 
 #[test]
+fn an_idle_pod_is_not_billed_for_the_job_that_has_its_address_next() {
+    let mut node = Node::new();
+    node.link(&[4, 5]);
+    node.hear([pod("idle", 9, false)]);
+    node.link(&[4, 6]);
+    node.pull(9, 6, 31);
+    node.hear([deleted("idle")]);
+    node.hear([pod("job", 9, false)]);
+    assert_eq!(node.bill(), bill(&[("job", 31)]));
+}
+
+#[test]
 fn what_was_sent_with_the_agent_down_goes_by_its_link() {
     for (is_known, owner) in [(true, "job"), (false, "(unknown)")] {
         let mut node = Node::new();

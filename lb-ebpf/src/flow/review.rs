@@ -1,8 +1,8 @@
 //! Compares an entry with conntrack: for each new connection, and then at most once a second.
 
 use lb_common::{
-    Client, Counter, DeviceFlags, Entry, Protocol, Role, SECOND, ServiceId, SettingsFlags, Tag,
-    TcpState, TrackedStatus, Tuple,
+    Algorithm, Client, Counter, DeviceFlags, Entry, Frontend, Protocol, Role, SECOND, ServiceId,
+    SettingsFlags, Tag, TcpState, TrackedStatus, Tuple,
 };
 
 use super::{attribution, cache, open, peer, vitals, work::Work};
@@ -246,10 +246,14 @@ fn has_lost_backend(work: &mut Work, entry: &mut Entry) -> bool {
 
 global!(
     /// A UDP flow that was given an ejected backend, for lack of another, stays. So does one that is
-    /// being answered, whatever other clients say of its backend.
-    fn has_ejected_backend(entry: &mut Entry) -> bool {
-        let replies = cache::opposite(entry).map_or(0, |it| it.turns.sent.into());
-        let trusts_others = core::mem::replace(&mut entry.asked_up_to, replies) == replies;
+    /// being answered or is bound to its backend, whatever other clients say of that.
+    fn has_ejected_backend(frontend: &Frontend, entry: &mut Entry) -> bool {
+        // The count of packets is short, and that of bytes grows only under a lease.
+        let replies = cache::opposite(entry)
+            .map_or(0, |it| (it.bytes as u32).wrapping_add(it.turns.sent.into()));
+        let trusts_others = core::mem::replace(&mut entry.asked_up_to, replies) == replies
+            && frontend.affinity_seconds == 0
+            && frontend.algorithm != Algorithm::SOURCE_HASH;
         let caller = outliers::Caller { trusts_others, ..open::caller(entry) };
         outliers::is_ejected_since(&caller, &entry.backend(), entry.opened_at)
     }
@@ -268,7 +272,7 @@ global!(
         let (is_served, counter) = if entry.key.protocol == Protocol::UDP {
             let client = service::client(&entry.key.src, maps::device(entry.arrives_on));
             let is_served = member.is_some_and(|it| frontend.keeps(&it, client))
-                && !(outliers::are_skipped(frontend) && has_ejected_backend(entry));
+                && !(outliers::are_skipped(frontend) && has_ejected_backend(frontend, entry));
             (is_served, Counter::UdpHealed)
         } else {
             let has = |set| service::set_contains(set, &backend);

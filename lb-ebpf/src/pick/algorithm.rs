@@ -4,7 +4,7 @@ use core::ops::ControlFlow;
 
 use lb_common::{
     Addr, Algorithm, Backend, BackendKey, Frontend, Protocol, ServiceBackend, ServiceId, SetRef,
-    rendezvous,
+    rendezvous, weighted,
 };
 
 use crate::sys::{
@@ -46,24 +46,14 @@ pub fn is_evening(service: ServiceId, protocol: Protocol) -> bool {
     rarely(until != 0) && protocol == Protocol::TCP && until > kernel::now()
 }
 
-/// The backend that a draw of this place leads to, given a random number.
 #[inline(always)]
-fn follow_alias(
-    set: SetRef,
-    index: u32,
-    random: impl FnOnce() -> u32,
-) -> Option<(u32, Value<Backend>)> {
+fn draw_by_shares(set: SetRef) -> Option<(u32, Value<Backend>)> {
+    let index = ((u64::from(kernel::random()) * u64::from(set.len)) >> 32) as u32;
     let drawn = BACKENDS.get(&BackendKey { set: set.id, index })?;
-    if drawn.diverted == 0 || random() >= drawn.diverted {
+    if drawn.diverted == 0 || kernel::random() >= drawn.diverted {
         return Some((index, drawn));
     }
     BACKENDS.get(&BackendKey { set: set.id, index: drawn.alias }).map(|it| (drawn.alias, it))
-}
-
-#[inline(always)]
-fn draw_by_shares(set: SetRef) -> Option<(u32, Value<Backend>)> {
-    let index = (u64::from(kernel::random()) * u64::from(set.len)) >> 32;
-    follow_alias(set, index as u32, kernel::random)
 }
 
 /// A count that two CPUs have changed at once may be below zero.
@@ -84,7 +74,7 @@ global!(
         let Some((index, backend)) = candidate else { return };
         let key = ServiceBackend::new(draw.service, backend.endpoint);
         let score = match draw.merit {
-            Merit::Hash => rendezvous(&draw.source, &backend.endpoint),
+            Merit::Hash => weighted(rendezvous(&draw.source, &backend.endpoint), backend.weight),
             // The new connection counts too, so a light backend does not win while all are idle.
             Merit::Idleness => {
                 (u64::from(backend.weight.max(1)) << 32) / (count(LOADS.get(&key)) + 1)
@@ -124,19 +114,11 @@ pub fn pick(
             return BACKENDS.get(&BackendKey { set: set.id, index: draw.index });
         }
     }
-    let picked = match frontend.algorithm {
-        Algorithm::SOURCE_HASH => {
-            (draw.merit, draw.is_bound) = (Merit::Hash, true);
-            find_best(draw);
-            // The upper bits of a hash decide which is greatest, so the lower ones are a draw of their own.
-            follow_alias(set, draw.index, || draw.score as u32)
-        }
-        Algorithm::LEAST_CONNECTIONS => {
-            draw.merit = Merit::Idleness;
-            find_best(draw);
-            return BACKENDS.get(&BackendKey { set: set.id, index: draw.index });
-        }
-        _ => draw_by_shares(set),
-    };
-    picked.map(|it| it.1)
+    match frontend.algorithm {
+        Algorithm::SOURCE_HASH => (draw.merit, draw.is_bound) = (Merit::Hash, true),
+        Algorithm::LEAST_CONNECTIONS => draw.merit = Merit::Idleness,
+        _ => return draw_by_shares(set).map(|it| it.1),
+    }
+    find_best(draw);
+    BACKENDS.get(&BackendKey { set: set.id, index: draw.index })
 }

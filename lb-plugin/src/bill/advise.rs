@@ -43,9 +43,10 @@ pub fn run(request: &Advise, out: &mut impl Write) -> Result<()> {
         Format::Json => writeln!(out, "{}", output::json("changes", &sample.changes)?)?,
         Format::Yaml => write_patches(&sample, out)?,
         Format::Table => {
-            let rows = sample.changes.iter().map(|it| {
-                [it.service.clone(), it.brief(&sample.saving(it.saved_bytes_per_second))]
-            });
+            let rows = sample
+                .changes
+                .iter()
+                .map(|it| [it.service.clone(), it.brief(&sample.saving(it.saved))]);
             writeln!(out, "{}", table(["SERVICE", "ADVICE"], rows))?;
             sample.notes().iter().try_for_each(|note| writeln!(out, "{}", printable(note)))?;
         }
@@ -57,7 +58,7 @@ pub fn run(request: &Advise, out: &mut impl Write) -> Result<()> {
 pub(super) fn write_patches(sample: &Sample, out: &mut impl Write) -> Result<()> {
     sample.notes().iter().try_for_each(|note| writeln!(out, "# {}", printable(note)))?;
     let words = |change: &super::advice::Change| {
-        let saving = sample.saving(change.saved_bytes_per_second);
+        let saving = sample.saving(change.saved);
         printable(&format!("{}: {}", change.service, change.brief(&saving)))
     };
     for change in sample.changes.iter().filter(|it| it.patch().is_none()) {

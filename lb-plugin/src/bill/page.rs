@@ -38,7 +38,7 @@ pub(super) fn frame(title: &str, body: &Markup) -> Markup {
 
 pub(super) fn render(sample: &Sample, now: Timestamp) -> Markup {
     let (total, bytes) = (&sample.total, sample.total.bytes_per_second);
-    let saving: f64 = sample.changes.iter().map(|it| it.saved_bytes_per_second).sum();
+    let saving = sample.changes.iter().map(|it| it.saved).sum();
     let cost = sample.price.as_ref().zip(total.monthly_cost).filter(|it| it.1 > 0.0);
     let body = html! {
         p.quiet {
@@ -51,7 +51,7 @@ pub(super) fn render(sample: &Sample, now: Timestamp) -> Markup {
             } @else {
                 div { strong { (total.or_unknown(rate(bytes.cross_zone))) } "between zones" }
             }
-            div { strong.good { (sample.saving(saving + 0.0)) } "saved by the changes below" }
+            div { strong.good { (sample.saving(saving)) } "saved by the changes below" }
             div {
                 strong { (total.or_unknown(percent(total.cross_zone_share))) }
                 "of " (rate(bytes.total())) " crosses zones"
@@ -84,7 +84,7 @@ fn changes(sample: &Sample) -> Markup {
                 li {
                     h3 {
                         (printable(&change.service)) ": " (printable(&change.title()))
-                        @if change.saved_bytes_per_second > 0.0 { span.good { "saves " (sample.saving(change.saved_bytes_per_second)) } }
+                        @if change.saved_bytes_per_second > 0.0 { span.good { "saves " (sample.saving(change.saved)) } }
                     }
                     pre { (change.command()) }
                     p.risky[change.is_risky()] { b { "Risk. " } (printable(&change.risk())) }

@@ -135,7 +135,7 @@ const fn remark(stream: &Stream) -> &'static str {
     let Destination::Other { side, is_inbound, .. } = stream.destination else { return "" };
     match (stream.nearness, side) {
         (Nearness::Unknown, Side::Cluster) => {
-            "a zone is not known; label the nodes, and run zone discover"
+            "a zone is not known; run zone discover for nodes and pods, or zone set --range for other hosts"
         }
         (Nearness::Unknown, _) => "a zone is not known; run zone set --range",
         (Nearness::Internet, _) => "",
@@ -269,7 +269,7 @@ impl Sample {
             direct: stream.is_direct,
             job: stream.client.is_job,
             traffic: ZoneRow::new(&stream, sums, price.as_ref()),
-            advice: adviser.advise(&stream, sums.0.total()),
+            advice: adviser.advise(&stream, sums.0),
             remark: remark(&stream),
             client: stream.client.name,
         };
@@ -300,26 +300,24 @@ impl Sample {
         }
     }
 
-    /// A month of such a rate between zones in money, unless that is free.
-    fn cost_of(&self, bytes_per_second: f64) -> Option<(f64, &Price)> {
-        let price = self
-            .price
-            .as_ref()
-            .filter(|it| it.monthly_cost(Volume::new(Nearness::CrossZone, 1e9)) > 0.0)?;
-        Some((price.monthly_cost(Volume::new(Nearness::CrossZone, bytes_per_second)), price))
+    /// A month of such a rate in money, unless that is free.
+    fn cost_of(&self, saved: Volume) -> Option<(f64, &Price)> {
+        let price = self.price.as_ref()?;
+        let is_priced = |class| price.monthly_cost(Volume::new(class, 1e9)) > 0.0;
+        let has_price = is_priced(Nearness::CrossZone)
+            || saved.cross_region > 0.0 && is_priced(Nearness::CrossRegion);
+        has_price.then(|| (price.monthly_cost(saved), price))
     }
 
     /// What a month of such a rate costs, or if it has no price the rate itself.
-    pub(super) fn worth(&self, bytes_per_second: f64) -> String {
-        self.cost_of(bytes_per_second)
-            .map_or_else(|| rate(bytes_per_second), |(cost, _)| format!("{cost:.2}"))
+    pub(super) fn worth(&self, saved: Volume) -> String {
+        self.cost_of(saved).map_or_else(|| rate(saved.total()), |(cost, _)| format!("{cost:.2}"))
     }
 
     /// [`Self::worth`], with its unit.
-    pub(super) fn saving(&self, bytes_per_second: f64) -> String {
-        let cost = self.cost_of(bytes_per_second);
-        cost.map_or_else(
-            || rate(bytes_per_second),
+    pub(super) fn saving(&self, saved: Volume) -> String {
+        self.cost_of(saved).map_or_else(
+            || rate(saved.total()),
             |(cost, price)| format!("{} a month", price.money(cost)),
         )
     }

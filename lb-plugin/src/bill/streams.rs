@@ -79,6 +79,7 @@ impl Stream {
                 rate.request_bytes
             }
             Destination::Other { side: Side::Internet, .. } => rate.bytes - rate.request_bytes,
+            _ if self.nearness == Nearness::Internet => rate.request_bytes,
             _ => 0.0,
         };
         Volume { sent_to_internet, ..Volume::new(self.nearness, rate.bytes.round()) }
@@ -88,7 +89,8 @@ impl Stream {
     pub(super) const fn uplinks(&self) -> f64 {
         match (&self.destination, self.nearness) {
             (_, Nearness::SameNode) => 0.0,
-            (Destination::Other { side: Side::Outside | Side::Internet, .. }, _) => 1.0,
+            (Destination::Other { side: Side::Outside | Side::Internet, .. }, _)
+            | (_, Nearness::Internet) => 1.0,
             _ => 2.0,
         }
     }
@@ -150,8 +152,10 @@ fn opener(node: &NodeRates, client: Client, tenancy: Option<u32>, today: &Worklo
 
 fn of_service(node: &NodeRates, key: &Key, today: &Workloads) -> Stream {
     let (from, to) = (node.zone.as_deref(), key.zone_from(node.zone.as_deref()));
-    let is_far = key.locality == Nearness::CrossZone
-        && node.regions.nearness(from, to) == Nearness::CrossRegion;
+    let nearness = match node.regions.nearness(from, to) {
+        far @ (Nearness::CrossRegion | Nearness::Internet) => far,
+        _ => key.locality,
+    };
     Stream {
         destination: Destination::Service {
             name: ObjectName::new(&key.namespace, &key.service),
@@ -163,7 +167,7 @@ fn of_service(node: &NodeRates, key: &Key, today: &Workloads) -> Stream {
         client: opener(node, key.client.unwrap_or(Client::Rest), key.tenancy, today),
         from: from.map(Into::into),
         to: to.map(Into::into),
-        nearness: if is_far { Nearness::CrossRegion } else { key.locality },
+        nearness,
     }
 }
 

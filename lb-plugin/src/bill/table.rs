@@ -35,7 +35,7 @@ impl ServiceRow {
 
 impl Sample {
     fn advice(&self, change: Option<&Change>) -> String {
-        change.map(|it| it.brief(&self.worth(it.saved_bytes_per_second))).unwrap_or_default()
+        change.map(|it| it.brief(&self.worth(it.saved))).unwrap_or_default()
     }
 
     pub(super) fn cost(&self, cost: Option<f64>) -> Option<String> {

@@ -31,6 +31,8 @@ struct Story {
     provider: &'static str,
     is_observing: bool,
     client: Option<&'static str>,
+    /// Whether each zone is a region of its own.
+    are_regions: bool,
 }
 
 impl Default for Story {
@@ -47,6 +49,7 @@ impl Default for Story {
             provider: "aws:///eu-west-1a/i-0abc",
             is_observing: false,
             client: None,
+            are_regions: false,
         }
     }
 }
@@ -103,6 +106,9 @@ impl Story {
                 seconds: 15.0,
                 ..NodeRates::default()
             };
+            node.regions.0.extend(
+                ZONES.map(|it| (it.into(), it.into())).into_iter().filter(|_| self.are_regions),
+            );
             let bytes =
                 self.demand[usize::from(at)] * 1e6 / lb_core::overload::real(self.pods.len());
             for to in self.pods {
@@ -136,7 +142,7 @@ impl Story {
 
     fn advice(&self) -> Vec<String> {
         let sample = self.sample();
-        sample.changes.iter().map(|it| it.brief(&sample.worth(it.saved_bytes_per_second))).collect()
+        sample.changes.iter().map(|it| it.brief(&sample.worth(it.saved))).collect()
     }
 
     fn patches(&self) -> (String, Vec<Value>) {
@@ -173,6 +179,14 @@ fn no_replica_is_advised_or_counted_for_what_may_have_state() {
         );
         assert!(!story.page().contains("replica"));
     }
+}
+
+#[test]
+fn a_saving_between_regions_has_their_price() {
+    let azure = Story { provider: "azure:///subscriptions/1", ..Story::default() };
+    assert!(azure.advice()[0].starts_with("PreferSameZone saves 6.0 MB/s"));
+    let far = Story { are_regions: true, ..azure };
+    assert!(far.advice()[0].starts_with("PreferSameZone saves 315.36"), "{:?}", far.advice());
 }
 
 #[test]

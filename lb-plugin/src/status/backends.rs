@@ -11,6 +11,10 @@ use crate::{fleet::Survey, output::percent};
 /// A backend that no node avoids is slow only at so many times its peers' time, and so many seconds more.
 const SLOW: f64 = 5.0;
 const NOTICEABLE: f64 = 0.02;
+/// It takes so many more where most of its peers are as slow, as the few others may be failing fast.
+const GLARING: f64 = 0.25;
+/// Without a peer, it takes so many seconds of silence and so many recent questions.
+const HUNG: [f64; 2] = [5.0, 4.0];
 const MOST_NAMED: usize = 3;
 
 /// The nodes' reports of one backend, each with that node's zone.
@@ -64,6 +68,12 @@ impl<'a> Seen<'a> {
         dark.any(|(zone, it)| !self.answers(*zone != it.zone.as_deref()))
     }
 
+    pub(super) fn is_dark_from_afar(&self) -> bool {
+        self.0
+            .iter()
+            .any(|(zone, it)| it.ailment == Some(Ailment::Dark) && *zone != it.zone.as_deref())
+    }
+
     pub(super) fn is_avoided_as(&self, ailment: Ailment) -> bool {
         self.0.iter().any(|it| it.1.is_avoided && it.1.ailment == Some(ailment))
     }
@@ -77,11 +87,11 @@ fn time(seconds: f64) -> String {
     }
 }
 
-/// What is wrong with a backend whose peers take `mark` seconds.
+/// What is wrong with a backend whose fast peers take `mark` seconds, and whose usual ones `median`.
 fn judge(
     seen: &Seen,
     evidence: Evidence,
-    mark: Option<f64>,
+    times: Option<[f64; 2]>,
     is_lossless: bool,
 ) -> Option<(State, String)> {
     if seen.is_dark() {
@@ -96,10 +106,17 @@ fn judge(
             (State::Lossy, format!("needs {} of its requests sent again", percent(share)))
         });
     }
-    let (own, mark) = (evidence.time(), mark?);
+    let (own, [mark, median]) = (evidence.time(), times?);
     // A client may send data that needs no answer, so some long waits alone prove nothing.
     let best = evidence.fastest.min(own).max(evidence.silence);
-    let is_slow = evidence.is_telling() && best > SLOW * mark && best > mark + NOTICEABLE;
+    let exceeds = |time: f64, more| best > SLOW * time && best > time + more;
+    let is_slow = evidence.is_telling() && (exceeds(median, NOTICEABLE) || exceeds(mark, GLARING));
+    let has_hung = evidence.latency().is_some()
+        && evidence.silence >= HUNG[0]
+        && evidence.questions >= HUNG[1];
+    if has_hung && !is_slow {
+        return Some((State::Slow, format!("has not answered for {:.0} s", evidence.silence)));
+    }
     (is_slow || seen.is_avoided_as(Ailment::Slow)).then(|| {
         let text = if evidence.silence >= own {
             format!("has not answered for {own:.0} s, and its peers answer in {}", time(mark))
@@ -126,9 +143,9 @@ pub(super) fn problems(
         let mut times: Vec<_> = peers.map(|it| it.time()).collect();
         times.sort_by(f64::total_cmp);
         // A whole zone may be slow, so the mark is the lower third.
-        let mark = times.get(times.len().saturating_sub(1) / 3).copied();
+        let times = times.len().checked_sub(1).map(|last| [times[last / 3], times[last / 2]]);
         for (address, seen, evidence) in lit {
-            if let Some((state, text)) = judge(seen, evidence, mark, is_sound(seen.zone())) {
+            if let Some((state, text)) = judge(seen, evidence, times, is_sound(seen.zone())) {
                 found.entry((service, state)).or_default().push(format!("{} {text}", address.ip()));
             }
         }

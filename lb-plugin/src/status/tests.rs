@@ -68,6 +68,25 @@ fn a_slow_backend_is_found_though_no_node_sees_its_peers() {
 }
 
 #[test]
+fn one_backend_that_answers_at_once_makes_no_other_slow() {
+    let three = |millis| {
+        [("a", vec![backend("a", 1, 0.2), backend("b", 2, millis), backend("c", 3, millis)])]
+    };
+    assert!(lines(three(40.0), &[]).is_empty());
+    assert_eq!(lines(three(2000.0), &[]).len(), 1);
+}
+
+#[test]
+fn a_backend_without_peers_is_found_if_it_hangs() {
+    let mut hung = backend("a", 1, 2.0);
+    hung.evidence.silence = 7.0;
+    assert_eq!(
+        lines([("a", vec![hung])], &[]),
+        ["shop/api SLOW 10.0.0.1 has not answered for 7 s"]
+    );
+}
+
+#[test]
 fn a_zone_is_dark_unless_its_backends_still_answer() {
     let far = || vec![backend("b", 2, 1.0), backend("b", 3, 1.0)];
     let skipped = || far().into_iter().map(dark).collect();
@@ -76,6 +95,10 @@ fn a_zone_is_dark_unless_its_backends_still_answer() {
         ["zone b DARK 2 of 2 agents are silent, and 2 backends are skipped"]
     );
     assert_eq!(lines([("a", far())], &["b"]), ["node n SILENT its agent does not answer: gone"]);
+    assert_eq!(
+        lines([("b", skipped())], &[]),
+        ["shop/api DARK 10.0.0.2 answers no SYN; 10.0.0.3 answers no SYN"]
+    );
     // A policy denies the clients in zone a.
     assert!(lines([("a", skipped()), ("c", far())], &[]).is_empty());
 }

@@ -17,6 +17,8 @@ struct Signs {
     nodes: [usize; 2],
     dark: BTreeSet<std::net::IpAddr>,
     is_skipped: bool,
+    /// Whether another zone finds any of them dark. Its own nodes could not say so if it were.
+    is_dark_from_afar: bool,
     answers: bool,
 }
 
@@ -58,6 +60,7 @@ pub(super) fn dark(survey: &Survey, ports: &Ports) -> Vec<Problem> {
         let signs = zones.entry(seen.zone()).or_default();
         signs.dark.extend(seen.is_dark().then(|| address.ip()));
         signs.is_skipped |= seen.is_avoided_as(Ailment::Dark);
+        signs.is_dark_from_afar |= seen.is_dark_from_afar();
         signs.answers |= seen.answers(true);
     }
     let has_strays = zones.remove(&None).is_some_and(|it| it.agents[0] > 0);
@@ -66,7 +69,10 @@ pub(super) fn dark(survey: &Survey, ports: &Ports) -> Vec<Problem> {
         // If no agent answers, the fault is more likely on the way to them.
         let is_silent = are_all_down(it.agents) && !survey.answers.is_empty();
         let needed = if has_strays && it.agents[1] == 0 { 1 } else { 2 };
-        !it.answers && (is_silent || are_all_down(it.nodes) || it.dark.len() >= needed)
+        !it.answers
+            && (is_silent
+                || are_all_down(it.nodes)
+                || it.is_dark_from_afar && it.dark.len() >= needed)
     };
     let dark = zones.into_iter().filter(|it| is_dark(&it.1));
     dark.filter_map(|(zone, it)| Some(Problem::new(Kind::Zone, zone?, State::Dark, it.words())))

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use lb_core::{
     discovery::Found,
     text::{duration, printable},
-    zone_config::ZoneConfig,
+    zone_config::{NO_ZONE, ZoneConfig},
 };
 use lb_kube::zones::{
     self, DRAINED_UNTIL, FAIL_HEALTH_CHECKS, NAMED_RANGES, NAT_GATEWAY, NODE_RANGES, RANGES,
@@ -298,8 +298,15 @@ pub(crate) fn run(request: &Zone, out: &mut impl Write) -> Result<()> {
         if matches!(request.action, Action::Discover { watch: true }) {
             return watch::run(&session, request.dry_run, out).await;
         }
-        let found =
-            state::read_nodes(&client, matches!(request.action, Action::Discover { .. })).await?;
+        let is_discovery = matches!(request.action, Action::Discover { .. });
+        let mut found = state::read_nodes(&client, is_discovery).await?;
+        if is_discovery
+            && !request.dry_run
+            && let Err(error) = watch::refresh(&client, &found).await
+        {
+            warn!("counting may go by older ranges: {error:#}");
+        }
+        found.remove(NO_ZONE);
         let problems = match &request.action {
             // Without agents, the Nodes' conditions still tell.
             Action::List { agents, .. } => {

@@ -32,9 +32,7 @@ pub(super) async fn read_nodes(
         );
     }
     let pods = pods.iter().flat_map(|(node, all)| all.iter().map(move |it| (&**node, *it)));
-    let mut found = discover(nodes.iter().map(|(name, it)| (&**name, it)), pods);
-    found.remove(zone_config::NO_ZONE);
-    Ok(found)
+    Ok(discover(nodes.iter().map(|(name, it)| (&**name, it)), pods))
 }
 
 /// The ConfigMap as it was read, with any changes.

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use futures::{Stream, StreamExt, stream};
 use kube::{
     Api, Client,
@@ -124,6 +124,20 @@ fn entries(found: &BTreeMap<String, Found>) -> Result<ConfigMapData> {
     found.iter().map(entry).collect::<Result<_>>().map(ConfigMapData)
 }
 
+async fn write(client: &Client, entries: &ConfigMapData) -> Result<()> {
+    let outcome =
+        api::apply_config_map(client.clone(), zone_config::RANGES, "zonelb-discover", entries);
+    outcome.await.with_context(|| format!("cannot write the ConfigMap {}", zone_config::RANGES))
+}
+
+/// What a watcher has written outranks any later discovery, also once that watcher has gone.
+pub(super) async fn refresh(client: &Client, found: &BTreeMap<String, Found>) -> Result<()> {
+    if api::config_map(client.clone(), zone_config::RANGES).await?.0.is_empty() {
+        return Ok(());
+    }
+    write(client, &entries(found)?).await
+}
+
 /// It ends only if its output fails.
 pub(super) async fn run(session: &Session, is_dry: bool, out: &mut impl Write) -> Result<()> {
     let client = session.client()?;
@@ -151,15 +165,8 @@ pub(super) async fn run(session: &Session, is_dry: bool, out: &mut impl Write) -
         let is_new = written.as_ref() != Some(&entries);
         if !is_dry && (is_new || review_at <= Instant::now()) {
             review_at = Instant::now() + REVIEW;
-            if let Err(error) = api::apply_config_map(
-                client.clone(),
-                zone_config::RANGES,
-                "zonelb-discover",
-                &entries,
-            )
-            .await
-            {
-                warn!("cannot write the ConfigMap {}: {error:#}", zone_config::RANGES);
+            if let Err(error) = write(&client, &entries).await {
+                warn!("{error:#}");
                 due = earliest.max(Instant::now() + 10 * SHORTEST_PAUSE);
                 continue;
             }

@@ -56,7 +56,7 @@ Auto with too few endpoints for the zones' CPUs:
   metadata: *auto
   nodes: {b1: {status: {allocatable: {cpu: 4000m}}}}
   endpoints: a1 b1 c1
-  findings: {auto_too_few_endpoints: Run 4 replicas}
+  findings: {auto_too_few_endpoints: run 4 replicas}
 Auto with an endpoint that has no zone:
   metadata: *auto
   nodes: {a2: {metadata: {labels: {topology.kubernetes.io/zone: null, node-role.kubernetes.io/master: ""}}}}

@@ -8,6 +8,7 @@ scenarios! {
     a_slow_zone_loses_the_clients_of_pods_and_of_the_node_and_gets_them_back[FastPath, AnyNetwork],
     a_backend_that_refuses_gets_little_and_one_that_answers_at_once_no_more_than_its_share[Ours, AnyNetwork],
     a_zone_that_hangs_loses_packets_or_is_dark_is_left_too[FastPath, AnyNetwork, Slow],
+    a_zone_that_hangs_until_its_clients_give_up_is_left_across_a_restart[FastPath, AnyNetwork, Alone, Slow],
     nothing_moves_when_all_are_slow[FastPath, AnyNetwork, Slow],
 }
 
@@ -135,6 +136,20 @@ fn a_zone_that_hangs_loses_packets_or_is_dark_is_left_too(cluster: &Cluster) -> 
         await_home()?;
     }
     Ok(())
+}
+
+fn a_zone_that_hangs_until_its_clients_give_up_is_left_across_a_restart(
+    cluster: &Cluster,
+) -> Result<()> {
+    let ([a1, ..], zoned) = (cluster.nodes()?, Zoned::adaptive(cluster)?);
+    zoned.await_home(a1, &a1.client)?;
+    zoned.slow_down(moody::NEVER);
+    zoned.expect_left(&a1.client, "hangs")?;
+    cluster.restart_proxy(a1, &[])?;
+    let far = zoned.far_share(&a1.client, 6, 6)?;
+    ensure!(far > 0.85, "only {far} goes elsewhere after a restart");
+    zoned.slow_down(USUAL);
+    zoned.await_home(a1, &a1.client)
 }
 
 fn nothing_moves_when_all_are_slow(cluster: &Cluster) -> Result<()> {

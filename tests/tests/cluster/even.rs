@@ -1,13 +1,16 @@
 //! `rebalance --even`, and the measured load that shows the need for it.
 
+use std::{io::Write, net::TcpStream};
+
 use lb_core::even;
-use lb_tests::{load, process::Daemon};
+use lb_tests::{load, moody, process::Daemon};
 
 use crate::{algorithms::hold, bill::Opened, prelude::*};
 
 scenarios! {
     a_pool_is_evened_out_and_its_clients_land_on_the_backends_that_are_short[Ours, AnyNetwork],
     nodes_that_hold_one_connection_each_are_evened_out_by_one_plan[Ours, AnyNetwork],
+    a_connection_that_awaits_a_reply_is_not_idle[Ours, AnyNetwork],
     explain_measures_the_load_of_each_pod[FastPath, AnyNetwork, Alone],
 }
 
@@ -75,6 +78,33 @@ fn nodes_that_hold_one_connection_each_are_evened_out_by_one_plan(cluster: &Clus
     servers.sort();
     assert_eq!((resets, servers), (3, pods.map(|it| it.name.clone()).to_vec()));
     Ok(())
+}
+
+fn a_connection_that_awaits_a_reply_is_not_idle(cluster: &Cluster) -> Result<()> {
+    let [a1, a2, ..] = cluster.nodes()?;
+    let (pod, web) = (a2.add_pod()?, Service::create(&cluster.api, &json!({}))?);
+    let server = moody::Server::start(&pod)?;
+    web.set_slices("main", &moody::ports(), &[(&pod).into()])?;
+    cluster.settle()?;
+    let (to, clients) = (web.at(Family::V4), [&a1.client, &a1.host]);
+    let _answered = [hold(clients[0], to, 1)?, hold(clients[1], to, 1)?];
+    let _unused = a1.host.enter(|| Ok(TcpStream::connect(to)?))?;
+    server.take(moody::NEVER);
+    let mut waiting = Vec::new();
+    for from in clients {
+        let mut stream = from.enter(|| Ok(TcpStream::connect(to)?))?;
+        stream.write_all(b"anybody there?")?;
+        waiting.push(stream);
+    }
+    // All five have been silent for longer than --idle once a later one has.
+    server.take(moody::USUAL);
+    let _last = hold(&a1.client, to, 1)?;
+    eventually("two are busy, and four are idle", || {
+        let census = a1.lbctl(&format!("rebalance {} --even --census", web.name))?;
+        let held = serde_json::from_str::<even::Pool>(&census)?.held;
+        ensure!(held.values().eq(&[[2, 4]]), "{census}");
+        Ok(())
+    })
 }
 
 fn explain_measures_the_load_of_each_pod(cluster: &Cluster) -> Result<()> {

@@ -212,6 +212,22 @@ fn expect_every_byte(cluster: &Cluster, web: &Service) -> Result<()> {
                 .with_context(|| format!("{transport:?} from {} to {to}", from.name))?;
         }
     }
+    // These slices name no zone, as that of `kubernetes` does not.
+    for (endpoint, port, zone) in
+        [(c1.host.ips, SERVER_PORT, "c"), (zones.storage, SERVER_PORT + 1, "internet")]
+    {
+        let web = Service::create(&cluster.api, &json!({}))?;
+        web.set_slices("main", &ports(port), &[Endpoint::at(endpoint)])?;
+        cluster.settle()?;
+        let row = format!("app-a1-client default/{} a>{zone}", web.name);
+        let send = || exchange(&a1.client, Tcp, web.at(Family::V4));
+        // The table that says what traffic counts for is written after the Service's.
+        eventually("it has a row", || {
+            send()?;
+            counted(cluster).contains_key(&row).then_some(()).context("not yet")
+        })?;
+        expect_rows(cluster, &[&row], send)?;
+    }
     for family in FAMILIES {
         expect_rows(cluster, &["app-a1-client (no Service) a>b"], || {
             ping(&a1.client, peer.ips, family)
@@ -295,10 +311,11 @@ fn top_has_rows_for_what_is_no_services_and_shows_the_rest(cluster: &Cluster) ->
 fn a_peers_zone_follows_the_nodes_and_the_pods_that_are_in_no_nodes_range(
     cluster: &Cluster,
 ) -> Result<()> {
-    let ([a1, ..], api, _zones) = (cluster.nodes()?, &cluster.api, Discovery::start(cluster)?);
+    let ([a1, ..], api, mut zones) = (cluster.nodes()?, &cluster.api, Discovery::start(cluster)?);
     let at = |text: &str| anyhow::Ok(Ips([text.parse()?, "fd00:99::1".parse()?]));
     let address = json!({ "type": "InternalIP", "address": "10.99.0.5" });
-    api.create(NODES, &json!({ "metadata": { "name": "d1", "labels": { ZONE_LABEL: "d" } }, "status": { "addresses": [address] } }))?;
+    let node = json!({ "metadata": { "name": "d1", "labels": { ZONE_LABEL: "d" } }, "status": { "addresses": [address] } });
+    api.create(NODES, &node)?;
     let outcome = (|| {
         await_zone(a1, at("10.99.0.5")?, "d")?;
         let mut host = a1.client.clone();
@@ -318,6 +335,13 @@ fn a_peers_zone_follows_the_nodes_and_the_pods_that_are_in_no_nodes_range(
         ranges["data"]["d"].is_null().then_some(()).context(ranges)
     })?;
     await_zone(a1, at("10.99.7.200")?, "unknown")?;
+
+    zones.watcher = None;
+    api.create(NODES, &node)?;
+    let outcome =
+        cluster.outside.run(&format!("kubectl-zonelb zone discover --kubeconfig {KUBECONFIG}"));
+    api.delete(&format!("{NODES}/d1"))?;
+    outcome.and_then(|_| await_zone(a1, at("10.99.0.5")?, "d"))?;
 
     // The last agent's table stays while the next cannot read the ConfigMaps.
     cluster.stop_api_server();

@@ -15,6 +15,7 @@ use crate::{
 
 scenarios! {
     a_months_bill_is_exact_across_short_jobs_restarts_reboots_and_nodes_that_go[FastPath, AnyNetwork],
+    the_rules_add_nothing_to_a_short_bill_whose_scrapes_have_stopped[FastPath, AnyNetwork],
     the_recording_rules_count_as_the_bill_does[FastPath, AnyNetwork],
     the_bill_of_running_agents_is_the_same_from_prometheus_and_from_themselves[FastPath, AnyNetwork, Alone],
 }
@@ -79,11 +80,12 @@ fn two_months() -> String {
     ] {
         series("zonelb_counting_start_time_seconds", node, days, &|_| Some(since));
     }
-    for (zone, region) in [("a", "here"), ("b", "here"), ("far", "there")] {
+    // The far zone goes on the 13th.
+    for (zone, region, day) in [("a", "here", 29), ("b", "here", 29), ("far", "there", 12)] {
         series(
             "zonelb_zone_info",
             &format!(r#"zone="{zone}",region="{region}""#),
-            [29, 30],
+            [day, day + 1],
             &|_| Some(1),
         );
     }
@@ -91,6 +93,9 @@ fn two_months() -> String {
         Some(1)
     });
     let recorded = r#"namespace="shop",client_zone="a",backend_zone="b",direction="reply""#;
+    for zone in [r#"zone="a",region="here""#, r#"zone="b",region="moved""#] {
+        series("zone_region:zonelb_zone_info:max", zone, [32, 33], &|_| Some(1));
+    }
     series("namespace:zonelb_bytes:increase5m", recorded, [32, 34], &|_| Some(1000));
     series("cluster:zonelb_counting_nodes:count", "", [32, 34], &|_| Some(1000));
     text
@@ -131,7 +136,7 @@ fn a_months_bill_is_exact_across_short_jobs_restarts_reboots_and_nodes_that_go(
         "{page}"
     );
 
-    assert_eq!(rows(&bill("--month 2024-03 -o csv")?)["shop"], "576000,0,0,0,0,");
+    assert_eq!(rows(&bill("--month 2024-03 -o csv")?)["shop"], "0,576000,0,0,0,");
     let line = format!("bill --prometheus {} --month 2023-01", prometheus.url);
     expect_failure(
         host.command("lbctl").args(line.split(' ')),
@@ -139,6 +144,35 @@ fn a_months_bill_is_exact_across_short_jobs_restarts_reboots_and_nodes_that_go(
     )?;
     let line = format!("bill --prometheus {}/elsewhere", prometheus.url);
     expect_failure(host.command("lbctl").args(line.split(' ')), "404 Not Found")
+}
+
+fn the_rules_add_nothing_to_a_short_bill_whose_scrapes_have_stopped(
+    cluster: &Cluster,
+) -> Result<()> {
+    let start = std::time::UNIX_EPOCH.elapsed()?.as_secs() - 1500;
+    let labels = r#"namespace="shop",client_zone="a",backend_zone="b",direction="reply""#;
+    let mut text = String::new();
+    // They end just after one of the rules' steps has begun.
+    for (series, first, step, count, value) in [
+        (format!(r#"zonelb_workload_bytes_total{{instance="n1",{labels}}}"#), 0, 10, 61, None),
+        (r#"zonelb_counting_start_time_seconds{instance="n1"}"#.into(), 0, 10, 61, Some(start)),
+        (format!("namespace:zonelb_bytes:increase5m{{{labels}}}"), 350, 300, 3, Some(30)),
+        ("cluster:zonelb_counting_nodes:count".into(), 350, 300, 3, Some(1)),
+    ] {
+        for number in 0..count {
+            writeln!(
+                text,
+                "{series} {} {}",
+                value.unwrap_or(number),
+                start + first + step * number
+            )?;
+        }
+    }
+    let prometheus = Prometheus::start(&cluster.outside, 9093, &[], &text)?;
+    let line = format!("lbctl bill --prometheus {} --since 30m -o json", prometheus.url);
+    let bill: Value = serde_json::from_str(&cluster.outside.run(&line)?)?;
+    assert_eq!(bill["total"]["cross_zone_bytes"], 60);
+    Ok(())
 }
 
 fn the_recording_rules_count_as_the_bill_does(_: &Cluster) -> Result<()> {

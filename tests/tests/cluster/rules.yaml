@@ -26,3 +26,17 @@ tests:
       - expr: max_over_time(cluster:zonelb_counting_nodes:count[1h])
         eval_time: 40m
         exp_samples: [{labels: "{}", value: 2}]
+  - name: a job that sends more after a reboot than before, at once or later, and a gap in the scrapes after that
+    interval: 1m
+    input_series:
+      - {series: 'zonelb_workload_bytes_total{instance="n1", workload="soon"}', values: "_ 10x9 20x13 _x10 20x5"}
+      - {series: 'zonelb_workload_bytes_total{instance="n1", workload="later"}', values: "_ 10x9 _x11 20x2 _x10 25x5"}
+      - {series: 'zonelb_workload_bytes_total{instance="n1", workload="never"}', values: "_ 10x9"}
+      - {series: 'zonelb_counting_start_time_seconds{instance="n1"}', values: "0x10 650x13 _x10 650x5"}
+    promql_expr_test:
+      - expr: sum_over_time(workload:zonelb_bytes:increase5m[1h])
+        eval_time: 50m
+        exp_samples:
+          - {labels: '{workload="soon"}', value: 30}
+          - {labels: '{workload="later"}', value: 35}
+          - {labels: '{workload="never"}', value: 10}

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::Result;
-use lb_common::{Backend, Protocol, ServiceId, Target, TcpState, Weighting};
+use lb_common::{Backend, Frontend, Protocol, ServiceId, Target, TcpState, Weighting};
 use lb_core::tables::shares;
 
 use crate::kernel::{
@@ -37,8 +37,12 @@ impl Patience {
                 conntrack::established_timeout(&Sysctls::default())?.saturating_sub(left).into(),
             ),
         };
-        // A client acknowledges a reply, so its last segment is otherwise an empty one.
-        let is_asking = flow.entries[0].is_some_and(|it| it.sequence.has_last_word != 0);
+        // A client acknowledges a reply, so its last segment is otherwise an empty one. The node's own
+        // have only their replies followed, of which the last is then the request's acknowledgement.
+        let is_asking = match flow.entries {
+            [Some(requests), _] => requests.sequence.has_last_word != 0,
+            [None, replies] => replies.is_some_and(|it| it.sequence.has_last_word == 0),
+        };
         Ok(silence >= self.silence && !(self.awaits_reply && is_asking))
     }
 }
@@ -68,11 +72,16 @@ impl Candidate {
     }
 }
 
-/// An outlier, and a spare backend while there is none, get only probes.
-fn chosen(set: &[Backend]) -> BTreeMap<SocketAddr, f64> {
+/// An outlier that has lost most of its share gets only probes, and so does a spare backend while there
+/// is no outlier. But a client with affinity would return to either.
+fn chosen(frontend: &Frontend, set: &[Backend]) -> BTreeMap<SocketAddr, f64> {
     let has_outliers = set.iter().any(|it| it.weighting.contains(Weighting::AVOIDED));
-    let probed = if has_outliers { Weighting::AVOIDED } else { Weighting::SPARE };
-    let all = set.iter().zip(shares(set)).filter(|it| !it.0.weighting.intersects(probed));
+    let is_probed = |it: &Backend| {
+        it.weighting.contains(Weighting::AVOIDED) && it.weight < u16::MAX / 8
+            || it.weighting.contains(Weighting::SPARE) && !has_outliers
+    };
+    let all = set.iter().zip(shares(set));
+    let all = all.filter(|it| frontend.affinity_seconds != 0 || !is_probed(it.0));
     all.map(|(backend, share)| (backend.endpoint.into(), share)).collect()
 }
 
@@ -87,7 +96,9 @@ pub(super) fn find(maps: &Maps, service: ServiceId) -> Result<Vec<Candidate>> {
         let set = frontend.set(flow.client(maps)?);
         let shares = match sets.entry(set.id) {
             hash_map::Entry::Occupied(known) => known.into_mut(),
-            hash_map::Entry::Vacant(place) => place.insert(chosen(&maps.set(set)?).into()),
+            hash_map::Entry::Vacant(place) => {
+                place.insert(chosen(&frontend, &maps.set(set)?).into())
+            }
         };
         let target = maps
             .targets

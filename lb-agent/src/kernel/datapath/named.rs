@@ -64,11 +64,15 @@ fn outdated<'a>(maps: &Maps, rows: impl Iterator<Item = &'a Key>) -> Result<Vec<
     maps.frontends.for_each(|key, it| {
         sets.extend(services.contains(&it.service).then_some((it.cluster.id, (*it, key.protocol))));
     })?;
-    let skips = Ejections::read(maps)?;
+    let (skips, mut unplaced) = (Ejections::read(maps)?, HashSet::new());
     for (frontend, protocol) in sets.into_values() {
         let mut backends = maps.set(frontend.cluster)?;
         if backends.iter().any(|it| !skips.of(&frontend, it.endpoint, protocol).is_empty()) {
             backends.extend(maps.set(frontend.wider)?);
+        }
+        // Counting may know a zone that selection does not.
+        if backends.iter().any(|it| it.locality == Locality::UNKNOWN) {
+            unplaced.insert(frontend.service);
         }
         for backend in backends {
             outdated.remove(&Target::new(
@@ -77,6 +81,7 @@ fn outdated<'a>(maps: &Maps, rows: impl Iterator<Item = &'a Key>) -> Result<Vec<
             ));
         }
     }
+    outdated.retain(|it, _| !unplaced.contains(&it.service));
     Ok(outdated.into_values().cloned().collect())
 }
 

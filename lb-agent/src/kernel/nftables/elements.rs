@@ -8,7 +8,7 @@
 
 use lb_common::{
     Addr, Algorithm, Backend, Endpoint, Frontend, FrontendFlags, FrontendKey, FrontendKind,
-    Membership, Protocol, Tag, rendezvous,
+    Membership, Protocol, Tag, rendezvous, weighted,
 };
 use lb_core::{
     model::Family,
@@ -210,8 +210,9 @@ fn positions(served: Served<'_>, backends: &[Backend]) -> (u32, Vec<usize>) {
     } else if served.frontend.algorithm == Algorithm::SOURCE_HASH {
         // Each position stands for a client, so that it too keeps its backend when others go.
         let best = |position| {
-            (0..backends.len())
-                .max_by_key(|it| rendezvous(&Addr::v4(position), &backends[*it].endpoint))
+            let score =
+                |it: &Backend| weighted(rendezvous(&Addr::v4(position), &it.endpoint), it.weight);
+            (0..backends.len()).max_by_key(|it| score(&backends[*it]))
         };
         return (HASHED | SOURCE_HASH_BITS, (0..1 << SOURCE_HASH_BITS).filter_map(best).collect());
     } else if served.frontend.affinity_seconds != 0 {

@@ -61,7 +61,7 @@ pub(crate) enum Input {
 /// The threads that follow the tables.
 pub(crate) struct Followers {
     pub devices: Sender<Wake>,
-    pub attribution: Sender<attribution::Changes>,
+    pub attribution: Sender<attribution::Input>,
     pub stale: Sender<Review>,
     /// Told whether any Service goes by its open connections.
     pub recount: Sender<bool>,
@@ -231,7 +231,8 @@ impl Reconciler {
         let touched = self.cluster.take_touched();
         let outcome = self.sync(&mut tables, &touched, is_first, is_fresh);
         if is_first || !touched.is_empty() {
-            self.followers.attribution.send(attribution::Changes::of(&self.cluster, touched))?;
+            let changes = attribution::Changes::of(&self.cluster, touched);
+            self.followers.attribution.send(attribution::Input::Services(changes))?;
         }
         outcome?;
         self.weigher.after_sync()?;

@@ -8,7 +8,7 @@ use lb_core::{demand::Demand, model::ObjectName, steering, traffic_stats::Nearne
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Names, streams::Stream};
+use super::{Names, streams::Stream, volume::Volume};
 use crate::{
     explain::{CrossZoneCause, Objects, Outlook},
     fleet::{Measurement, Rate},
@@ -63,6 +63,9 @@ pub(super) struct Change {
     pub service: String,
     pub remedy: Remedy,
     pub saved_bytes_per_second: f64,
+    /// The same by class, each of which has its own price.
+    #[serde(skip)]
+    pub saved: Volume,
     /// The load of the busiest endpoint afterwards, in multiples of the mean.
     pub hottest_load: Option<f64>,
     /// How to spread the replicas for the most even load. Empty if they may have state.
@@ -149,17 +152,19 @@ impl<'a> Adviser<'a> {
     }
 
     /// The change for a stream, and what it saves on that one.
-    pub(super) fn advise(&self, stream: &Stream, bytes_per_second: f64) -> Option<Change> {
+    pub(super) fn advise(&self, stream: &Stream, volume: Volume) -> Option<Change> {
         let service = stream.destination.service()?;
         let known = self.outlooks.get(service);
         let (outlook, latitude) = known.map_or((None, Replicas::Fixed), |it| (Some(&it.0), it.1));
         let remedy = remedy(stream, outlook, latitude)
             .filter(|it| *it != Remedy::MoveClients || self.dark_zones.is_empty())?;
         let outlook = outlook.filter(|_| remedy.saves());
+        let saved = if remedy.saves() { volume } else { Volume::default() };
         Some(Change {
             service: service.to_string(),
             remedy,
-            saved_bytes_per_second: if remedy.saves() { bytes_per_second.round() } else { 0.0 },
+            saved_bytes_per_second: saved.total(),
+            saved,
             hottest_load: outlook
                 .and_then(|it| it.hottest_load)
                 .filter(|_| !matches!(remedy, Remedy::AddReplica | Remedy::MoveReplicas)),
@@ -179,7 +184,9 @@ impl<'a> Adviser<'a> {
     /// The largest saving first.
     pub(super) fn changes(&self, streams: &BTreeMap<Stream, Rate>) -> Vec<Change> {
         let mut all = BTreeMap::<_, Change>::new();
-        for change in streams.iter().filter_map(|(stream, rate)| self.advise(stream, rate.bytes)) {
+        for change in
+            streams.iter().filter_map(|(stream, rate)| self.advise(stream, stream.volume(*rate)))
+        {
             all.entry((change.name.clone(), change.remedy))
                 .and_modify(|it| it.join(&change))
                 .or_insert(change);
@@ -193,6 +200,7 @@ impl<'a> Adviser<'a> {
 impl Change {
     fn join(&mut self, other: &Self) {
         self.saved_bytes_per_second += other.saved_bytes_per_second;
+        self.saved += other.saved;
         self.needs_proxy |= other.needs_proxy;
         self.is_observed |= other.is_observed;
         self.zones.extend_from_slice(&other.zones);

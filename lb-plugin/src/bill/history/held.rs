@@ -35,7 +35,7 @@ pub(super) async fn read(
             Ok(held) => {
                 starts.push(held.since);
                 history.providers.extend(held.provider);
-                history.regions = held.regions;
+                history.regions.0.extend(held.regions.0);
                 history.add(
                     by,
                     held.series.into_iter().map(|(key, it)| (key, it.map(|it| it as f64))),

@@ -8,7 +8,8 @@ use lb_core::{
 
 use super::{
     growth::{
-        BY_NAMESPACE, BY_WORKLOAD, BYTES, COUNTING_START, NODES, RULE_DELAY, RULE_STEP, growth,
+        BY_NAMESPACE, BY_WORKLOAD, BYTES, COUNTING_START, NODES, REGIONS, RULE_DELAY, RULE_STEP,
+        growth,
     },
     period::{Period, shown},
     prometheus::{Prometheus, Series},
@@ -38,8 +39,10 @@ struct Coverage {
     /// The ends of the steps that have the agents' own metrics, and of those that have the rules'.
     scraped: Vec<i64>,
     recorded: Vec<i64>,
-    /// The most nodes at one time.
-    nodes: f64,
+    /// The fewest and the most nodes at one time.
+    nodes: [f64; 2],
+    /// Whether every sample of the agents' is read.
+    is_thorough: bool,
 }
 
 impl Coverage {
@@ -47,7 +50,7 @@ impl Coverage {
         let step = (period.seconds() + PROBES - 1) / PROBES;
         let period =
             Period { start: period.end - (period.seconds() + step - 1) / step * step, ..period };
-        let mut nodes = 0.0_f64;
+        let mut nodes = [f64::INFINITY, 0.0];
         let mut ends = async |query: String| {
             let values: Vec<_> = prometheus
                 .over(&query, period, step)
@@ -55,7 +58,7 @@ impl Coverage {
                 .into_iter()
                 .flat_map(|it| it.values)
                 .collect();
-            nodes = values.iter().map(|it| it.1).fold(nodes, f64::max);
+            nodes = values.iter().fold(nodes, |[low, high], it| [it.1.min(low), it.1.max(high)]);
             anyhow::Ok(values.into_iter().map(|it| it.0).collect::<Vec<_>>())
         };
         let recorded =
@@ -75,7 +78,7 @@ impl Coverage {
             // A scrape job may keep only the metrics that it knows.
             scraped = ends(present(BYTES)).await?;
         }
-        Ok(Self { step, scraped, recorded, nodes })
+        Ok(Self { step, scraped, recorded, nodes, is_thorough })
     }
 
     /// Looks closer for as long as the data is in a small part of the period.
@@ -136,21 +139,26 @@ fn entry(by: &By, Series { mut labels, values }: Series) -> (SeriesKey, [f64; 2]
     (key, if is_reply { [0.0, bytes] } else { [bytes, 0.0] })
 }
 
-/// The regions and the cloud, as they were at this time.
+/// The regions and the cloud. A region may have lost its last node long before the period's end.
 async fn describe(
     prometheus: &Prometheus,
     history: &mut History,
-    time: i64,
-    step: i64,
+    span: Period,
+    &Coverage { step, is_thorough, .. }: &Coverage,
 ) -> Result<()> {
-    let latest = async |labels, metric| {
-        let query = format!("max by ({labels}) (last_over_time({metric}[{}s]))", 3600 + 2 * step);
-        anyhow::Ok(prometheus.at(&query, time).await?.into_iter().map(|it| it.labels))
-    };
-    let zones = latest("zone, region", "zonelb_zone_info").await?;
+    let metrics = if is_thorough { &[REGIONS, "zonelb_zone_info"][..] } else { &[REGIONS] };
+    let query = |it| format!("max by (zone, region) (last_over_time({it}[{}s]))", step + RULE_STEP);
+    let query = metrics.iter().map(query).collect::<Vec<_>>().join(" or ");
+    let mut zones = prometheus.over(&query, span.aligned(step), step).await?;
+    zones.sort_by_key(|it| it.values.last().map(|it| it.0));
+    let zones = zones.into_iter().map(|it| it.labels);
     history.regions =
         Regions(zones.filter_map(|mut it| it.remove("zone").zip(it.remove("region"))).collect());
-    for labels in latest("provider", "zonelb_list_price_per_gb").await? {
+    let query = format!(
+        "max by (provider) (last_over_time(zonelb_list_price_per_gb[{}s]))",
+        3600 + 2 * step
+    );
+    for Series { labels, .. } in prometheus.at(&query, span.end).await? {
         history.providers.extend(
             Provider::ALL.into_iter().find(|it| labels.values().any(|name| name == it.name())),
         );
@@ -169,7 +177,7 @@ pub(super) async fn read(prometheus: &Prometheus, period: Period, by: &By) -> Re
         );
     };
     let mut history = History::new(name, period);
-    describe(prometheus, &mut history, span.end, coverage.step).await?;
+    describe(prometheus, &mut history, span, &coverage).await?;
     let (step, width) = (shortest(&STEPS, MOST_STEPS, span), shortest(&BARS, MOST_BARS, span));
     let (growth, span) = (summed(by, &growth(step, 0, Some(period.start))), span.aligned(step));
     let rule = if matches!(by, By::Workload | By::Service) { BY_WORKLOAD } else { BY_NAMESPACE };
@@ -178,8 +186,9 @@ pub(super) async fn read(prometheus: &Prometheus, period: Period, by: &By) -> Re
         let bar = Period { start, end: start + width }.within(span);
         let [scraped, recorded] = [&coverage.scraped, &coverage.recorded]
             .map(|it| coverage.seconds(it, bar.within(period)));
-        let has_rules =
-            recorded > 0 && (scraped == 0 || width >= SHORTEST_BAR_OF_RULES && recorded >= scraped);
+        let has_rules = recorded > 0
+            && (coverage.scraped.is_empty()
+                || width >= SHORTEST_BAR_OF_RULES && recorded >= scraped);
         // Before its third release, Prometheus takes both ends of a range.
         let range = 1000 * bar.seconds() - 1;
         let answer = if has_rules {
@@ -188,8 +197,9 @@ pub(super) async fn read(prometheus: &Prometheus, period: Period, by: &By) -> Re
         } else {
             prometheus.at(&format!("sum_over_time(({growth})[{range}ms:{step}s])"), bar.end).await?
         };
-        covered += scraped.max(recorded);
-        let is_known = scraped.max(recorded) > coverage.step || !answer.is_empty();
+        let seconds = if has_rules { recorded } else { scraped };
+        covered += seconds;
+        let is_known = seconds > coverage.step || !answer.is_empty();
         let volume = history.add(by, answer.into_iter().map(|it| entry(by, it)));
         let format = match width {
             ..60 => "%H:%M:%S",
@@ -213,9 +223,10 @@ pub(super) async fn read(prometheus: &Prometheus, period: Period, by: &By) -> Re
     } else {
         format!(", all of it between {} and {}", shown(data.start, TIME), shown(data.end, TIME))
     };
+    let [fewest, most] = coverage.nodes;
+    let nodes = if fewest < most { format!("{fewest} to {most}") } else { most.to_string() };
     history.notes.push(format!(
-        "The Prometheus at {name} has covered {share} of the period{limits}, with up to {} nodes.",
-        coverage.nodes
+        "The Prometheus at {name} has covered {share} of the period{limits}, with {nodes} nodes."
     ));
     Ok(history)
 }

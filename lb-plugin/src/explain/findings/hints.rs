@@ -131,14 +131,14 @@ impl Subject<'_> {
                 Refusal::FewerEndpointsThanZones { endpoints, zones } => (
                     "auto_fewer_endpoints_than_zones",
                     format!("there are fewer ready endpoints ({endpoints}) than zones ({zones})"),
-                    "Run more replicas".into(),
+                    "If its pods have no state, run more replicas".into(),
                 ),
                 Refusal::TooFewEndpoints { endpoints, needed, enough } => (
                     "auto_too_few_endpoints",
                     format!(
                         "it would need {needed} endpoints to give every zone enough of its own, with none more than 20% above the mean load, and only {endpoints} are ready"
                     ),
-                    format!("Run {enough} replicas"),
+                    format!("If its pods have no state, run {enough} replicas"),
                 ),
                 Refusal::EndpointsWithoutZone(endpoints) => (
                     "auto_endpoint_without_zone",

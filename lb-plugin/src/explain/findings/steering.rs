@@ -124,7 +124,7 @@ impl Subject<'_> {
             )
         }));
         all.extend(has(Detour::Impossible).then(|| {
-            warning("only_drained", format!("Zone {drained} is drained, but the Service goes on using it, as it has no ready endpoint elsewhere."), "Run a replica in another zone.")
+            warning("only_drained", format!("Zone {drained} is drained, but the Service goes on using it, as it has no ready endpoint elsewhere."), "If its pods have no state, run a replica in another zone.")
         }));
         let unplaced: Vec<_> = routing
             .endpoints

@@ -104,8 +104,10 @@ pub struct Vitals {
     pub ended: u32,
     /// Requests, and SYNs that were accepted in the end, which a client had to send again.
     pub retransmitted: u32,
-    /// It is no count: one if the backend was last picked as a [`Weighting::SPARE`].
-    pub is_spare: u32,
+    /// It is no count: one if the backend was last drawn as a [`Weighting::SPARE`].
+    pub is_spare: u16,
+    /// Nor is this: one if its Service is adaptive and has no affinity, so that any client may draw it.
+    pub is_drawn: u16,
 }
 
 impl Vitals {

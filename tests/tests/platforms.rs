@@ -80,8 +80,8 @@ fn two_terms() -> Value {
     ])
 }
 
-fn replace_kube_proxy(api: &Api, terms: &Value) -> Result<()> {
-    run("kubectl -n kube-system delete daemonset kube-proxy --ignore-not-found")?;
+/// If it were deleted and made again, the controller could give the new one the old one's status.
+fn replace_kube_proxy(terms: &Value) -> Result<()> {
     let labels = json!({ "k8s-app": "kube-proxy" });
     let pod = json!({
         "affinity": requiring(terms), "tolerations": [{ "operator": "Exists" }],
@@ -89,8 +89,8 @@ fn replace_kube_proxy(api: &Api, terms: &Value) -> Result<()> {
     });
     let template = json!({ "metadata": { "labels": labels }, "spec": pod });
     let spec = json!({ "selector": { "matchLabels": labels }, "template": template });
-    api.create(DAEMON_SETS, &json!({ "metadata": { "name": "kube-proxy" }, "spec": spec }))?;
-    Ok(())
+    let set = json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": { "name": "kube-proxy" }, "spec": spec });
+    feed(&mut shell("kubectl -n kube-system replace -f -"), &set.to_string()).map(drop)
 }
 
 fn kubeadm_puts_kube_proxy_back(api: &Api) -> Result<()> {
@@ -115,7 +115,7 @@ fn kube_proxy_keeps_its_own_affinity(api: &Api) -> Result<()> {
     ] }]);
     let every_node = ["fargate", "moved", "plain", "virtual", "windows"];
     for (terms, before) in [(eks, &["moved", "plain", "virtual"][..]), (two_terms(), &every_node)] {
-        replace_kube_proxy(api, &terms)?;
+        replace_kube_proxy(&terms)?;
         expect_on(api, "kube-proxy", before)?;
         run(&guide::take_kube_proxy_off()?)?;
         let after: Vec<_> = before.iter().copied().filter(|it| *it != "moved").collect();

@@ -83,7 +83,7 @@ pub struct Sequence {
     pub is_astray: u8,
     /// Nonzero if its last segment on the stack path had only data that it had sent before.
     pub is_retransmitting: u8,
-    /// Nonzero if its last segment was more than an acknowledgement.
+    /// Nonzero if its last news was more than an acknowledgement.
     pub has_last_word: u8,
 }
 
@@ -115,7 +115,9 @@ impl Sequence {
     /// Takes in a segment that is near.
     #[inline]
     pub const fn advance(&mut self, segment: &Segment) {
-        self.has_last_word = (segment.end != segment.seq) as u8;
+        // A keepalive, and the answer to one, say nothing new.
+        self.has_last_word &= (segment.ack == self.acked) as u8;
+        self.has_last_word |= (segment.end != segment.seq) as u8;
         if is_after(segment.end, self.sent) {
             self.sent = segment.end;
         }

@@ -149,3 +149,14 @@ fn conntrack_gets_the_timeout_that_it_would_have_chosen() {
         assert_eq!(tracked.correction(outlook), expected, "{state:?} {outlook:?}");
     }
 }
+
+#[test]
+fn a_keepalive_leaves_the_last_word_where_it_is() {
+    let mut server = Sequence::default();
+    // It acknowledges a request, replies, answers a keepalive, and acknowledges the next request.
+    for (seq, len, ack, has_last_word) in [(1, 0, 9, 0), (1, 5, 9, 1), (6, 0, 9, 1), (6, 0, 17, 0)]
+    {
+        server.advance(&segment(TcpFlags::ACK, seq, len, ack));
+        assert_eq!(server.has_last_word, has_last_word, "{seq} {len} {ack}");
+    }
+}

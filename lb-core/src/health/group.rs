@@ -83,9 +83,14 @@ impl Backend {
         if self.is_spare() { DISTANCE } else { 0.0 }
     }
 
+    /// A denied client that is bound to one backend sends all of its SYNs there.
+    const fn is_unheard(&self) -> bool {
+        self.record.unheard >= DARK && self.record.last.is_drawn != 0
+    }
+
     fn is_open(&self) -> bool {
         let [syns, answers] = self.record.handshakes;
-        answers >= 2.0 && answers >= OPEN * syns
+        answers >= 2.0 && answers >= OPEN * syns && !self.is_unheard()
     }
 
     /// What can be told without a peer.
@@ -148,8 +153,16 @@ impl Group {
         Peers(times)
     }
 
+    /// In a protocol that has none, silence is no sign of anything.
+    fn has_replies(&self) -> bool {
+        self.backends.values().any(|it| it.record.evidence.latency().is_some())
+    }
+
     /// For each backend, the time that it is held to if it is slow already, and if it is not.
     fn marks(&self) -> Vec<[Option<f64>; 2]> {
+        if !self.has_replies() {
+            return vec![[None; 2]; self.backends.len()];
+        }
         // Peers may have become slow too, so only what they have done since the suspicion began counts.
         let age = self.suspicion.min(FRESH);
         let is_fresh =
@@ -187,13 +200,14 @@ impl Group {
             backend.record.add(vitals);
             self.backends.insert(address, backend);
         }
+        let has_replies = self.has_replies();
         let is_refuge = |it: &Backend| {
             it.fault().is_none()
                 && it.record.evidence.successes > 0.0
-                && it.record.evidence.silence == 0.0
-                && it.record.unheard < DARK
+                && (it.record.evidence.silence == 0.0 || !has_replies)
+                && !it.is_unheard()
         };
-        let has_open = self.backends.values().any(|it| it.is_open() && it.record.unheard < DARK);
+        let has_open = self.backends.values().any(Backend::is_open);
         let (has_refuge, marks) = (self.backends.values().any(is_refuge), self.marks());
         let has_answered = |it: &Backend| it.record.since_answer.is_some_and(|it| it <= MEMORY);
         let has_spares = self
@@ -212,7 +226,7 @@ impl Group {
             let is_beyond = |times| mark.is_some_and(|mark| exceeds(time, times, mark));
             let is_slow =
                 evidence.is_telling() && is_beyond(if was_slow { RECOVERED } else { SLOW });
-            let is_unheard = backend.record.unheard >= DARK;
+            let is_unheard = backend.is_unheard();
             let dark = (is_unheard && has_open).then_some(Ailment::Dark);
             backend.ailment = dark.or(backend.fault()).or(is_slow.then_some(Ailment::Slow));
             backend.held = backend.held.saturating_sub(1);

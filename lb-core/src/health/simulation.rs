@@ -105,6 +105,7 @@ impl World {
                 );
                 (loads[to], vitals.syns, vitals.is_spare) =
                     (loads[to] + 1.0, vitals.syns + 1, is_spare.into());
+                vitals.is_drawn = 1;
                 let delay = match conduct[to] {
                     Conduct::Refuses => {
                         vitals.failed += 1;
@@ -224,10 +225,12 @@ fn a_zone_that_is_slow_by_its_own_load_sheds_some_and_does_not_swing() {
 
 #[test]
 fn refusals_count_in_a_protocol_without_replies_too() {
-    let mut world = World::new(1, 1, 2);
-    let [_, meanwhile] = world.run([Conduct::Refuses, Conduct::Accepts], 9, 20);
-    let [after, _] = world.run([Conduct::Accepts; 2], 29, 10);
-    assert!(meanwhile < 0.05 && after > 0.95, "{meanwhile} {after}");
+    for well in [Conduct::Accepts, Conduct::Hangs] {
+        let mut world = World::new(1, 1, 2);
+        let [_, meanwhile] = world.run([Conduct::Refuses, well], 9, 20);
+        let [after, _] = world.run([well; 2], 29, 10);
+        assert!(meanwhile < 0.05 && after > 0.95, "{well:?}: {meanwhile} {after}");
+    }
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Begins a connection's entry, and picks its backend. The table does the rest, and all refusing.
 
 use lb_common::{
-    AddressFlags, Chooser, Counter, DeviceFlags, Entry, EventKind, FrontendKind, Origin, Place,
-    Role, ServiceId,
+    AddressFlags, Backend, Chooser, Counter, DeviceFlags, Entry, EventKind, FrontendKind, Locality,
+    Origin, Place, Protocol, Role, ServiceId,
 };
 
 use super::{attribution, cache, events, load, peer, work::Work};
@@ -18,6 +18,7 @@ use crate::{
     },
     sys::{
         global::global,
+        layout::rarely,
         maps::{self, count},
     },
 };
@@ -97,6 +98,16 @@ global!(
     }
 );
 
+/// Counting knows the zones of more endpoints than selection does.
+#[inline(always)]
+fn place_of(backend: &Backend, protocol: Protocol) -> Place {
+    if rarely(backend.locality == Locality::UNKNOWN) {
+        return service::target(&backend.endpoint, protocol)
+            .map_or(Place::default(), |it| it.place);
+    }
+    Place::new(backend.locality, backend.domain)
+}
+
 global!(
     /// Gives an entry the backend that has been chosen.
     fn assign(work: &mut Work, entry: &mut Entry) {
@@ -110,7 +121,7 @@ global!(
         }
         (entry.translated.dst, entry.translated.dst_port) =
             (backend.endpoint.addr, backend.endpoint.port);
-        (entry.place, entry.is_dnat) = (Place::new(backend.locality, backend.domain), 1);
+        (entry.place, entry.is_dnat) = (place_of(backend, entry.key.protocol), 1);
         count(Counter::FlowsOpened);
         attribution::settle(work, entry);
         let kind =

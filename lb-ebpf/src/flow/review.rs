@@ -180,8 +180,9 @@ global!(
         }
         let is_dnat = entry.is_dnat != 0;
         let stands_in = if is_leaving == 0 {
+            // Other UDP to the node may be a tunnel's.
             entry.role == Role::BACKEND_ONLY
-                || is_dnat
+                || (is_dnat || entry.key.protocol == Protocol::TCP)
                     && entry.role == Role::UNKNOWN
                     && service::own(&entry.translated.dst).is_some()
         } else if skb.note().serial().is_some() || cache::opposite(entry).is_some() {

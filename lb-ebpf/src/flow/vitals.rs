@@ -133,8 +133,8 @@ global!(
                 atomic::add(&mut it.logarithms, Vitals::logarithm(delay));
             } else if is_failure {
                 one_more(&mut it.failed);
-            } else if awaited.is_reply() && delay < NO_WAIT {
-                // Later, it may only have noticed that its client has given up.
+            } else if awaited.is_reply() && (delay < NO_WAIT || !is_given_up) {
+                // A backend that hangs still notices when its client gives up.
                 one_more(&mut it.ended);
             }
         });

@@ -79,6 +79,7 @@ global!(
         let key = ServiceBackend::new(frontend.service, choice.backend.endpoint);
         if let Some(mut vitals) = VITALS.get_or(&key, &Zeroable::zeroed()) {
             vitals.is_spare = choice.backend.weighting.contains(Weighting::SPARE).into();
+            vitals.is_drawn = (frontend.affinity_seconds == 0).into();
         }
     }
 );

@@ -299,8 +299,8 @@ pub(crate) fn run(request: &Zone, out: &mut impl Write) -> Result<()> {
             return watch::run(&session, request.dry_run, out).await;
         }
         let is_discovery = matches!(request.action, Action::Discover { .. });
-        let mut found = state::read_nodes(&client, is_discovery).await?;
-        if is_discovery
+        let (mut found, is_whole) = state::read_nodes(&client, is_discovery).await?;
+        if is_whole
             && !request.dry_run
             && let Err(error) = watch::refresh(&client, &found).await
         {

@@ -17,22 +17,24 @@ use serde_json::Value;
 use crate::api;
 
 /// What the Nodes of each zone have. Pods that are in no Node's range add theirs, if they are wanted.
+/// It also returns whether those were read.
 pub(super) async fn read_nodes(
     client: &Client,
-    with_pods: bool,
-) -> Result<BTreeMap<String, Found>> {
+    mut with_pods: bool,
+) -> Result<(BTreeMap<String, Found>, bool)> {
     let (nodes, mut pods) = (api::nodes(client).await?, Vec::new());
     if with_pods
         && let Err(error) =
             api::running_pods(client, None, |it| pods.push((it.node, it.addresses))).await
     {
+        with_pods = false;
         log::warn!(
             "only the Nodes' own ranges are found, as the Pods cannot be listed: {:#}",
             api::failure(error)
         );
     }
     let pods = pods.iter().flat_map(|(node, all)| all.iter().map(move |it| (&**node, *it)));
-    Ok(discover(nodes.iter().map(|(name, it)| (&**name, it)), pods))
+    Ok((discover(nodes.iter().map(|(name, it)| (&**name, it)), pods), with_pods))
 }
 
 /// The ConfigMap as it was read, with any changes.

@@ -22,6 +22,7 @@ fn a_pool_is_evened_out_and_its_clients_land_on_the_backends_that_are_short(
     let web = cluster.service(&json!({}), &[pods[0].into()])?;
     let (to, command) =
         (web.at(Family::V4), |flags| format!("rebalance {} --even --rate 200/s{flags}", web.name));
+    let other = cluster.service(&json!({}), &[pods[0].into()])?;
     let mut pool = hold(&a1.client, to, 30)?;
     cluster.update(&web, &pods.map(Endpoint::from))?;
     ensure!(a1.lbctl(&command(" --dry-run"))?.contains("Would reset 20 TCP connections"));
@@ -35,6 +36,8 @@ fn a_pool_is_evened_out_and_its_clients_land_on_the_backends_that_are_short(
     };
     let run = load::repeating(busy, || {
         let run = Daemon::start("rebalance", &mut a1.lbctl_command(&command("")))?;
+        // Another Service's run, while this one waits, takes none of its vacancies.
+        a1.lbctl(&format!("rebalance {} --even", other.name))?;
         await_line(&run, 15).map(|()| run)
     })?;
     await_line(&run, 21)?;

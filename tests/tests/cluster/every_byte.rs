@@ -1,6 +1,10 @@
 //! The traffic that is no Service's, and how the agents learn where its other end is.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::BTreeMap,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+};
 
 use lb_tests::{
     api::NODES,
@@ -16,6 +20,7 @@ use crate::{bill::Opened, migration::KubeProxy, prelude::*};
 scenarios! {
     every_byte_that_the_fabric_carries_counts_once_in_its_class[Ours, Alone],
     an_observer_counts_every_byte_too[FastPath, AnyNetwork, Alone],
+    a_download_of_the_node_that_is_older_than_its_agent_counts[FastPath, AnyNetwork, Alone],
     top_has_rows_for_what_is_no_services_and_shows_the_rest[FastPath, AnyNetwork, Alone],
     a_peers_zone_follows_the_nodes_and_the_pods_that_are_in_no_nodes_range[FastPath, AnyNetwork, Alone],
 }
@@ -222,9 +227,13 @@ fn expect_every_byte(cluster: &Cluster, web: &Service) -> Result<()> {
         let row = format!("app-a1-client default/{} a>{zone}", web.name);
         let send = || exchange(&a1.client, Tcp, web.at(Family::V4));
         // The table that says what traffic counts for is written after the Service's.
-        eventually("it has a row", || {
+        let unplaced = row.replace(&format!(">{zone}"), ">unknown");
+        eventually("it has a row, from the first packet on", || {
+            let before = counted(cluster).remove(&unplaced);
             send()?;
-            counted(cluster).contains_key(&row).then_some(()).context("not yet")
+            let mut after = counted(cluster);
+            ensure!(after.contains_key(&row) && after.remove(&unplaced) == before, "{after:?}");
+            Ok(())
         })?;
         expect_rows(cluster, &[&row], send)?;
     }
@@ -250,6 +259,25 @@ fn an_observer_counts_every_byte_too(cluster: &Cluster) -> Result<()> {
     let _kube_proxy = KubeProxy::with(a1, &web, &[])?;
     crate::observe::observe(a1)?;
     expect_every_byte(cluster, &web)
+}
+
+fn a_download_of_the_node_that_is_older_than_its_agent_counts(cluster: &Cluster) -> Result<()> {
+    let ([a1, _, b1, _], _zones) = (cluster.nodes()?, Discovery::start(cluster)?);
+    let listener = b1.host.enter(|| Ok(TcpListener::bind(b1.host.ips.at(Family::V4, 0))?))?;
+    // Conntrack follows it, as it would under kube-proxy.
+    a1.host.nft("table inet tracked { chain out { type filter hook output priority 0; ct state new counter; }; }")?;
+    a1.wipe_proxy()?;
+    let mut client = a1.host.enter(|| Ok(TcpStream::connect(listener.local_addr()?)?))?;
+    let mut server = listener.accept()?.0;
+    cluster.restart_proxy(a1, &[])?;
+    a1.host.nft("delete table inet tracked")?;
+    await_zone(a1, b1.host.ips, "b")?;
+    expect_rows(cluster, &["(host network) (no Service) a>b"], || {
+        let mut chunk = [0; 10_000];
+        Ok((0..30).try_for_each(|_| {
+            server.write_all(&chunk).and_then(|()| client.read_exact(&mut chunk))
+        })?)
+    })
 }
 
 fn top_has_rows_for_what_is_no_services_and_shows_the_rest(cluster: &Cluster) -> Result<()> {

@@ -78,12 +78,14 @@ impl Orders {
 pub(super) fn leave_vacancies(maps: &Maps, service: ServiceId, moves: &[Move]) -> Result<()> {
     let (now, mut wanted) = (datapath::now()?, BTreeMap::new());
     for (other, until) in maps.evening.entries()? {
-        if other == service || until <= now {
+        if until + STEERING <= now {
             maps.evening.delete(&other)?;
         }
     }
+    // It steers nothing until the first reset, but another Service's run must leave the vacancies alone.
+    maps.evening.put(&service, &now)?;
     for (key, _) in maps.vacancies.entries()? {
-        if maps.evening.get(&key.service)?.is_none() {
+        if key.service == service || maps.evening.get(&key.service)?.is_none() {
             maps.vacancies.delete(&key)?;
         }
     }

@@ -314,13 +314,15 @@ fn top_has_rows_for_what_is_no_services_and_shows_the_rest(cluster: &Cluster) ->
         figure(&plain, "/unattributed_bytes_per_second") < 0.02 * (crossing + public),
         "{plain}"
     );
+    // Any other row can widen a column.
+    let text = table.split_whitespace().collect::<Vec<_>>().join(" ");
     for words in [
-        "(no Service)  b -> c",
-        "orders-db     b -> c",
+        "(no Service) b -> c",
+        "orders-db b -> c",
         "its NAT gateway is in another zone",
         "a -> internet",
     ] {
-        ensure!(table.contains(words), "{table}");
+        ensure!(text.contains(words), "{table}");
     }
 
     // No program reads an experimental protocol.

@@ -69,7 +69,6 @@ struct Holder {
     /// The latest link that the node had then, which the pod's own is not later than.
     latest_link: u32,
     /// How many it had. While none of those has gone, the pod still has its address.
-    #[serde(default)]
     links: usize,
     /// The link that it has been seen to use, or zero.
     link: u32,
